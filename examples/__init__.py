@@ -1,0 +1,1 @@
+"""Examples, run from the repository root as `python -m examples.NAME`."""
