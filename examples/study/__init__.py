@@ -1,0 +1,1 @@
+"""Supersample studies that the `lightning-cmi` command runs from a YAML file."""

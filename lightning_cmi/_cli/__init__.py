@@ -1,0 +1,35 @@
+"""The `lightning-cmi` command.
+
+Each subcommand is a module with a one-line docstring, ``add_arguments(parser)`` and ``run(arguments)``.
+"""
+
+import sys
+
+from lightning_cmi._cli import report, study
+
+SUBCOMMANDS = {"study": study, "report": report}
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run one subcommand. Bad input ends in a message and exit status 1, or 2 for a bad command line."""
+    try:
+        from jsonargparse import ArgumentParser
+    except ImportError:
+        sys.exit('lightning-cmi: error: the command needs the `cli` extra. In the source folder: pip install ".[cli]"')
+
+    parser = ArgumentParser(prog="lightning-cmi", description="Information-theoretic generalization bounds.")
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    subcommands = parser.add_subcommands()
+    for name, module in SUBCOMMANDS.items():
+        subparser = ArgumentParser(description=module.__doc__)
+        module.add_arguments(subparser)
+        subcommands.add_subcommand(name, subparser, help=module.__doc__)
+    arguments = parser.parse_args(argv)
+    try:
+        SUBCOMMANDS[arguments.subcommand].run(arguments[arguments.subcommand])
+    except (ValueError, TypeError, OSError, RuntimeError, ImportError) as error:
+        if arguments.traceback:
+            raise
+        sys.exit(f"lightning-cmi: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("lightning-cmi: interrupted")

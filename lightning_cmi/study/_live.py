@@ -1,0 +1,44 @@
+"""The live bounds of runs that carry `CMIBound`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_cmi._callback import CMIBound
+from lightning_cmi._pooling import pool_runs
+from lightning_cmi.functional._bounds import interval_keys
+
+
+def _find(trainer: Any) -> CMIBound | None:
+    found = [callback for callback in trainer.callbacks if isinstance(callback, CMIBound)]
+    if len(found) > 1:
+        raise ValueError(f"The Trainer has {len(found)} CMIBound callbacks, but a study reports on one. Keep one.")
+    return found[0] if found else None
+
+
+def supply_twins(trainer: Any, dataset: Any, unchosen: np.ndarray) -> None:
+    """Give a `CMIBound` without twins the run's unchosen examples, with the training transforms."""
+    if (callback := _find(trainer)) is not None and callback._settings.twins is None:
+        callback._settings = dataclasses.replace(callback._settings, twins=Subset(dataset, unchosen.tolist()))
+
+
+def live_settings(trainer: Any) -> dict[str, Any]:
+    """The arguments of the Trainer's `CMIBound`, if it has one."""
+    return {} if (callback := _find(trainer)) is None else vars(callback._settings)
+
+
+def live_state(trainer: Any) -> str | None:
+    """The state of the Trainer's `CMIBound` as JSON, if it has one."""
+    if (callback := _find(trainer)) is None:
+        return None
+    return json.dumps(callback.state_dict(), default=lambda tensor: tensor.tolist())
+
+
+def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:
+    """(key, value, low, high) of each live bound, pooled over the runs whose states are given."""
+    pooled = pool_runs(map(json.loads, states)) if states else {}
+    keys = [key for key in pooled if key.startswith("bound/")]
+    return [(key, pooled[key], *(pooled[end] for end in interval_keys(key))) for key in keys]

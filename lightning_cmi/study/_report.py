@@ -1,0 +1,124 @@
+"""What a study found: as rows, a table, a CSV file and a figure."""
+
+import csv
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lightning_cmi.functional._supersample_checks import MIN_RUNS
+from lightning_cmi.study._design import RunKey
+from lightning_cmi.study._estimates import COLUMNS, Row, estimate
+from lightning_cmi.study._store import Folder, Run
+
+LEGEND = (
+    "The rows below `gap` estimate bounds on its expectation. The floor is what an estimate reads with the masks\n"
+    "permuted, where there is nothing to find; it falls as k2 grows."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A study's estimates. Print it for a table of the final models.
+
+    Attributes:
+        rows: One dict for each n, epoch and key, with the entries ``n``, ``epoch`` (epochs trained; None if the runs
+            ended at different ones), ``final``, ``k1``, ``k2``, ``key``, ``value``, ``low`` and ``high`` (a 95%
+            interval, or None) and ``floor`` (the value with permuted masks, or None).
+        notes: Runs that are missing, and assumptions that looked broken.
+    """
+
+    rows: list[Row]
+    notes: list[str]
+
+    def final(self, n: int | None = None) -> dict[str, float]:
+        """Return each key's value for the final models. ``n`` can be left out if the study has only one."""
+        sizes = sorted({row["n"] for row in self.rows})
+        if n not in sizes and (n is not None or len(sizes) > 1):
+            raise ValueError(f"Choose `n` among {sizes}.")
+        return {row["key"]: row["value"] for row in self.rows if row["final"] and n in (None, row["n"])}
+
+    def __repr__(self) -> str:
+        parts = []
+        for n, group in itertools.groupby((row for row in self.rows if row["final"]), lambda row: row["n"]):
+            rows = list(group)
+            when = "final models" if rows[0]["epoch"] is None else f"epoch {rows[0]['epoch']}"
+            lines = [
+                f"n = {n}, {when}, k1 x k2 = {rows[0]['k1']} x {rows[0]['k2']}",
+                f"{'':22}{'value':>8}{'95% interval':>20}{'floor':>9}",
+            ]
+            for row in rows:
+                interval = "" if row["low"] is None else f"[{row['low']:.4f}, {row['high']:.4f}]"
+                floor = "" if row["floor"] is None else f"{row['floor']:.4f}"
+                lines.append(f"{row['key']:22}{row['value']:8.4f}{interval:>20}{floor:>9}".rstrip())
+            parts.append("\n".join(lines))
+        return "\n\n".join([*parts, LEGEND, *(f"Note: {note}" for note in self.notes)])
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write ``rows``, with empty cells for None."""
+        with _new_file(path).open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, COLUMNS)
+            writer.writeheader()
+            writer.writerows(self.rows)
+
+    def write_figure(
+        self, path: str | os.PathLike[str], *, against: str | None = None, bounds: Sequence[str] | None = None
+    ) -> None:
+        """Draw the gap and some bounds, with intervals and floors. This needs matplotlib.
+
+        Args:
+            path: The file; its suffix picks the format.
+            against: ``"n"``, or ``"epoch"`` with one panel for each n. By default n, unless only the epoch varies.
+            bounds: The keys to draw, in place of a selection.
+        """
+        from lightning_cmi.study._figure import draw
+
+        draw(self.rows, against, bounds).savefig(_new_file(path), dpi=150)
+
+
+def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> Report:
+    """Estimate the bounds from the runs in a study's folder, which is only read.
+
+    An unfinished study is reported on the largest complete block of runs, and the report's notes say so.
+
+    Args:
+        folder: The folder given to :meth:`Study.run`.
+        lam: λ in (0, 1], to add the variance and sharpness bounds.
+    """
+    store = Folder(folder)
+    rows: list[Row] = []
+    notes: list[str] = []
+    for n, plan in sorted((int(n), plan) for n, plan in store.read_manifest()["plan"].items()):
+        grid = [[store.read_run(RunKey(n, i, j)) for j in range(plan["k2"])] for i in range(plan["k1"])]
+        block = _complete_block(grid)
+        if missing := sum(run is None for repeats in grid for run in repeats):
+            used = f"Reported on {len(block)} x {len(block[0])} runs" if block else "Too few are left to report on"
+            notes.append(
+                f"n = {n}: {missing} of {plan['k1']} x {plan['k2']} runs are unfinished, failed or damaged. {used}. "
+                "Start the study again to complete it."
+            )
+        if any(not np.array_equal(run.examples, repeats[0].examples) for repeats in block for run in repeats):
+            raise ValueError(f"{store.path} mixes runs of different studies at n = {n}. Start anew in another folder.")
+        if block:
+            rows += estimate(n, block, lam)
+            notes += [text for repeats in block for run in repeats for text in run.warnings]
+    if not rows:
+        raise ValueError(f"No supersample in {store.path} has its first {MIN_RUNS} runs yet. Run the study to its end.")
+    return Report(rows, list(dict.fromkeys(notes)))
+
+
+def _complete_block(grid: list[list[Run | None]]) -> list[list[Run]]:
+    """The most runs that supersamples can give in equal numbers from their first on. The bias depends on k2."""
+    starts = [[run for run in itertools.takewhile(bool, repeats) if run] for repeats in grid]
+    widths = sorted({len(start) for start in starts if len(start) >= MIN_RUNS})
+    blocks = [[start[:k2] for start in starts if len(start) >= k2] for k2 in widths]
+    return max(blocks, key=lambda block: len(block) * len(block[0]), default=[])
+
+
+def _new_file(path: str | os.PathLike[str]) -> Path:
+    file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
