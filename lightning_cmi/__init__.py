@@ -1,0 +1,22 @@
+"""What a training run can prove about its own generalization."""
+
+from lightning_cmi import functional, metrics, schedules
+from lightning_cmi._callback import CMIBound
+from lightning_cmi._data.poisson import PoissonSampler
+from lightning_cmi._errors import AssumptionWarning, UnsupportedSetupError
+from lightning_cmi._optim.langevin import LangevinDynamics
+from lightning_cmi._optim.noisy import NoisyOptimizer
+from lightning_cmi._pooling import pool_runs
+
+__all__ = [
+    "AssumptionWarning",
+    "CMIBound",
+    "LangevinDynamics",
+    "NoisyOptimizer",
+    "PoissonSampler",
+    "UnsupportedSetupError",
+    "functional",
+    "metrics",
+    "pool_runs",
+    "schedules",
+]

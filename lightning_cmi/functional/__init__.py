@@ -1,0 +1,34 @@
+"""The mathematics, as pure functions of tensors."""
+
+from lightning_cmi.functional._bounds import li_bound, negrea_bound, total_variation_bound, trajectory_cmi_bound
+from lightning_cmi.functional._closed_forms import (
+    cmi_bound,
+    cmi_k_bound,
+    fano_error,
+    iomi_bound,
+    lipschitz_cmi_bound,
+    lipschitz_li_bound,
+    lipschitz_negrea_bound,
+)
+from lightning_cmi.functional._finite import exact_information
+from lightning_cmi.functional._sums import decision_function, kl_increment, llr_increment
+from lightning_cmi.functional._supersample import supersample_bounds
+
+__all__ = [
+    "cmi_bound",
+    "cmi_k_bound",
+    "decision_function",
+    "exact_information",
+    "fano_error",
+    "iomi_bound",
+    "kl_increment",
+    "li_bound",
+    "lipschitz_cmi_bound",
+    "lipschitz_li_bound",
+    "lipschitz_negrea_bound",
+    "llr_increment",
+    "negrea_bound",
+    "supersample_bounds",
+    "total_variation_bound",
+    "trajectory_cmi_bound",
+]

@@ -1,0 +1,1 @@
+"""Examples, loaders and pairs. This layer knows torch, but not Lightning."""

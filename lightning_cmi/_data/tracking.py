@@ -1,0 +1,183 @@
+"""Makes each batch of a DataLoader travel with its indices, and with its examples as they were before collation.
+
+The record is made where the batch is made, so prefetching, workers and out-of-order delivery cannot shift it.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from lightning_cmi._data.examples import fetch
+from lightning_cmi._state.randomness import Streams
+from lightning_cmi._state.snapshot import Snapshot
+
+
+@dataclass
+class Record:
+    """One batch, and how it was made."""
+
+    indices: Any
+    keep: bool
+    batch: Any = None
+    examples: Any = None
+    collate_state: list[Any] | None = None
+    packed: bool = False
+
+    def pin_memory(self) -> "Record":
+        self.batch = pin_memory(self.batch)
+        return self
+
+    def unpacked_examples(self) -> Any:
+        """The examples as the dataset gave them."""
+        if self.packed:
+            return apply_to_collection(self.examples, _Packed, _Packed.unpack, allow_frozen=True)
+        return self.examples
+
+
+class _Packed:
+    """A worker hands over each tensor through a file of its own, which is slow for many small ones."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._dtype, self._shape = tensor.dtype, tuple(tensor.shape)
+        self._bytes: np.ndarray = tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
+
+    def unpack(self) -> Tensor:
+        return torch.from_numpy(self._bytes).view(self._dtype).view(self._shape)
+
+
+def _pack(tensor: Tensor) -> Any:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() and tensor.is_cpu
+    return _Packed(tensor) if is_plain else tensor
+
+
+class Collator:
+    """A ``collate_fn`` that can be run again with the same random draws, and that leaves its input alone."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
+        self.collate_fn = collate_fn
+        self.is_default = collate_fn is default_collate
+        self.streams = Streams(Snapshot([collate_fn], contents=False).generators)
+
+    def protect(self, examples: Any) -> Any:
+        """Custom functions may sort the list, or pop keys from its items."""
+        if self.is_default or not isinstance(examples, list):
+            return examples
+        return apply_to_collection(examples, Tensor, lambda tensor: tensor, allow_frozen=True)
+
+    def __call__(self, examples: Iterable[Any], state: list[Any] | None) -> Any:
+        if state is not None:
+            self.streams.load(state)
+        return self.collate_fn(self.protect(list(examples)))
+
+
+class _Maker:
+    """Stands in for the dataset, and fetches and collates as the loader would."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._dataset, self._collator = loader.dataset, Collator(loader.collate_fn)
+        self._worker_init_fn = loader.worker_init_fn
+
+    def __getitems__(self, record: Record) -> Record:
+        examples = fetch(self._dataset, record.indices)
+        if record.keep:
+            record.examples = self._collator.protect(examples)
+            record.collate_state = None if self._collator.is_default else self._collator.streams.save()
+        record.batch = self._collator.collate_fn(examples)
+        if record.keep and get_worker_info() is not None:
+            record.examples = apply_to_collection(record.examples, Tensor, _pack, allow_frozen=True)
+            record.packed = True
+        return record
+
+    def start_worker(self, worker_id: int) -> None:
+        vars(get_worker_info())["dataset"] = self._dataset
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
+
+
+def _as_is(record: Record) -> Record:
+    return record
+
+
+class Tracker:
+    """Watches one loader, from ``attach`` until ``detach``."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+        #: Examples are kept for batches that hold one of these indices. None keeps them for all.
+        self.wanted: Collection[int] | None = None
+        self._delivered: deque[Record] = deque(maxlen=3)
+
+    def attach(self) -> None:
+        """Have the loader's next iterator go through this tracker."""
+        vars(self.loader)["_get_iterator"] = self._iterator
+
+    def detach(self) -> None:
+        """Leave the loader as it was."""
+        vars(self.loader).pop("_get_iterator", None)
+        if isinstance(self.loader._iterator, _Unwrapper):
+            self.loader._iterator = None
+        self._delivered.clear()
+
+    def claim(self, batch: Any) -> Record | None:
+        """The record of a batch that the loader has just delivered."""
+        for place, record in enumerate(self._delivered):
+            if record.batch is batch:
+                del self._delivered[place]
+                record.batch = None
+                return record
+        return None
+
+    def _iterator(self) -> "_Unwrapper":
+        maker, inner = _Maker(self.loader), copy.copy(self.loader)
+        del vars(inner)["_get_iterator"]
+        sampler = _Requests(self.loader.batch_sampler, self)
+        vars(inner).update(dataset=maker, batch_sampler=sampler, collate_fn=_as_is, worker_init_fn=maker.start_worker)
+        return _Unwrapper(inner, self._delivered)
+
+
+class _Requests:
+    """Stands in for the batch sampler."""
+
+    def __init__(self, batch_sampler: Any, tracker: Tracker) -> None:
+        self._batch_sampler, self._tracker = batch_sampler, tracker
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._request, self._batch_sampler)
+
+    def _request(self, indices: Any) -> Record:
+        wanted = self._tracker.wanted
+        return Record(copy.copy(indices), wanted is None or any(int(index) in wanted for index in indices))
+
+
+class _Unwrapper:
+    """Stands in for the loader's iterator."""
+
+    def __init__(self, loader: DataLoader, delivered: deque[Record]) -> None:
+        self._loader, self._inner, self._delivered = loader, loader._get_iterator(), delivered
+
+    def __iter__(self) -> "_Unwrapper":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __next__(self) -> Any:
+        record = next(self._inner)
+        self._delivered.append(record)
+        return record.batch
+
+    def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
+        """What torch calls on persistent workers at each epoch."""
+        self._inner._reset(self._loader, first_iter)

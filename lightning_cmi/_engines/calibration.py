@@ -1,0 +1,78 @@
+"""Works out, by experiment, how a training step can be read example by example."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_cmi._engines.blocks import join
+from lightning_cmi._engines.draws import Survey
+from lightning_cmi._engines.side_pass import Plan, Rows, SidePasses
+from lightning_cmi._engines.step import MicroBatch, Rehearsal, gradient, norm, subtract
+from lightning_cmi._engines.tap import BATCH_FIRST, BATCH_LAST, Tap
+from lightning_cmi._engines.verdicts import Tolerance
+from lightning_cmi._optim.base import Update
+
+# Three examples, then five drawn from them. The sizes, places and proportions all differ.
+_SMALL, _LARGE, _SMALL_IN_LARGE = [0, 1, 2], [1, 2, 0, 0, 1], [2, 0, 1]
+
+
+def calibrate(
+    rehearsal: Rehearsal, micro: MicroBatch, examples: Sequence[Any], update: Update, tolerance: Tolerance, rules: bool
+) -> Plan:
+    """Run three examples in two different batches, and find the reading under which they get the same gradients.
+
+    A plan is only a guess: every step that follows it is checked against the real pass. Without ``rules``,
+    the layer rules serve that check alone.
+    """
+    small, large = (Rows([examples[row] for row in rows], rows) for rows in (_SMALL, _LARGE))
+    surveys = [Survey(), Survey()]
+    for survey, rows in zip(surveys, (small, large), strict=True):
+        with survey:
+            rehearsal.loss(micro, rehearsal.prepare(micro, rows.examples))
+    plan = Plan(draws=surveys[0].against(surveys[1]), is_mean=False)
+    plan.is_mean = _is_mean(SidePasses(rehearsal, plan, micro, len(_SMALL)), small, update.params, tolerance)
+    noise = dict(zip(update.params, update.noise, strict=True))
+    pending = list(update.params)
+    for layout in (BATCH_FIRST, BATCH_LAST):
+        if pending:
+            passes = SidePasses(rehearsal, replace(plan, layouts=dict.fromkeys(pending, layout)), micro, len(_SMALL))
+            first, second = passes.tap(small), passes.tap(large)
+            ratio = passes.rescaling(len(_LARGE)) / passes.rescaling(len(_SMALL))
+            plan.layouts.update({p: layout for p in pending if _agree(p, first, second, ratio, noise[p], tolerance)})
+            pending = [p for p in pending if p not in plan.layouts]
+    plan.singles = pending if rules else list(update.params)
+    plan.vectorised = not plan.draws
+    return plan
+
+
+def _is_mean(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: Tolerance) -> bool:
+    """Doubling a batch leaves the gradient of a mean as it is. For a sum it adds the whole data gradient."""
+    doubled = Rows(rows.examples * 2, rows.rows * 2)
+    other = Rows(rows.examples[:1] * 3, rows.rows[:1] * 3)
+    once, twice, elsewhere = (gradient(passes.loss(r), params, passes.rehearsal.scale) for r in (rows, doubled, other))
+    # Penalties cancel in both differences. The second says how large a change of the data looks.
+    yardstick = torch.minimum(norm(subtract(elsewhere, once)), norm(once))
+    return not bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.tight * norm(once))
+
+
+def _agree(param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, tolerance: Tolerance) -> bool:
+    if param in first.misfits or param in second.misfits:
+        return False
+    if param in first.loose or param in second.loose:
+        # A use without a rule is harmless only if it ignores the data, as a penalty does.
+        zero = torch.zeros_like(param)
+        one, other = first.loose.get(param, zero), second.loose.get(param, zero) / ratio
+        if (one - other).norm() > tolerance.tight * one.norm():
+            return False
+    pick = torch.tensor(_SMALL_IN_LARGE, device=param.device)
+    ones, others = first.blocks(param), second.blocks(param, pick)
+    if not ones and not others:
+        return True
+    block = join(ones, others)
+    projections, gram = block.project(noise).view(2, -1), block.gram()
+    sizes = gram.diagonal(dim1=1, dim2=2).clamp_min(0).sqrt()
+    errors = torch.maximum((projections[0] - projections[1]).abs(), (sizes[:, 0] - sizes[:, 1]).abs())
+    return not bool(errors.max() > tolerance.loose * sizes.max())

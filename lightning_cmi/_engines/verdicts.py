@@ -1,0 +1,83 @@
+"""Comparisons with a tolerance, and verdicts that can wait on the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_cmi._errors import UnsupportedSetupError
+
+NOT_SEPARABLE = (
+    "During the run the training step stopped being a plain sum or mean over examples, and steps since the last "
+    "report were measured as if it were. Resume from an earlier checkpoint, or start again, with "
+    "`CMIBound(engine='replay')`."
+)
+NOT_REPEATABLE = (
+    "Running the training step again on the same examples, with the same module state and random state, gives "
+    "another loss or gradient than training used. Usual causes: a random generator or other state that lives outside "
+    "the LightningModule, a callback that edits the batch, an overridden `backward`, or gradients that are not zeroed "
+    "between updates. Keep such state in attributes of the module, and edit batches in `collate_fn` or in its hooks."
+)
+GRADIENT_EDITED = (
+    "The gradient is changed between the backward pass and the update in a way that cannot be repeated for a twin. "
+    "Make such changes without randomness, in the module's `configure_gradient_clipping` or "
+    "`on_before_optimizer_step`, and not in a callback."
+)
+_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Relative errors that rounding can explain.
+
+    ``tight`` is for quantities that are continuous in the input. ``loose`` is for gradients behind a ReLU or a
+    maximum, where rounding can flip a unit. ``unit`` is the rounding error of one operation.
+    """
+
+    tight: float
+    loose: float
+    unit: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, device: torch.device) -> "Tolerance":
+        """For arithmetic in ``dtype``. CUDA may round float32 products to ten bits."""
+        if dtype == torch.float64:
+            return cls(1e-8, 1e-8, 2e-16)
+        if dtype == torch.float32:
+            return cls(1e-2, 0.2, 1e-5) if device.type == "cuda" else cls(3e-4, 3e-2, 1e-7)
+        return cls(5e-2, 0.3, 1e-4)
+
+
+class Verdicts:
+    """Answers at once where that costs no wait, and otherwise keeps the answer on the device until ``problem``."""
+
+    def __init__(self, device: torch.device) -> None:
+        #: Set for the first few steps, on which waiting for the device is worth it.
+        self.patient = True
+        self.failures = torch.zeros(len(_PROBLEMS), device=device)
+        self._on_host = device.type == "cpu"
+
+    @property
+    def immediate(self) -> bool:
+        """Whether ``read`` may be called."""
+        return self.patient or self._on_host
+
+    def read(self, value: Tensor) -> float:
+        """A tensor's value. Past the first steps this goes through NumPy, which cannot touch an accelerator."""
+        return float(value) if self.patient else float(value.numpy())
+
+    def fails(self, failed: Tensor, problem: str) -> bool:
+        """True if the check is known to have failed. NaN compares as no failure, and shows as divergence."""
+        if self.immediate:
+            return bool(self.read(failed))
+        self.failures[_PROBLEMS.index(problem)] += failed
+        return False
+
+    def refuse_if(self, failed: Tensor, problem: str) -> None:
+        """Raise now, or before the next report."""
+        if self.fails(failed, problem):
+            raise UnsupportedSetupError(problem)
+
+    def problem(self) -> str | None:
+        """Wait for the device, and return the first check that failed there."""
+        return next((text for text, count in zip(_PROBLEMS, self.failures.tolist(), strict=True) if count), None)

@@ -1,0 +1,1 @@
+"""Everything that knows Lightning, apart from the callbacks themselves."""

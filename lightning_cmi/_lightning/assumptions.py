@@ -1,0 +1,89 @@
+"""Conditions of the bounds that can be seen to be broken."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_cmi._data.examples import Source
+from lightning_cmi._data.held_out import shared_examples
+from lightning_cmi._data.loaders import is_weighted
+from lightning_cmi._lightning import internals
+from lightning_cmi._lightning.namespaces import classes
+from lightning_cmi._seeds import derive_seed
+
+OUR_KEYS = ("bound/", "bound_low/", "bound_high/", "pathwise/", "diagnostics/")
+LR_FIND = (
+    "`lr_find` chose the learning rate from the training data, which the bounds do not account for. "
+    "Choose it on other data, and set it by hand."
+)
+SKIPPED_STEP = (
+    "A gradient was computed but not applied, as when a GradScaler skips a step after an overflow. Which steps are "
+    "skipped then depends on the data, which the bounds do not account for. Use `precision='bf16-mixed'` or '32-true'."
+)
+PRETRAINED = (
+    "These weights come from an earlier fit, whose steps this callback has not counted. If that fit saw the same data, "
+    "the bounds read too low. Keep one callback for both fits, or resume with `ckpt_path`."
+)
+_WEIGHTED = (
+    "The training loader has a weighted sampler. If the weights come from the data, as class weights do, the batch "
+    "order reveals something that the bounds do not count. Sample uniformly, and weight the loss with fixed weights."
+)
+#: Hashes of the weights with which watched fits of this process have ended.
+finished_weights: set[int] = set()
+
+
+def weights_hash(module: nn.Module) -> int:
+    """A hash of the first few values of every parameter."""
+    return derive_seed([p.detach().flatten()[:16].tolist() for p in module.parameters()])
+
+
+def uses_lr_find(trainer: Any) -> bool:
+    """Whether this fit belongs to, or starts with, a learning-rate search."""
+    return any(isinstance(callback, classes("callbacks.LearningRateFinder")) for callback in trainer.callbacks)
+
+
+class Assumptions:
+    """Looks at one fit. ``validation`` has the examples of each validation loader."""
+
+    def __init__(self, trainer: Any, used: Sequence[Source], validation: Sequence[Source | None]) -> None:
+        self._trainer = trainer
+        self._validates_on_ours = any(
+            source is not None and shared_examples(source, ours) for source in validation for ours in used
+        )
+        self._buffers = {name: buffer.clone() for name, buffer in self._named_buffers()}
+        stoppers = [c for c in trainer.callbacks if isinstance(c, classes("callbacks.EarlyStopping"))]
+        self._monitors = [("EarlyStopping", stopper.monitor) for stopper in stoppers]
+        self._monitors += [
+            ("ReduceLROnPlateau", config.monitor) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau
+        ]
+        self._weighted = is_weighted(trainer.train_dataloader)
+
+    def broken(self) -> Iterator[str]:
+        """A message for each condition that looks broken now."""
+        if self._weighted:
+            yield _WEIGHTED
+        for owner, key in self._monitors:
+            if self._validates_on_ours or key.startswith(OUR_KEYS) or key in internals.logged_in_training(self._trainer):
+                yield (
+                    f"{owner} watches `{key}`, which depends on the training set or on the twins' set. The bounds "
+                    "assume a schedule and a stopping time that depend on neither. Let it watch a third split, and "
+                    "pass other held-out examples as `twins=`."
+                )
+        if changed := [name for name, buffer in self._named_buffers() if self._has_changed(name, buffer)]:
+            self._buffers = {}
+            yield (
+                f"Training changes buffers, such as `{changed[0]}`. They reach the model without noise, and the bounds "
+                "cover the noised weights only. For BatchNorm, freeze the statistics, set `track_running_stats=False`, "
+                "or estimate them again on a third split."
+            )
+
+    def _has_changed(self, name: str, buffer: Tensor) -> bool:
+        return name in self._buffers and not torch.equal(buffer.nan_to_num(), self._buffers[name].nan_to_num())
+
+    def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, module in self._trainer.lightning_module.named_modules():
+            if not isinstance(module, Metric):
+                yield from ((name, b) for name, b in module.named_buffers(prefix, recurse=False) if not b.is_sparse)

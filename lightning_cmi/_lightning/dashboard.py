@@ -1,0 +1,87 @@
+"""Where values and messages go: the loggers, TensorBoard's charts, and the terminal."""
+
+import logging
+import textwrap
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_cmi._errors import AssumptionWarning
+from lightning_cmi._lightning import internals
+from lightning_cmi._lightning.assumptions import OUR_KEYS
+from lightning_cmi._lightning.namespaces import classes
+from lightning_cmi.functional._bounds import interval_keys
+
+_LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
+_LAYOUT = {
+    "Generalization bounds": {
+        "All bounds": ["Multiline", ["bound/.*", "gap$"]],
+        "Without the baselines": ["Multiline", ["bound/(cmi|tv)$", "gap$"]],
+    },
+    "95% intervals": {
+        name: ["Margin", [f"bound/{name}", *interval_keys(f"bound/{name}")]] for name in ("tv", "cmi", "negrea", "li")
+    },
+}
+
+
+class Dashboard:
+    """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
+
+    def __init__(self, trainer: Any, warned: list[str]) -> None:
+        self._trainer, self._warned = trainer, warned
+        boards = [logger for logger in trainer.loggers if isinstance(logger, classes("loggers.TensorBoardLogger"))]
+        self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
+        self._said: set[str] = set()
+        self._keys: set[str] = set()
+        every = trainer.log_every_n_steps
+        # A run too short for two points at the Trainer's interval gets a point at every step.
+        self._intervals = [1 if 0 <= trainer.estimated_stepping_batches < 2 * every else every]
+        for checkpoint in trainer.checkpoint_callbacks:
+            if (getattr(checkpoint, "monitor", None) or "").startswith(OUR_KEYS):
+                self._intervals.append(internals.checkpoint_interval(checkpoint))
+        for writer in self._writers:
+            writer.add_custom_scalars(_LAYOUT)
+
+    def is_due(self) -> bool:
+        """Whether the step that has just ended is a logging step."""
+        return any(every and self._trainer.global_step % every == 0 for every in self._intervals)
+
+    def publish(self, values: Mapping[str, Tensor], exposure: Tensor | None = None) -> None:
+        """Write the values, and make them readable for other callbacks."""
+        metrics, step = self._trainer.callback_metrics, self._step
+        for key in self._keys - values.keys():
+            metrics.pop(key, None)
+        self._keys = set(values)
+        metrics.update(values)
+        for logger in self._trainer.loggers:
+            logger.log_metrics({key: float(value) for key, value in values.items()}, step=step)
+        for writer in self._writers if exposure is not None and bool(exposure.isfinite().all()) else ():
+            writer.add_histogram("exposure", exposure, step, bins=[k / 32 for k in range(33)])
+
+    def say(self, message: str) -> None:
+        """Tell the user something, once."""
+        if self._is_new(message, "notes") and self._trainer.is_global_zero:
+            _LOG.info(message)
+
+    def warn(self, message: str, category: type[Warning] = AssumptionWarning) -> None:
+        """Warn once, and keep the warning with the run."""
+        if self._is_new(message, "warnings") and message not in self._warned:
+            self._warned.append(message)
+            if self._trainer.is_global_zero:
+                warnings.warn(message, category, stacklevel=2)
+
+    def _is_new(self, message: str, kind: str) -> bool:
+        if message in self._said:
+            return False
+        self._said.add(message)
+        for writer in self._writers:
+            # Indented, it is a code block: names from the user's model are not read as Markdown.
+            text = textwrap.indent("\n".join(textwrap.fill(line, 110) for line in message.splitlines()), "    ")
+            writer.add_text(f"bound/{kind}/{len(self._said)}", text, self._step)
+        return True
+
+    @property
+    def _step(self) -> int:
+        return max(self._trainer.global_step - 1, 0)

@@ -1,0 +1,23 @@
+"""Attributes that are replaced for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_MISSING = object()
+
+
+@contextmanager
+def patched(target: Any, **replacements: Any) -> Iterator[None]:
+    """Set attributes on one object, and leave it afterwards exactly as it was."""
+    attributes = vars(target)
+    saved = {name: attributes.get(name, _MISSING) for name in replacements}
+    attributes.update(replacements)
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            if value is _MISSING:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value

@@ -1,0 +1,1 @@
+"""Optimizers that add Gaussian noise and show it to observers."""

@@ -1,0 +1,96 @@
+"""Noise on the gradient, in front of any first-order optimizer."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.optim import Optimizer, SparseAdam
+
+from lightning_cmi._errors import UnsupportedSetupError
+from lightning_cmi._optim.base import NoiseOptimizer, Update
+from lightning_cmi._optim.levels import level_at, parse_level
+
+
+class NoisyOptimizer(NoiseOptimizer):
+    """Hands another optimizer the noisy gradient ``G - s ε`` in place of G.
+
+    Whatever that optimizer computes from the noisy gradient and the weights, such as momentum or Adam's moments,
+    is post-processing, so the bounds hold with η/σ replaced by 1/s. After the step, ``grad`` holds G again.
+
+    Args:
+        params: Parameters, or parameter groups. A group may have its own ``gradient_noise``.
+        optimizer: An optimizer class, such as ``torch.optim.AdamW``.
+        gradient_noise: The standard deviation s. A number, or a function of the step count from 0.
+        seed: As for :class:`LangevinDynamics`.
+        **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args`` or ``dict_kwargs``.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.zeros(3, requires_grad=True)
+        >>> NoisyOptimizer([weight], torch.optim.Adam, gradient_noise=0.01, lr=0.1, seed=0).step()
+        >>> weight.detach().abs().round(decimals=3)
+        tensor([0.1000, 0.1000, 0.1000])
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        optimizer: type[Optimizer],
+        *,
+        gradient_noise: float | Callable[[int], float],
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _check_class(optimizer)
+        self._inner = optimizer(params, **kwargs)
+        super().__init__(self._inner.param_groups, {**self._inner.defaults, "gradient_noise": gradient_noise}, seed)
+        self._share()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with the settings of either optimizer."""
+        level = param_group.get("gradient_noise", self.defaults["gradient_noise"])
+        param_group["gradient_noise"] = parse_level("gradient_noise", level)
+        super().add_param_group(param_group)
+
+    def _share(self) -> None:
+        """One set of groups and one state serve both, so schedulers and checkpoints reach the inner optimizer."""
+        self._inner.__setstate__({"param_groups": self.param_groups, "state": self.state})
+
+    def _gain_and_std(self, group: dict[str, Any]) -> tuple[float, float]:
+        std = level_at("gradient_noise", group["gradient_noise"], self._steps)
+        return 1 / std, std
+
+    def _apply(self, update: Update) -> None:
+        clean = [(p, p.grad) for group in self.param_groups for p in group["params"]]
+        try:
+            # A parameter frozen after its last backward pass may still hold a gradient, which has no noise.
+            for p, _ in clean:
+                p.grad = None
+            grads = dict(clean)
+            for p, noise, std in zip(update.params, update.noise, update.noise_stds, strict=True):
+                noisy = p.new_empty_strided(p.shape, p.stride()).copy_(noise).mul_(-std)
+                p.grad = noisy if grads[p] is None else noisy.add_(grads[p])
+            self._inner.step()
+        finally:
+            for p, grad in clean:
+                p.grad = grad
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_inner": self._inner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._share()
+
+
+def _check_class(optimizer: Any) -> None:
+    if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
+        raise TypeError(f"`optimizer` is {optimizer!r}. Pass the class itself, such as `torch.optim.AdamW`.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise UnsupportedSetupError(
+            f"{optimizer.__name__} evaluates the loss itself, so the data would reach the weights without noise. "
+            "Use an optimizer that reads only the gradient, such as SGD or AdamW."
+        )
+    if issubclass(optimizer, SparseAdam):
+        raise UnsupportedSetupError("SparseAdam needs sparse gradients, but the noise is dense. Use Adam.")

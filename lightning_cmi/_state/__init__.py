@@ -1,0 +1,1 @@
+"""Saving and restoring what a side pass could change."""
