@@ -98,7 +98,7 @@ class _Maker:
         return record
 
     def start_worker(self, worker_id: int) -> None:
-        vars(get_worker_info())["dataset"] = self._dataset
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # what the user's code expects there
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
 

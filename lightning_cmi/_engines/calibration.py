@@ -33,7 +33,8 @@ def calibrate(
         with survey:
             rehearsal.loss(micro, rehearsal.prepare(micro, rows.examples))
     plan = Plan(draws=surveys[0].against(surveys[1]), is_mean=False)
-    plan.is_mean = _is_mean(SidePasses(rehearsal, plan, micro, len(_SMALL)), small, update.params, tolerance)
+    plan.is_mean, size = _is_mean(SidePasses(rehearsal, plan, micro, len(_SMALL)), small, update.params, tolerance)
+    floor = 100 * tolerance.unit * size  # some gradients are 0 but for rounding, as a bias's is before a norm layer
     noise = dict(zip(update.params, update.noise, strict=True))
     pending = list(update.params)
     for layout in (BATCH_FIRST, BATCH_LAST):
@@ -41,24 +42,28 @@ def calibrate(
             passes = SidePasses(rehearsal, replace(plan, layouts=dict.fromkeys(pending, layout)), micro, len(_SMALL))
             first, second = passes.tap(small), passes.tap(large)
             ratio = passes.rescaling(len(_LARGE)) / passes.rescaling(len(_SMALL))
-            plan.layouts.update({p: layout for p in pending if _agree(p, first, second, ratio, noise[p], tolerance)})
+            agreed = [p for p in pending if _agree(p, first, second, ratio, noise[p], tolerance, floor)]
+            plan.layouts.update(dict.fromkeys(agreed, layout))
             pending = [p for p in pending if p not in plan.layouts]
     plan.singles = pending if rules else list(update.params)
     plan.vectorised = not plan.draws
     return plan
 
 
-def _is_mean(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: Tolerance) -> bool:
-    """Doubling a batch leaves the gradient of a mean as it is. For a sum it adds the whole data gradient."""
+def _is_mean(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: Tolerance) -> tuple[bool, float]:
+    """Whether the loss is a mean, and the norm of the gradient.
+
+    Doubling a batch leaves the gradient of a mean as it is. For a sum it adds the whole data gradient.
+    """
     doubled = Rows(rows.examples * 2, rows.rows * 2)
     other = Rows(rows.examples[:1] * 3, rows.rows[:1] * 3)
     once, twice, elsewhere = (gradient(passes.loss(r), params, passes.rehearsal.scale) for r in (rows, doubled, other))
     # Penalties cancel in both differences. The second says how large a change of the data looks.
     yardstick = torch.minimum(norm(subtract(elsewhere, once)), norm(once))
-    return not bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.tight * norm(once))
+    return not bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.tight * norm(once)), float(norm(once))
 
 
-def _agree(param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, tolerance: Tolerance) -> bool:
+def _agree(param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, tolerance: Tolerance, floor: float) -> bool:
     if param in first.misfits or param in second.misfits:
         return False
     if param in first.loose or param in second.loose:
@@ -75,4 +80,4 @@ def _agree(param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, 
     projections, gram = block.project(noise).view(2, -1), block.gram()
     sizes = gram.diagonal(dim1=1, dim2=2).clamp_min(0).sqrt()
     errors = torch.maximum((projections[0] - projections[1]).abs(), (sizes[:, 0] - sizes[:, 1]).abs())
-    return not bool(errors.max() > tolerance.loose * sizes.max())
+    return not bool(errors.max() > tolerance.loose * sizes.max() + floor)

@@ -1,7 +1,7 @@
 """The engine for separable steps: layer rules where they apply, and per-example gradients for the rest.
 
-Members are read from the real pass and twins from a side pass. Each side pass also carries up to two *probes*:
-other examples of the real batch. In a separable step a probe's gradient does not depend on its neighbours, so it
+Members are read from the real pass and twins from a side pass. Each side pass also carries up to three *probes*:
+examples of the real batch. In a separable step a probe's gradient does not depend on its neighbours, so it
 must come out the same in both passes. That is checked at every step.
 """
 
@@ -27,10 +27,10 @@ COUPLED = (
 
 
 def watched_rows(size: int, member_rows: Sequence[int]) -> list[int]:
-    """The members' rows, then the probes' rows. Probes are not members, unless all rows are."""
+    """The members' rows, then the probes' rows. The probes are the first member, and two rows that are none."""
     taken = set(member_rows)
     probes = [row for row in range(min(size, len(taken) + 2)) if row not in taken][:2]
-    return [*member_rows, *(probes or range(min(size, 2)))]
+    return [*member_rows, *member_rows[:1], *(probes or range(min(size, 2)))]
 
 
 class Separable:
@@ -39,6 +39,8 @@ class Separable:
     def __init__(self, plan: Plan, verdicts: Verdicts, tolerance: Tolerance) -> None:
         self.plan, self._verdicts, self._tolerance = plan, verdicts, tolerance
         self._largest: Tensor | None = None
+        #: By how much the per-example gradients miss the gradient of their batch, beyond the relative tolerance.
+        self._excess: Tensor | float = 0.0
 
     def chunks(self, micro: MicroBatch, count: int) -> Iterator[slice]:
         """Split some pairs so that memory stays bounded."""
@@ -101,7 +103,7 @@ class Separable:
             above, below = (per_example_gradients(passes, rows) for rows in (members, twins))
             together = [lower.totals[param].reshape(-1) for param in singles]
             error = norm(subtract([rows.sum(0) for rows in below], together))
-            self._fail_if(error > self._tolerance.tight * norm(below) * len(twins.examples) ** 0.5)
+            self._excess = error / len(twins.examples) ** 0.5 - self._tolerance.tight * norm(below)
             for param, one, other in zip(singles, above, below, strict=True):
                 yield param, Dense(torch.cat([one, other]))
 
@@ -122,15 +124,15 @@ class Separable:
         both = torch.stack([total if last is None else last.to(total.dtype), total])
         sizes = both.diagonal(dim1=2, dim2=3).clamp_min(0).sqrt()
         # Well-fitted examples have gradients that are mostly rounding error, on the scale of the ill-fitted ones.
-        largest = sizes.amax((1, 2)) / share
+        largest = sizes.amax() / share
         self._largest = largest if self._largest is None else torch.fmax(self._largest, largest)
-        floor = (self._largest * (100 * self._tolerance.unit * share))[:, None]
+        floor = self._largest * (100 * self._tolerance.unit * share)
         sizes, projections = sizes[:, count:], both[:, count:, :, -1]
         error = torch.maximum(sizes.diff().abs(), projections.diff().abs())[..., 0] - floor
         size = sizes.amax(2)
-        failed = (error[0] > self._tolerance.tight * size[0]).any()
+        failed = (error[0] > self._tolerance.tight * size[0]).any() | (self._excess > floor)
         # One probe may sit on a kink. A probe without a gradient has no vote.
-        wrong, silent = error[1] > self._tolerance.loose * size[1], size[1] <= floor[1]
+        wrong, silent = error[1] > self._tolerance.loose * size[1], size[1] <= floor
         self._fail_if(failed | (wrong.any() & (wrong | silent).all()))
 
     def _fail_if(self, failed: Tensor) -> None:

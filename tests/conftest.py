@@ -1,0 +1,38 @@
+import logging
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)
+    for message in (
+        ".*many workers",
+        ".*logging interval",
+        ".*LeafSpec",
+        ".*no `validation_step`",
+        ".*exists and is not empty",
+        ".*in eval mode at the start",
+    ):
+        config.addinivalue_line("filterwarnings", f"ignore:{message}")
+    config.addinivalue_line("filterwarnings", "error::lightning_cmi.AssumptionWarning")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state(monkeypatch):
+    from lightning_cmi._lightning import assumptions
+
+    assumptions.finished_weights.clear()
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture
+def said():
+    """The messages that the callback prints."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("pytorch_lightning.lightning_cmi")
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
