@@ -30,6 +30,8 @@ def read_config(path: str, overrides: list[str]) -> dict[str, Any]:
     parser.add_argument("--seed", type=int, default=0)
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise ValueError(f"{path} is empty. It must give folder, module, dataset, trainer, loader, n, k1 and k2.")
         parser.add_argument("--config", action="config")
         config = parser.parse_args([f"--config={text}", *overrides]).as_dict()
         del config["config"]

@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from lightning_cmi.study._estimates import Row
 
@@ -33,8 +34,11 @@ def draw(rows: list[Row], against: str | None, keys: Sequence[str] | None) -> Fi
         panels = {f"n = {n}": [row for row in rows if row["n"] == n and row["epoch"] is not None] for n in sizes}
     figure = Figure(figsize=(2.5 + 4 * len(panels), 4), layout="constrained")
     for axes, (title, panel) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for key, colour in colours.items():
-            _draw_key(axes, [row for row in panel if row["key"] == key], against, colour)
+        for i, (key, colour) in enumerate(colours.items()):
+            # Each key stands a little aside, so that equal values and overlapping bars stay visible.
+            aside = offset_copy(axes.transData, figure, x=3 * (i - len(bounds) / 2), units="points")
+            for artist in _draw_key(axes, [row for row in panel if row["key"] == key], against, colour):
+                artist.set_transform(aside)
         if against == "n":
             axes.set_xscale("log")
             axes.set_xticks(sizes, [f"{n:,}" for n in sizes])
@@ -50,9 +54,10 @@ def draw(rows: list[Row], against: str | None, keys: Sequence[str] | None) -> Fi
     return figure
 
 
-def _draw_key(axes: Any, rows: list[Row], against: str, colour: str) -> None:
-    axes.plot([row[against] for row in rows], [row["value"] for row in rows], "o-", color=colour, markersize=4)
+def _draw_key(axes: Any, rows: list[Row], against: str, colour: str) -> list[Any]:
+    drawn = axes.plot([row[against] for row in rows], [row["value"] for row in rows], "o-", color=colour, markersize=4)
     if spans := [(row[against], row["low"], row["high"]) for row in rows if row["low"] is not None]:
-        axes.vlines(*zip(*spans, strict=True), color=colour, alpha=0.4, linewidth=3)
+        drawn.append(axes.vlines(*zip(*spans, strict=True), color=colour, alpha=0.5, linewidth=2))
     if floors := [(row[against], row["floor"]) for row in rows if row["floor"] is not None]:
-        axes.plot(*zip(*floors, strict=True), linestyle=":", marker="_", color=colour)
+        drawn += axes.plot(*zip(*floors, strict=True), linestyle=":", marker="_", color=colour)
+    return drawn

@@ -22,6 +22,12 @@ def test_a_file_as_windows_saves_it_gives_what_python_gives(undisturbed, tmp_pat
     assert "10/10 [" in printed.err
 
 
+def test_the_file_alone_is_enough(undisturbed, finished, tmp_path, capsys):
+    (tmp_path / "study.yaml").write_text(f"{toys.YAML}folder: {finished}\nmax_workers: 0\n")
+    main(["study", str(tmp_path / "study.yaml")])
+    assert capsys.readouterr().out == f"{undisturbed[1]}\n"
+
+
 def test_functions_callbacks_and_overrides(tmp_path):
     callback = "  callbacks: [{class_path: GradientAccumulationScheduler, init_args: {scheduling: {0: 2}}}]\nloader:"
     text = toys.YAML.replace("loader:", callback) + "loss: tests.supersample.toys.wrong_label\n"
@@ -36,6 +42,7 @@ def test_functions_callbacks_and_overrides(tmp_path):
     [
         ("k2: 5", "k2: 3", "k2 = 3"),
         ("k2: 5", "", "k2"),
+        (toys.YAML, "\n", "is empty"),
         ("k2: 5", "k2: 5\nk3: 5", "k3"),
         ("n: 12", "n: 12, 24", "`n` is '12, 24'"),
         ("max_epochs", "max_epoch", "max_epoch"),
