@@ -3,6 +3,7 @@
 from lightning_cmi import functional, metrics, schedules
 from lightning_cmi._callback import CMIBound
 from lightning_cmi._data.poisson import PoissonSampler
+from lightning_cmi._dispersion_callback import GradientDispersion
 from lightning_cmi._errors import AssumptionWarning, UnsupportedSetupError
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.noisy import NoisyOptimizer
@@ -11,6 +12,7 @@ from lightning_cmi._pooling import pool_runs
 __all__ = [
     "AssumptionWarning",
     "CMIBound",
+    "GradientDispersion",
     "LangevinDynamics",
     "NoisyOptimizer",
     "PoissonSampler",

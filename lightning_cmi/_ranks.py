@@ -27,6 +27,11 @@ class Ranks:
         dist.all_gather(parts, own, group=self._host)
         return torch.stack(parts)
 
+    def shared_seed(self, given: int | None, saved: int | None) -> int:
+        """The seed of the private streams, the same on every process. Reading the global seed draws nothing."""
+        seed = given if given is not None else saved if saved is not None else torch.initial_seed()
+        return int(self.gather([seed % 2**62])[0])
+
     def union(self, indices: Sequence[int], size: int) -> Sequence[int]:
         """The indices that any process has."""
         if self.world_size == 1 or bool(self.gather([len(indices) == size]).all()):

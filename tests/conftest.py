@@ -1,7 +1,11 @@
 import logging
+import os
+from unittest import mock
 
 import pytest
 import torch
+
+from lightning_cmi._lightning import assumptions
 
 
 def pytest_configure(config):
@@ -10,6 +14,9 @@ def pytest_configure(config):
         ".*many workers",
         ".*logging interval",
         ".*LeafSpec",
+        "`torch.jit.script",
+        ".*returned `None`",
+        ".*resuming from a checkpoint that ended before",
         ".*no `validation_step`",
         ".*exists and is not empty",
         ".*in eval mode at the start",
@@ -19,11 +26,10 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_process_state(monkeypatch):
-    from lightning_cmi._lightning import assumptions
-
+def _fresh_process_state():
     assumptions.finished_weights.clear()
-    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    with mock.patch.dict(os.environ):  # Lightning leaves its seed and its ports there
+        yield
 
 
 @pytest.fixture

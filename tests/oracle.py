@@ -125,7 +125,9 @@ class Oracle:
         scale = 1024 if self.precision == "16-mixed" else 1
         if loss is not None and loss.requires_grad:
             params = [p for p in self.net.parameters() if p.requires_grad]
-            for p, grad in zip(params, torch.autograd.grad(loss * weight * scale, params, allow_unused=True), strict=True):
+            for p, grad in zip(
+                params, torch.autograd.grad(loss * weight * scale, params, allow_unused=True), strict=True
+            ):
                 p.grad += 0 if grad is None else grad.to_dense() / scale
 
     def _reset(self, before, settings):
@@ -149,7 +151,9 @@ class Oracle:
             self.setup.edit(self.net)
         elif limit := self.setup.trainer.get("gradient_clip_val"):
             by_value = self.setup.trainer.get("gradient_clip_algorithm") == "value"
-            (torch.nn.utils.clip_grad_value_ if by_value else torch.nn.utils.clip_grad_norm_)(self.net.parameters(), limit)
+            (torch.nn.utils.clip_grad_value_ if by_value else torch.nn.utils.clip_grad_norm_)(
+                self.net.parameters(), limit
+            )
         return self._collect(settings)
 
     @staticmethod
@@ -179,7 +183,9 @@ class Oracle:
         """``llr`` and ``kl`` of one pair."""
 
         def swap(parcel, rank):
-            return [self.held_out[twin] if i == member else x for i, x in zip(parcel.indices, parcel.examples, strict=True)]
+            return [
+                self.held_out[twin] if i == member else x for i, x in zip(parcel.indices, parcel.examples, strict=True)
+            ]
 
         y_member = y_twin = kl = 0.0
         for step in self.steps:

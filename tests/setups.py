@@ -103,5 +103,7 @@ def fit(setup, callback, seed=0, ckpt_path=None, callbacks=(), **trainer_options
     """Train with twins from the validation loader, and return the Trainer."""
     module, train, held_out = setup.build(seed)
     trainer = setup.make_trainer([*([callback] if callback else []), *callbacks], **trainer_options)
-    trainer.fit(module, setup.make_loader(train), DataLoader(held_out, 4, collate_fn=setup.collate), ckpt_path=ckpt_path)
+    trainer.fit(
+        module, setup.make_loader(train), DataLoader(held_out, 4, collate_fn=setup.collate), ckpt_path=ckpt_path
+    )
     return trainer

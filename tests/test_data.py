@@ -92,7 +92,10 @@ class Unsized:
 
 
 def loader(**options):
-    return lambda data: {"batch_size": 5, **{key: make(data) if callable(make) else make for key, make in options.items()}}
+    return lambda data: {
+        "batch_size": 5,
+        **{key: make(data) if callable(make) else make for key, make in options.items()},
+    }
 
 
 DATA = {
@@ -109,7 +112,9 @@ DATA = {
         data=sequences, collate=pad, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1]), **REPLAY
     ),
     "padding and dropout": Setup(lambda: mlp(nn.Dropout()), sequences, masked_pooling, collate=pad, **REPLAY),
-    "collate that sorts": Setup(data=sequences, collate=sort_and_pad, losses=masked_pooling, engine=None, baselines=None),
+    "collate that sorts": Setup(
+        data=sequences, collate=sort_and_pad, loss=lambda *x: masked_pooling(*x).mean(), engine=None, baselines=None
+    ),
     "random collate": Setup(collate=noisy_collate),
     "augmentation": Setup(data=Augmented),
     "with replacement": Setup(loader=loader(sampler=lambda data: RandomSampler(data, True, 30), batch_size=10)),
@@ -123,7 +128,9 @@ DATA = {
     "list of batches": Setup(loader=lambda data: {"batch_sampler": [[0, 5, 2], [1], [3, 4, 6, 7, 8, 9, 10, 11]]}),
     "sampler without a length": Setup(loader=lambda data: {"batch_sampler": Unsized()}),
     "poisson sampler": Setup(size=30, loader=lambda data: {"batch_sampler": PoissonSampler(30, 0.6)}),
-    "loader with its own generator": Setup(loader=loader(shuffle=True, generator=lambda _: torch.Generator().manual_seed(3))),
+    "loader with its own generator": Setup(
+        loader=loader(shuffle=True, generator=lambda _: torch.Generator().manual_seed(3))
+    ),
     "workers": Setup(data=Augmented, collate=noisy_collate, loader=loader(shuffle=True, num_workers=2)),
     "persistent workers": Setup(loader=loader(shuffle=True, num_workers=2, persistent_workers=True, prefetch_factor=3)),
 }

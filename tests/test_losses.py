@@ -122,14 +122,18 @@ LOSSES = {
         loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor([1.0, 2, 5])), **REPLAY
     ),
     "ignored class": Setup(
-        data=rare_class, loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], ignore_index=2), size=30,
-        engine=None, baselines=None,
+        data=rare_class,
+        loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], ignore_index=2),
+        size=30,
+        engine=None,
+        baselines=None,
     ),
     "mean over tokens": Setup(
         data=tagged_tokens, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]), **REPLAY
     ),
     "sum over tokens": Setup(
-        data=tagged_tokens, losses=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none").sum(1)
+        data=tagged_tokens,
+        losses=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none").sum(1),
     ),
     "penalty": Setup(penalty=l2),
     "penalty and sum": Setup(penalty=l2, reduce=torch.sum),
@@ -151,11 +155,15 @@ LOSSES = {
     ),
     "None for some data": Setup(
         loss=lambda net, batch: None if batch[1][0] == 0 else cross_entropies(net, batch).mean(),
-        callback={"num_pairs": 8}, engine=None, baselines=None,
+        callback={"num_pairs": 8},
+        engine=None,
+        baselines=None,
     ),
     "changes with time": Setup(
-        module=Epochs, loss=lambda net, batch: (contrastive if net.epoch > 2 else Setup().total_loss)(net, batch),
-        trainer={"max_epochs": 5}, **REPLAY,
+        module=Epochs,
+        loss=lambda net, batch: (contrastive if net.epoch > 2 else Setup().total_loss)(net, batch),
+        trainer={"max_epochs": 5},
+        **REPLAY,
     ),
     "memory bank": Setup(with_memory, loss=remembering, warns="buffers", engine=None, baselines=None),
     "memory bank and accumulation": Setup(
@@ -172,5 +180,9 @@ def test_loss_is_exact_and_untouched(name):
 @pytest.mark.parametrize("seed", range(10))
 def test_rare_weighted_class_under_dropout(seed):
     """The first steps often look separable here, so only a check at every step gets this right."""
-    setup = Setup(lambda: mlp(nn.Dropout(0.3)), rare_class, loss=weighted_mean, size=40 + seed, engine=None, baselines=None)
-    check(replace(setup, callback={"seed": seed, "num_pairs": 8}, loader=lambda data: {"batch_size": 3, "shuffle": True}))
+    setup = Setup(
+        lambda: mlp(nn.Dropout(0.3)), rare_class, loss=weighted_mean, size=40 + seed, engine=None, baselines=None
+    )
+    check(
+        replace(setup, callback={"seed": seed, "num_pairs": 8}, loader=lambda data: {"batch_size": 3, "shuffle": True})
+    )

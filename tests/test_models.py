@@ -54,7 +54,9 @@ def recurrent(kind, **options):
 
 
 def tied():
-    net = Net(lambda net, x: net.out(net.embed(x).tanh().mean(1))[:, :3], embed=nn.Embedding(11, 4), out=nn.Linear(4, 11))
+    net = Net(
+        lambda net, x: net.out(net.embed(x).tanh().mean(1))[:, :3], embed=nn.Embedding(11, 4), out=nn.Linear(4, 11)
+    )
     net.out.weight = net.embed.weight
     return net
 
@@ -166,7 +168,9 @@ MODELS = {
         lambda: Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=mlp()), engine=None
     ),
     "compiled": Setup(lambda: torch.compile(mlp(), backend="aot_eager")),
-    "compiled with dropout": Setup(lambda: mlp(torch.compile(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), backend="aot_eager"))),
+    "compiled with dropout": Setup(
+        lambda: mlp(torch.compile(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), backend="aot_eager"))
+    ),
     "hugging face": Setup(bert, tokens),
 }
 

@@ -30,7 +30,9 @@ def staircases(net):
 
 
 def warm_up(**noise):
-    return lambda net: scheduled(LangevinDynamics(net.parameters(), 0.2, **noise), lambda o: LambdaLR(o, lambda t: t / 5))
+    return lambda net: scheduled(
+        LangevinDynamics(net.parameters(), 0.2, **noise), lambda o: LambdaLR(o, lambda t: t / 5)
+    )
 
 
 def groups(net):
@@ -42,7 +44,7 @@ class WatchedAdam(torch.optim.AdamW):
     """Lets the oracle see what Adam saw."""
 
     def step(self, closure=None):
-        self.seen = {p: p.grad.double().clone() for group in self.param_groups for p in group["params"]}
+        self.seen = {p: p.grad.double().clone() for p in self.param_groups[0]["params"] if p.requires_grad}
         return super().step(closure)
 
 
@@ -109,7 +111,10 @@ TRAINERS = {
     "accumulation by schedule": Setup(trainer={"callbacks": lambda: [GradientAccumulationScheduler({1: 2})]}),
     "clipping by norm": Setup(trainer={"gradient_clip_val": 0.6}, baselines=False),
     "clipping with groups, dropout and a penalty": Setup(
-        lambda: mlp(nn.Dropout(0.2)), optimizer=groups, penalty=l2, baselines=False,
+        lambda: mlp(nn.Dropout(0.2)),
+        optimizer=groups,
+        penalty=l2,
+        baselines=False,
         trainer={"gradient_clip_val": 0.8, "accumulate_grad_batches": 2},
     ),
     "clipping, replayed": Setup(trainer={"gradient_clip_val": 0.6}, callback={"engine": "replay"}, **REPLAY),
@@ -132,7 +137,9 @@ TRAINERS = {
     "fast_dev_run": Setup(trainer={"fast_dev_run": True}, callback={"num_pairs": 8}),
     "float32": Setup(trainer={"precision": "32-true"}, tolerance=1e-4),
     "bf16-mixed": Setup(trainer={"precision": "bf16-mixed"}, engine="replay", tolerance=1e-4, loss=Setup().total_loss),
-    "bf16-mixed, layer-wise": Setup(trainer={"precision": "bf16-mixed"}, callback={"engine": "layerwise"}, tolerance=2e-2),
+    "bf16-mixed, layer-wise": Setup(
+        trainer={"precision": "bf16-mixed"}, callback={"engine": "layerwise"}, tolerance=2e-2
+    ),
     "noisy Adam": Setup(optimizer=noisy_adam),
     "noisy Adam with clipping": Setup(optimizer=noisy_adam, trainer={"gradient_clip_val": 0.6}, baselines=False),
     "hidden": HIDDEN,
@@ -172,7 +179,10 @@ def test_a_grad_scaler_that_skips_steps(engine, tolerance):
         return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**21))]
 
     setup = Setup(
-        trainer={"precision": "16-mixed", "max_epochs": 4}, callback={"engine": engine}, tolerance=tolerance,
-        engine={"auto": "replay"}.get(engine, engine), warns="not applied",
+        trainer={"precision": "16-mixed", "max_epochs": 4},
+        callback={"engine": engine},
+        tolerance=tolerance,
+        engine={"auto": "replay"}.get(engine, engine),
+        warns="not applied",
     )
     assert 4 < check(setup, precision=None, plugins=plugins).state_dict()["run"]["updates"] < 12

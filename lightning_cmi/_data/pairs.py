@@ -14,7 +14,9 @@ from lightning_cmi._seeds import derive_seed
 
 def choose(source: Source, count: int, seed: int, role: str) -> list[int]:
     """Indices drawn uniformly without replacement, from a private stream."""
-    places = np.random.default_rng(derive_seed(role, seed)).choice(len(source.indices), count, replace=False)
+    # NumPy keeps this older generator's stream fixed, so a checkpoint finds the same pairs under any version.
+    generator = np.random.RandomState(divmod(derive_seed(role, seed), 2**32))
+    places = generator.choice(len(source.indices), count, replace=False)
     return [int(source.indices[place]) for place in places]
 
 

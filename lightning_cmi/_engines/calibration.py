@@ -63,7 +63,9 @@ def _is_mean(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: To
     return not bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.tight * norm(once)), float(norm(once))
 
 
-def _agree(param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, tolerance: Tolerance, floor: float) -> bool:
+def _agree(
+    param: Tensor, first: Tap, second: Tap, ratio: float, noise: Tensor, tolerance: Tolerance, floor: float
+) -> bool:
     if param in first.misfits or param in second.misfits:
         return False
     if param in first.loose or param in second.loose:

@@ -83,13 +83,13 @@ def find_uses(loss: Tensor, params: Container[Tensor]) -> Uses:
     return uses
 
 
-def _sites(
-    node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]
-) -> dict[int, Site]:
+def _sites(node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]) -> dict[int, Site]:
     sites = {}
     for position, (source, _) in enumerate(inputs):
         leaf, chain = source, []
-        while leaf is not None and (leaf.name() in _VIEWS or (name == "AddBackward0" and _is_table(leaf, node, source))):
+        while leaf is not None and (
+            leaf.name() in _VIEWS or (name == "AddBackward0" and _is_table(leaf, node, source))
+        ):
             if leaf.name() != _CAST:
                 chain.append(leaf)
             leaf = leaf.next_functions[0][0]

@@ -1,6 +1,6 @@
 """Conditions of the bounds that can be seen to be broken."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import shared_examples
 from lightning_cmi._data.loaders import is_weighted
 from lightning_cmi._lightning import internals
+from lightning_cmi._lightning.checks import validation_sources
 from lightning_cmi._lightning.namespaces import classes
+from lightning_cmi._ranks import Ranks
 from lightning_cmi._seeds import derive_seed
 
 OUR_KEYS = ("bound/", "bound_low/", "bound_high/", "pathwise/", "diagnostics/")
@@ -40,33 +42,46 @@ def weights_hash(module: nn.Module) -> int:
     return derive_seed([p.detach().flatten()[:16].tolist() for p in module.parameters()])
 
 
+def has_diverged(module: nn.Module) -> bool:
+    """Whether a trainable weight is not finite."""
+    sums = [p.detach().sum() for p in module.parameters() if p.requires_grad]
+    return bool(sums) and not bool(torch.stack(sums).isfinite().all())
+
+
 def uses_lr_find(trainer: Any) -> bool:
     """Whether this fit belongs to, or starts with, a learning-rate search."""
     return any(isinstance(callback, classes("callbacks.LearningRateFinder")) for callback in trainer.callbacks)
 
 
 class Assumptions:
-    """Looks at one fit. ``validation`` has the examples of each validation loader."""
+    """Looks at one fit. ``known`` is a message from the checks of the set-up, if they had one."""
 
-    def __init__(self, trainer: Any, used: Sequence[Source], validation: Sequence[Source | None]) -> None:
+    def __init__(
+        self, trainer: Any, train: Source, held_out: Source, twins_validate: bool, ranks: Ranks, known: str | None
+    ) -> None:
         self._trainer = trainer
-        self._validates_on_ours = any(
-            source is not None and shared_examples(source, ours) for source in validation for ours in used
-        )
         self._buffers = {name: buffer.clone() for name, buffer in self._named_buffers()}
         stoppers = [c for c in trainer.callbacks if isinstance(c, classes("callbacks.EarlyStopping"))]
         self._monitors = [("EarlyStopping", stopper.monitor) for stopper in stoppers]
         self._monitors += [
             ("ReduceLROnPlateau", config.monitor) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau
         ]
-        self._weighted = is_weighted(trainer.train_dataloader)
+        validation = validation_sources(trainer, ranks) if self._monitors and not twins_validate else []
+        self._validates_on_ours = twins_validate or any(
+            source is not None and (shared_examples(source, train) or shared_examples(source, held_out))
+            for source in validation
+        )
+        self._known = [known, _WEIGHTED if is_weighted(trainer.train_dataloader) else None]
 
     def broken(self) -> Iterator[str]:
         """A message for each condition that looks broken now."""
-        if self._weighted:
-            yield _WEIGHTED
+        yield from filter(None, self._known)
         for owner, key in self._monitors:
-            if self._validates_on_ours or key.startswith(OUR_KEYS) or key in internals.logged_in_training(self._trainer):
+            if (
+                self._validates_on_ours
+                or key.startswith(OUR_KEYS)
+                or key in internals.logged_in_training(self._trainer)
+            ):
                 yield (
                     f"{owner} watches `{key}`, which depends on the training set or on the twins' set. The bounds "
                     "assume a schedule and a stopping time that depend on neither. Let it watch a third split, and "

@@ -90,6 +90,32 @@ def rounding_problem(update: Update) -> str | None:
     return None
 
 
+def continuity_problem(trainer: Any, owner: str, ledger: Any, resumed: bool, weights: int) -> str | None:
+    """The sums must cover every step that led to the current weights, and no other."""
+    if trainer.global_step and not (resumed if trainer.ckpt_path is not None else ledger is not None):
+        return (
+            f"The run has made {trainer.global_step} steps, but the checkpoint holds no {owner} state, so those steps "
+            f"cannot be counted. Resume from a checkpoint that was saved with {owner}, or start from scratch."
+        )
+    if ledger is not None and not resumed and ledger.run.weights != weights:
+        return (
+            f"This {owner} holds the sums of an earlier fit, and the weights are not those that it ended with. "
+            f"Use a new {owner} for a new model, or `ckpt_path` to go back to a checkpoint."
+        )
+    return None
+
+
+def sources(owner: str, trainer: Any, twins: Any, ranks: Ranks, problems: list[str | None]) -> tuple[Source, Source]:
+    """The training and held-out examples. Adds the general problems to the list, and refuses if it cannot go on."""
+    train, train_problem = training_source(trainer, ranks)
+    held_out, held_out_problem = held_out_source(trainer, twins, ranks)
+    problems += [*trainer_problems(trainer), train_problem, held_out_problem]
+    if train is None or held_out is None:
+        refuse(owner, problems)
+    assert train is not None and held_out is not None
+    return train, held_out
+
+
 def training_source(trainer: Any, ranks: Ranks) -> tuple[Source | None, str | None]:
     """The training examples, or the reason why they cannot be followed."""
     loader = trainer.train_dataloader

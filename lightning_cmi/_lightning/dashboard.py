@@ -3,7 +3,7 @@
 import logging
 import textwrap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,9 @@ from lightning_cmi._lightning.namespaces import classes
 from lightning_cmi.functional._bounds import interval_keys
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
+_DIVERGED = (
+    "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
+)
 _LAYOUT = {
     "Generalization bounds": {
         "All bounds": ["Multiline", ["bound/.*", "gap$"]],
@@ -29,8 +32,8 @@ _LAYOUT = {
 class Dashboard:
     """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
 
-    def __init__(self, trainer: Any, warned: list[str]) -> None:
-        self._trainer, self._warned = trainer, warned
+    def __init__(self, trainer: Any, owner: str, warned: list[str]) -> None:
+        self._trainer, self._owner, self._warned = trainer, owner, warned
         boards = [logger for logger in trainer.loggers if isinstance(logger, classes("loggers.TensorBoardLogger"))]
         self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
         self._said: set[str] = set()
@@ -43,6 +46,8 @@ class Dashboard:
                 self._intervals.append(internals.checkpoint_interval(checkpoint))
         for writer in self._writers:
             writer.add_custom_scalars(_LAYOUT)
+        for message in warned:  # a resumed run has a new event file
+            self._is_new(message, "warnings")
 
     def is_due(self) -> bool:
         """Whether the step that has just ended is a logging step."""
@@ -72,6 +77,13 @@ class Dashboard:
             if self._trainer.is_global_zero:
                 warnings.warn(message, category, stacklevel=2)
 
+    def warn_of(self, broken: Iterable[str], diverged: bool) -> None:
+        """Warn of broken conditions, and of divergence."""
+        for message in broken:
+            self.warn(message)
+        if diverged:
+            self.warn(_DIVERGED, UserWarning)
+
     def _is_new(self, message: str, kind: str) -> bool:
         if message in self._said:
             return False
@@ -79,7 +91,7 @@ class Dashboard:
         for writer in self._writers:
             # Indented, it is a code block: names from the user's model are not read as Markdown.
             text = textwrap.indent("\n".join(textwrap.fill(line, 110) for line in message.splitlines()), "    ")
-            writer.add_text(f"bound/{kind}/{len(self._said)}", text, self._step)
+            writer.add_text(f"{self._owner} {kind}/{len(self._said)}", text, self._step)
         return True
 
     @property

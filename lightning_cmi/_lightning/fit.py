@@ -19,12 +19,13 @@ from lightning_cmi._lightning.dashboard import Dashboard
 from lightning_cmi._lightning.recorder import Recorder
 from lightning_cmi._lightning.rehearsal import LightningRehearsal
 from lightning_cmi._lightning.start import Settings, hiding_problem, start
+from lightning_cmi._lightning.table import closing_table
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._ranks import Ranks
+from lightning_cmi._stored import STATE_FILE, write_state
 
-DIVERGED = "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _COSTS = {
     "layerwise": "",
@@ -42,21 +43,16 @@ class Fit:
         trainer: Any,
         settings: Settings,
         ledger: Ledger | None,
-        resumed: bool,
+        problem: str | None,
         loaders: WatchedLoaders,
         stack: ExitStack,
     ) -> None:
         self._trainer, self._settings, self._loaders = trainer, settings, loaders
         module, self._ranks = trainer.lightning_module, Ranks(trainer.world_size)
-        self.ledger, self._pairs, duplicates = start(trainer, settings, ledger, resumed, self._ranks)
-        self.ledger.to(module.device)
-        self.dashboard = Dashboard(trainer, self.ledger.run.warnings)
-        pretrained = ledger is None and assumptions.weights_hash(module) in assumptions.finished_weights
-        for message in filter(None, [*self.ledger.run.warnings, duplicates, pretrained and assumptions.PRETRAINED]):
-            self.dashboard.warn(message)
-        used = [self._pairs.train, self._pairs.held_out]
-        validation = used[1:] if settings.twins is None else checks.validation_sources(trainer, self._ranks)
-        self._assumptions = assumptions.Assumptions(trainer, used, validation)
+        self.ledger, self._pairs, duplicates = start(trainer, settings, ledger, problem, self._ranks)
+        self.dashboard = Dashboard(trainer, "CMIBound", self.ledger.run.warnings)
+        sources = (self._pairs.train, self._pairs.held_out)
+        self._assumptions = assumptions.Assumptions(trainer, *sources, settings.twins is None, self._ranks, duplicates)
 
         self._verdicts = Verdicts(module.device)
         self._rehearsal = LightningRehearsal(trainer, trainer.train_dataloader.collate_fn)
@@ -70,7 +66,7 @@ class Fit:
         self._follow()
         self.recorder.attach(stack)
         stack.callback(trainer.optimizers[0].register_observer(self._observe).remove)
-        self._warn_of_assumptions()
+        self.dashboard.warn_of(self._assumptions.broken(), diverged=False)
 
     def epoch_starts(self) -> None:
         """Loaders may have been reloaded, and augmentation may have been switched on."""
@@ -97,7 +93,7 @@ class Fit:
         run = self.ledger.run
         run.problem = run.problem or self._verdicts.problem()
         run.baselines &= not bool(self._accountant.inseparable)
-        run.diverged |= not all(bool(p.sum().isfinite()) for p in self._trainer.lightning_module.parameters() if p.requires_grad)
+        run.diverged |= assumptions.has_diverged(self._trainer.lightning_module)
 
     def report(self) -> None:
         """Publish the current values, unless they are published already."""
@@ -107,24 +103,21 @@ class Fit:
         self._reported = run.updates
         self.settle()
         values = self.ledger.summary()
-        if run.diverged:
-            self.dashboard.warn(DIVERGED, UserWarning)
         if not run.baselines:
             self.dashboard.say(
                 "CMIBound leaves out `bound/li`, `bound/negrea` and the gradient diagnostics: they need each example's "
                 "own gradient, which a clipped or otherwise inseparable step does not have."
             )
-        self._warn_of_assumptions()
+        self.dashboard.warn_of(self._assumptions.broken(), run.diverged)
         self.dashboard.publish(values, torch.tanh(self.ledger.sums()["llr"] / 2).abs())
 
-    def close(self) -> None:
-        """Note where the weights stand, so that a later fit can be told to continue from here."""
-        self.settle()
-        run = self.ledger.run
-        run.weights = assumptions.weights_hash(self._trainer.lightning_module)
-        if run.updates:
-            assumptions.finished_weights.add(run.weights)
-        self.ledger.to(torch.device("cpu"))
+    def finish(self) -> None:
+        """Publish the last values, print the table, and leave the state in the log folder."""
+        self.report()
+        values, logger = {key: float(value) for key, value in self.ledger.summary().items()}, self._trainer.logger
+        self.dashboard.say(closing_table(values, self.ledger.run))
+        if self._trainer.is_global_zero and (folder := logger and logger.log_dir):
+            write_state(self.ledger.state_dict(), f"{folder}/{STATE_FILE}")
 
     def _follow(self) -> None:
         self._tracker = self._loaders.tracker
@@ -156,10 +149,6 @@ class Fit:
         run, number = self.ledger.run, self.recorder.record.indices.number
         run.draws = max(run.draws, number + 1)
         return self._trainer.train_dataloader.batch_sampler.rate
-
-    def _warn_of_assumptions(self) -> None:
-        for message in self._assumptions.broken():
-            self.dashboard.warn(message)
 
     def _announce(self, engine: str, because: str) -> None:
         per_batch = len(self._pairs.members) / max(self._trainer.num_training_batches * self._trainer.world_size, 1)

@@ -44,7 +44,9 @@ class Recorder:
         self._raw: dict[Tensor, Tensor] | None = None
         self._versions: list[int] = []
         module, algorithm = trainer.lightning_module, trainer.gradient_clip_algorithm
-        others = [callback for callback in trainer.callbacks if not type(callback).__module__.startswith("lightning_cmi")]
+        others = [
+            callback for callback in trainer.callbacks if not type(callback).__module__.startswith("lightning_cmi")
+        ]
         self.params = list(module.parameters())
         self._reshaped = overrides(module, "configure_gradient_clipping")
         self._reshaped |= bool(trainer.gradient_clip_val) and algorithm == "value"
@@ -132,7 +134,9 @@ class Recorder:
             micro.loss = loss.detach() * rehearsal.weight
             if micro.slots or self._hidden:
                 world_size = self._trainer.world_size
-                self._engines.watch(micro, loss, 1 / (world_size * rehearsal.real_scale()), self._hidden and world_size > 1)
+                self._engines.watch(
+                    micro, loss, 1 / (world_size * rehearsal.real_scale()), self._hidden and world_size > 1
+                )
         self.window.append(micro)
         return output
 

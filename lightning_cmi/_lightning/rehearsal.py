@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +61,8 @@ class LightningRehearsal:
 
     def __init__(self, trainer: Any, collate_fn: Any) -> None:
         self._trainer, self.module = trainer, trainer.lightning_module
-        self._convert_input = trainer.precision_plugin.convert_input
+        plugin = trainer.precision_plugin
+        self._convert_input = partial(type(plugin).convert_input, plugin)  # not the recorder's wrapper
         owners = (self.module, trainer.datamodule)
         self.transforms_batches = any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS)
         self.has_start_hook = overrides(self.module, "on_train_batch_start")

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from lightning_cmi._data.held_out import augmentation_problem, overlap
 from lightning_cmi._data.pairs import Pairs
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._ledger import Ledger, Run
 from lightning_cmi._lightning import checks
-from lightning_cmi._lightning.assumptions import weights_hash
 from lightning_cmi._optim.base import NoiseOptimizer
 from lightning_cmi._ranks import Ranks
 from lightning_cmi._seeds import derive_seed
@@ -29,48 +26,20 @@ class Settings:
 
 
 def start(
-    trainer: Any, settings: Settings, ledger: Ledger | None, resumed: bool, ranks: Ranks
+    trainer: Any, settings: Settings, ledger: Ledger | None, problem: str | None, ranks: Ranks
 ) -> tuple[Ledger, Pairs, str | None]:
     """Refuse the set-up, or return the ledger, the pairs, and perhaps a warning about duplicates."""
-    problems = [*checks.trainer_problems(trainer), _optimizer_problem(trainer)]
-    problems.append(continuity_problem(trainer, "CMIBound", ledger and ledger.run.weights, resumed, ledger is not None))
-    (train, train_problem) = checks.training_source(trainer, ranks)
-    (held_out, held_out_problem) = checks.held_out_source(trainer, settings.twins, ranks)
-    problems += [train_problem, held_out_problem, hiding_problem(trainer) if settings.hide_batches else None]
-    if train is None or held_out is None:
-        checks.refuse("CMIBound", problems)
-    assert train is not None and held_out is not None
-
-    seed = shared_seed(settings.seed, ledger and ledger.run.seed, ranks)
+    problems = [problem, _optimizer_problem(trainer), hiding_problem(trainer) if settings.hide_batches else None]
+    train, held_out = checks.sources("CMIBound", trainer, settings.twins, ranks, problems)
+    seed = ranks.shared_seed(settings.seed, ledger.run.seed if ledger else None)
     pairs = Pairs.draw(train, held_out, settings.num_pairs, seed)
     overlap_problem, duplicates = overlap(train, held_out, pairs.twins)
     problems += [overlap_problem, augmentation_problem(train, held_out)]
     run = Run(seed, pairs.members, pairs.twins, pairs.data, settings.decision, settings.hide_batches)
     if ranks.world_size > 1 and len(ranks.gather([derive_seed(run.data)]).unique()) > 1:
         problems.append("The processes hold different data. Give each the whole dataset, and split it with one seed.")
-    checks.refuse("CMIBound", [*problems, ledger and _mismatch(ledger.run, run)])
+    checks.refuse("CMIBound", [*problems, _mismatch(ledger.run, run) if ledger else None])
     return ledger or Ledger(run), pairs, duplicates
-
-
-def shared_seed(given: int | None, saved: int | None, ranks: Ranks) -> int:
-    """The seed of the private streams, the same on every process. Reading the global seed draws nothing."""
-    seed = given if given is not None else saved if saved is not None else torch.initial_seed()
-    return int(ranks.gather([seed % 2**62])[0])
-
-
-def continuity_problem(trainer: Any, owner: str, weights: int | None, resumed: bool, has_sums: bool) -> str | None:
-    """The sums must cover every step that led to the current weights, and no other."""
-    if trainer.global_step and not (resumed if trainer.ckpt_path is not None else has_sums):
-        return (
-            f"The run has made {trainer.global_step} steps, but the checkpoint holds no {owner} state, so those steps "
-            f"cannot be counted. Resume from a checkpoint that was saved with {owner}, or start from scratch."
-        )
-    if has_sums and not resumed and weights != weights_hash(trainer.lightning_module):
-        return (
-            f"This {owner} holds the sums of an earlier fit, and the weights are not those that it ended with. "
-            f"Use a new {owner} for a new model, or `ckpt_path` to go back to a checkpoint."
-        )
-    return None
 
 
 def hiding_problem(trainer: Any) -> str | None:
