@@ -1,0 +1,97 @@
+"""Step time drifts within seconds on a shared machine. So two processes take turns, a few steps each, on one core."""
+
+import logging
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+from lightning_cmi import CMIBound
+from tests.benchmarks.workloads import WORKLOADS
+
+WARM_UP = 20  # steps at most. The first few steps that hold a member calibrate the engine and audit it.
+
+
+def use_one_core():
+    torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.process_time() if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter()
+
+
+class Turns(pl.Callback):
+    """Times everything between two turns: loading, the step, the callback and logging."""
+
+    def __init__(self, pipe, warm_up, turn):
+        self.pipe, self.warm_up, self.turn, self.start = pipe, warm_up, turn, None
+
+    def on_train_batch_start(self, trainer, *_):
+        done = trainer.global_step - self.warm_up
+        if done >= 0 and done % self.turn == 0:
+            self.pipe.send(None if self.start is None else now() - self.start)
+            if not self.pipe.recv():
+                self.pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+                trainer.should_stop = True
+            self.start = now()
+
+
+def train(name, watched, pipe):
+    use_one_core()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    workload = WORKLOADS[name]
+    module, loader, held_out = workload.build()
+    callbacks = [Turns(pipe, 4 if workload.batch_size == workload.size else WARM_UP, workload.turn)]
+    callbacks += [CMIBound(held_out, **workload.callback)] * watched
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = pl.Trainer(callbacks=callbacks, max_steps=10**6, devices=1, default_root_dir=folder, **quiet, **workload.trainer)
+        trainer.fit(module, loader)
+
+
+@dataclass
+class Comparison:
+    """Seconds per step without and with the callback, the ratio's standard error, and the extra peak memory in MB."""
+
+    plain: float
+    watched: float
+    error: float
+    memory: float
+
+
+def compare(name, watched=True):
+    context, workload = multiprocessing.get_context("spawn"), WORKLOADS[name]
+    pipes, processes = [], []
+    for flag in (False, watched):
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=train, args=(name, flag, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    for pipe in pipes:
+        pipe.recv()
+    times = np.zeros((workload.steps // workload.turn, 2))
+    for row in times:
+        for side, pipe in enumerate(pipes):
+            pipe.send(True)
+            row[side] = pipe.recv() / workload.turn
+    peaks = []
+    for pipe, process in zip(pipes, processes, strict=True):
+        pipe.send(False)
+        peaks.append(pipe.recv())
+        process.join()
+    plain, other = times.mean(0)
+    error = (times[:, 1] - other / plain * times[:, 0]).std() / plain / len(times) ** 0.5
+    return Comparison(plain, other, error, peaks[1] - peaks[0])
