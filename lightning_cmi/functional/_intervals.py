@@ -2,11 +2,53 @@
 
 import math
 
-import torch
 from torch import Tensor
+
+_Z = 1.959964
+#: The value that stands for the unseen tail, as a multiple of the largest one seen.
+_TAIL = 2.0
 
 
 def mean_interval(values: Tensor, ceiling: float = math.inf) -> Tensor:
-    """Return (low, high) within [0, ceiling]."""
-    mean, error = values.mean(), values.std() / math.sqrt(len(values))
-    return torch.stack([mean - 1.96 * error, mean + 1.96 * error]).clamp(0, ceiling)
+    """Return (low, high) within [0, ceiling], for the expectation of independent values in that range.
+
+    A sample from a heavy tail usually lacks the largest values, and then understates both mean and spread. So each
+    end first adds one value that the sample may have missed: 0 for the low end, and twice the largest value (at most
+    ``ceiling``) for the high end. The end is then the 2.5% or 97.5% point of the mean under uniformly random
+    (Dirichlet) weights. For values that are 0 or 1 that is the Clopper-Pearson interval. The point is computed from
+    the exact first three moments of the weighted mean, with Wilson and Hilferty's formula for a gamma quantile.
+
+    One value says nothing about the spread, and gives the whole range. Zeros alone give no scale, so without a
+    ceiling they give (0, 0).
+
+    >>> import torch
+    >>> mean_interval(torch.tensor([0.0] * 90 + [1.0] * 10), ceiling=1.0).round(decimals=3)
+    tensor([0.0490, 0.1760])
+    """
+    exact = values.detach().cpu().double()
+    mean, largest = float(exact.mean()), float(exact.max())
+    if not math.isfinite(mean):
+        return values.new_full((2,), math.nan)
+    unseen = min(_TAIL * largest, ceiling) if largest > 0 or math.isinf(ceiling) else ceiling
+    if len(exact) == 1 or unseen == 0:
+        return values.new_tensor([0.0, ceiling if len(exact) == 1 else 0.0])
+    deviations = (exact - mean) / unseen  # in this unit, cubes neither overflow nor vanish
+    moments = len(exact), float(deviations.square().sum()), float(deviations.pow(3).sum())
+    low = mean + unseen * min(_quantile(-_Z, -mean / unseen, *moments), 0)
+    high = mean + unseen * max(_quantile(_Z, 1 - mean / unseen, *moments), 0)
+    return values.new_tensor([max(low, 0), min(high, ceiling)])
+
+
+def _quantile(z: float, added: float, count: int, squares: float, cubes: float) -> float:
+    """A quantile of the randomly weighted mean of ``added`` and ``count`` values that sum to 0."""
+    total = count + 1
+    centre = added / total
+    cubes += (added - centre) ** 3 - 3 * centre * squares - count * centre**3
+    squares += (added - centre) ** 2 + count * centre**2
+    std = math.sqrt(squares / (total * (total + 1)))
+    if std == 0:
+        return centre
+    skewness = 2 * cubes / (total * (total + 1) * (total + 2)) / std**3
+    step = z / 6 - skewness / 36
+    bend = skewness * step
+    return centre + std * 2 * step * (3 + 3 * bend + bend**2)  # std · 2 ((1 + bend)³ - 1) / skewness
