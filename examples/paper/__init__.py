@@ -1,0 +1,1 @@
+"""The four experiments of Haghifam et al. (2020)."""

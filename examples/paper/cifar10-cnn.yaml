@@ -1,0 +1,27 @@
+# Haghifam et al. (2020), Table 5.
+seed_everything: 0
+model:
+  architecture: cifar10-cnn
+data:
+  name: cifar10
+  num_examples: 15000
+optimizer:
+  class_path: lightning_cmi.LangevinDynamics
+  init_args:
+    lr: 0.15
+    noise_std:
+      class_path: lightning_cmi.schedules.VarianceDecay
+      init_args: {start: 3.0e-5, end: 1.0e-9, rate: 0.3, every: 50}
+lr_scheduler:
+  class_path: torch.optim.lr_scheduler.StepLR
+  init_args: {step_size: 50, gamma: 0.98}
+cmi:
+  num_pairs: 1024
+  decision: erf  # as in the paper's figures
+trainer:
+  max_epochs: 2300  # an epoch is one full-batch step
+  accumulate_grad_batches: 15
+  check_val_every_n_epoch: 50  # also how often a checkpoint is saved
+  num_sanity_val_steps: 0
+  devices: 1
+  default_root_dir: runs/cifar10-cnn
