@@ -5,9 +5,9 @@ Each subcommand is a module with a one-line docstring, ``add_arguments(parser)``
 
 import sys
 
-from lightning_cmi._cli import report, study
+from lightning_cmi._cli import report, study, table
 
-SUBCOMMANDS = {"study": study, "report": report}
+SUBCOMMANDS = {"study": study, "report": report, "table": table}
 
 
 def main(argv: list[str] | None = None) -> None:
