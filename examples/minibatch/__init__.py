@@ -1,0 +1,1 @@
+"""Minibatch training on MNIST with hidden batches: Langevin dynamics and noisy Adam."""

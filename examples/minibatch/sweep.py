@@ -1,0 +1,91 @@
+"""How much noise do I need? Scale a config's noise, and plot the error against each bound.
+
+python -m examples.minibatch.sweep --config examples/minibatch/configs/sweep-adam.yaml
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from jsonargparse.typing import NonNegativeInt, PositiveFloat, PositiveInt
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, PercentFormatter
+
+from examples.minibatch.command import prepare_figure, run_command
+from examples.minibatch.data import read_digits
+from examples.minibatch.experiment import Settings, measure
+from lightning_cmi import pool_runs
+
+KNOWN = "diagnostics/tv_known_batches"
+BOUNDS = {
+    "bound/tv": "bound/tv",
+    KNOWN: "tv, known batches",
+    "bound/cmi": "bound/cmi",
+    "bound/negrea": "bound/negrea",
+    "bound/li": "bound/li",
+}
+
+
+def sweep(
+    settings: Settings,
+    factors: tuple[PositiveFloat, ...] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0),
+    num_pairs: PositiveInt = 512,
+    num_runs: PositiveInt = 1,
+    first_seed: NonNegativeInt = 0,
+    folder: str | None = None,
+    figure: Path = Path("noise-sweep.png"),
+) -> list[dict[str, float]]:
+    """Scale a config's noise, and plot the error against each bound.
+
+    Args:
+        settings: The training algorithm. Only its noise is changed.
+        factors: What to multiply `gradient_noise` by, such as [0.5,1,2].
+        num_pairs: How many pairs each run follows.
+        num_runs: How many runs to pool at each level. All levels use the same seeds.
+        first_seed: The first run's seed. The others count up from it.
+        folder: Where MNIST's files are. By default they are downloaded.
+        figure: Where to save the picture.
+    """
+    if not factors:
+        raise ValueError("`factors` is empty. Give at least one, such as `--factors [0.5,1,2]`.")
+    prepare_figure(figure)
+    digits = read_digits(folder, settings.features)
+    print("   noise  train error  test error", *(f"{name:>12}" for name in BOUNDS.values()))
+    rows = []
+    for noise in sorted(factor * settings.gradient_noise for factor in factors):
+        scaled, seeds = replace(settings, gradient_noise=noise), range(first_seed, first_seed + num_runs)
+        states, runs = zip(*(measure(scaled, digits, num_pairs, seed) for seed in seeds), strict=True)
+        # Errors and total variations are plain means. The other bounds must be averaged inside their roots.
+        row = {key: fmean(run[key] for run in runs) for key in ("error/train", "error/test", KNOWN)}
+        row |= pool_runs(states) | {"noise": noise}
+        errors = f"{row['error/train']:11.2%}  {row['error/test']:10.2%}"
+        print(f"{noise:8.3g}  {errors}", *(f"{row[key]:{max(12, len(BOUNDS[key]))}.3g}" for key in BOUNDS), flush=True)
+        rows.append(row)
+    plot(rows).savefig(figure, dpi=130)
+    print(f"Saved {figure}")
+    return rows
+
+
+def plot(rows: list[dict[str, float]]) -> Figure:
+    """One curve per bound, with a point per noise level."""
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    axes, errors = figure.subplots(), [row["error/test"] for row in rows]
+    for (key, name), marker in zip(BOUNDS.items(), "os^vD", strict=True):
+        axes.plot([row[key] for row in rows], errors, marker=marker, markersize=4, label=name)
+    for row, error in zip(rows, errors, strict=True):
+        text = f"s = {row['noise']:.3g}"
+        axes.annotate(text, (row["bound/tv"], error), (-6, -6), textcoords="offset points", ha="right", fontsize=8)
+    axes.set(xscale="log", yscale="log", xlabel="estimated bound on the expected gap", ylabel="test error")
+    low, high = axes.get_xlim()
+    if high > 1:
+        axes.axvspan(1, high, color="0.92", zorder=0, label="vacuous")
+    axes.set_xlim(low / 3, high)  # room for the noise levels
+    axes.yaxis.get_major_locator().set_params(subs=(1, 1.5, 2, 3, 4, 5, 7))
+    axes.yaxis.set(major_formatter=PercentFormatter(1, decimals=1), minor_formatter=NullFormatter())
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
+if __name__ == "__main__":
+    run_command(sweep)
