@@ -11,7 +11,7 @@ def real_setting(name: str, value: Any) -> float:
         number = float(value)
     except (TypeError, ValueError):
         number = math.nan
-    if not 0 <= number < math.inf:
+    if isinstance(value, bool) or not 0 <= number < math.inf:
         raise ValueError(f"`{name}` is {value!r}. Set it to a finite number that is not negative.")
     return number
 

@@ -18,7 +18,7 @@ class StepDecay:
 
     start: float
     factor: float
-    every: int = 1
+    every: int | float = 1  # YAML reads 1e3 as a float
 
     def __post_init__(self) -> None:
         self.start, self.factor = real_setting("start", self.start), real_setting("factor", self.factor)
@@ -42,7 +42,7 @@ class VarianceDecay:
     start: float
     end: float
     rate: float
-    every: int = 1
+    every: int | float = 1  # YAML reads 1e3 as a float
 
     def __post_init__(self) -> None:
         self.start, self.end = real_setting("start", self.start), real_setting("end", self.end)

@@ -78,10 +78,10 @@ class PoissonSampler(Sampler[list[int]]):
 
     def _check_rate(self, count: int) -> None:
         if (chance := (1 - self.rate) ** count) > _NEGLIGIBLE:
-            needed = 1 - _NEGLIGIBLE ** (1 / max(count, 1))
+            needed = min(1.01 * (1 - _NEGLIGIBLE ** (1 / max(count, 1))), 1)
             raise UnsupportedSetupError(
                 f"With rate {self.rate:.3g} and {count} examples per process, a batch is empty with probability "
-                f"{chance:.1e}, and an empty batch cannot be trained on. Raise `rate` to at least {needed * 1.01:.3g}."
+                f"{chance:.1e}, and an empty batch cannot be trained on. Raise `rate` to at least {needed:.3g}."
             )
 
 

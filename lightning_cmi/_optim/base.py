@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._seeds import derive_seed
 from lightning_cmi._settings import seed_setting
 
@@ -42,6 +43,9 @@ class Update:
 class NoiseOptimizer(Optimizer):
     """Draws the noise of each step, shows it to the observers, and leaves the update itself to a subclass."""
 
+    #: The settings of a group that fix its noise.
+    _levels: ClassVar[tuple[str, ...]]
+
     def __init__(self, params: Any, defaults: dict[str, Any], seed: int | None) -> None:
         seed = seed_setting(seed)
         self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
@@ -49,6 +53,16 @@ class NoiseOptimizer(Optimizer):
         self._steps = 0
         self._observers: OrderedDict[int, Callable[[Update], None]] = OrderedDict()
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, in which no parameter may occur twice."""
+        super().add_param_group(param_group)
+        if len(set(param_group["params"])) < len(param_group["params"]):
+            self.param_groups.pop()
+            raise UnsupportedSetupError(
+                "A parameter is listed twice in the optimizer, so it would be updated twice. List tied weights once, "
+                "as `module.parameters()` does."
+            )
 
     def register_observer(self, observer: Callable[[Update], None]) -> RemovableHandle:
         """Call ``observer(update)`` once per real update. It must change nothing. ``handle.remove()`` undoes this."""
@@ -115,17 +129,21 @@ class NoiseOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue the saved noise stream and step count."""
         name, noise = type(self).__name__, state_dict.get("noise")
-        if noise is None:
+        groups = state_dict["param_groups"]
+        if noise is None or not all(key in group for group in groups for key in self._levels):
             raise ValueError(f"This state was saved by another optimizer than {name}. Start a new run instead.")
         if noise["version"] != _FORMAT_VERSION:
             raise ValueError(f"This {name} state has format version {noise['version']}. Upgrade lightning-cmi.")
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        for saved, live in zip(groups, self.param_groups, strict=False):
+        schedules = []
+        for index, (saved, live) in enumerate(zip(groups, self.param_groups, strict=False)):
             for key in [key for key, value in saved.items() if isinstance(value, str) and value == _SCHEDULE]:
                 if not callable(live.get(key)):
                     raise ValueError(f"The saved run had a schedule for `{key}`. Give {name} the same schedule.")
-                saved[key] = live[key]
-        super().load_state_dict({**state_dict, "param_groups": groups})
+                schedules.append((index, key, live[key]))
+        super().load_state_dict(state_dict)
+        # Only now, since loading copies the groups, and would copy a bound method together with its module.
+        for index, key, schedule in schedules:
+            self.param_groups[index][key] = schedule
         self._stream, self._steps = noise["stream"], noise["steps"]
 
     def __getstate__(self) -> dict[str, Any]:

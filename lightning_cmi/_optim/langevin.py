@@ -33,6 +33,8 @@ class LangevinDynamics(NoiseOptimizer):
         0.01
     """
 
+    _levels = ("beta", "noise_std")
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -49,8 +51,8 @@ class LangevinDynamics(NoiseOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Its own ``beta`` or ``noise_std`` replaces whichever of the two is the default."""
-        own = any(param_group.get(name) is not None for name in ("beta", "noise_std"))
-        for name in ("beta", "noise_std"):
+        own = any(param_group.get(name) is not None for name in self._levels)
+        for name in self._levels:
             level = (param_group if own else self.defaults).get(name)
             param_group[name] = None if level is None else parse_level(name, level)
         for name in ("lr", "weight_decay"):

@@ -2,13 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.optim import Optimizer, SparseAdam
+from typing_extensions import NotRequired, TypedDict, Unpack
 
 from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
+from lightning_cmi._settings import real_setting
+
+if TYPE_CHECKING:
+    _Settings = Any
+else:
+    # LightningCLI rejects `init_args` that the signature does not name, and drops such `dict_kwargs` in silence.
+    # So the signature names every setting of torch's optimizers.
+    _CLASSES = [c for c in vars(torch.optim).values() if isinstance(c, type) and issubclass(c, Optimizer)]
+    _NAMES = {name for c in _CLASSES for name in inspect.signature(c).parameters} - {"params", "defaults"}
+    _Settings = Unpack[TypedDict("Settings", dict.fromkeys(sorted(_NAMES), NotRequired[Any]))]
 
 
 class NoisyOptimizer(NoiseOptimizer):
@@ -22,7 +34,7 @@ class NoisyOptimizer(NoiseOptimizer):
         optimizer: An optimizer class, such as ``torch.optim.AdamW``.
         gradient_noise: The standard deviation s. A number, or a function of the step count from 0.
         seed: As for :class:`LangevinDynamics`.
-        **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args`` or ``dict_kwargs``.
+        **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args``.
 
     Example:
         >>> import torch
@@ -32,6 +44,8 @@ class NoisyOptimizer(NoiseOptimizer):
         tensor([0.1000, 0.1000, 0.1000])
     """
 
+    _levels = ("gradient_noise",)
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -39,17 +53,18 @@ class NoisyOptimizer(NoiseOptimizer):
         *,
         gradient_noise: float | Callable[[int], float],
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: _Settings,
     ) -> None:
         _check_class(optimizer)
-        self._inner = optimizer(params, **kwargs)
+        self._inner = optimizer(params, **_checked(kwargs))
         super().__init__(self._inner.param_groups, {**self._inner.defaults, "gradient_noise": gradient_noise}, seed)
+        self.state = self._inner.state  # Adagrad fills it when it is built
         self._share()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, with the settings of either optimizer."""
         level = param_group.get("gradient_noise", self.defaults["gradient_noise"])
-        param_group["gradient_noise"] = parse_level("gradient_noise", level)
+        param_group.update(_checked(param_group), gradient_noise=parse_level("gradient_noise", level))
         super().add_param_group(param_group)
 
     def _share(self) -> None:
@@ -81,6 +96,13 @@ class NoisyOptimizer(NoiseOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._share()
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """Torch's optimizers fail obscurely on the text ``1e-3``, and some accept NaN or, in a group, a negative number."""
+    common = [name for name in ("lr", "weight_decay", "momentum", "eps") if name in settings]
+    numbers = [name for name in common if isinstance(settings[name], str | int | float)]
+    return settings | {name: real_setting(name, settings[name]) for name in numbers}
 
 
 def _check_class(optimizer: Any) -> None:
