@@ -1,6 +1,7 @@
 """One metric per bound. Each keeps a few sums per pair, however long the run."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,20 +11,27 @@ from torchmetrics import Metric
 from lightning_cmi._precision import wide_dtype
 from lightning_cmi._settings import count_setting
 from lightning_cmi.functional._bounds import ESTIMATORS, held_out_kl
-from lightning_cmi.functional._sums import OPT_FAMILIES, OPT_SCALES, check_decision, kl_increment, llr_increment
+from lightning_cmi.functional._sums import (
+    OPT_FAMILIES,
+    OPT_SCALES,
+    check_decision,
+    kl_grid_increment,
+    kl_increment,
+    llr_increment,
+)
 
 
 class _PairMetric(Metric):
     """``update`` takes one step, as one number per pair: 0 for a pair whose member was not in the batch.
 
-    Across processes the pairs are joined, so each process follows pairs of its own. Do not hand these metrics to
-    Lightning's ``log``, which would reset them every epoch: log ``compute()``.
+    Across processes the pairs are joined, so each process follows ``num_pairs`` pairs of its own. If all follow the
+    same pairs, pass ``sync_on_compute=False``. Do not hand these metrics to Lightning's ``log``, which would reset them
+    every epoch: log ``compute()``.
     """
 
     is_differentiable = False
     higher_is_better = False
     full_state_update = True
-    plot_lower_bound = 0.0
     _key: ClassVar[str]
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
@@ -45,18 +53,57 @@ class _PairMetric(Metric):
     def _sums(self) -> Tensor:
         return getattr(self, ESTIMATORS[self._key].source)
 
+    def _sums_or_nan(self) -> Tensor:
+        """One pair that has diverged spoils all, also where the estimator would clamp it or leave it out."""
+        is_finite = torch.stack([getattr(self, name).isfinite().all() for name in self._defaults]).all()
+        return torch.where(is_finite, self._sums(), math.nan)
+
     def compute(self) -> Tensor:
-        """The estimate over the steps so far."""
-        return ESTIMATORS[self._key](self._sums())
+        """The estimate over the steps so far. It is NaN once any sum is not finite."""
+        return ESTIMATORS[self._key](self._sums_or_nan())
 
     def interval(self) -> Tensor:
         """The two ends of the estimate's 95% interval over pairs."""
-        with self.sync_context(should_sync=self.sync_on_compute):
-            return ESTIMATORS[self._key].interval(self._sums())
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return ESTIMATORS[self._key].interval(self._sums_or_nan())
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
-        """Plot the current value, or a list of values from ``compute``. Returns matplotlib's figure and axes."""
-        return self._plot(val, ax)
+        """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots()[1] if ax is None else ax
+        shown = self.compute() if val is None else val
+        values = shown.reshape(-1).tolist() if isinstance(shown, Tensor) else [float(value) for value in shown]
+        (line,) = ax.plot(values, marker="o" if len(values) <= 30 else None, label=self._key)
+        if val is None:
+            ax.vlines(0, *self.interval().tolist(), color=line.get_color())
+        ax.xaxis.set_major_locator(plt.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        ax.xaxis.set_visible(len(values) > 1)
+        ax.update_datalim([(0, 0)])
+        ax.autoscale_view()
+        ax.set(xlabel="Step", ylabel="Estimate")
+        ax.grid(True, alpha=0.3)
+        ax.legend()
+        return ax.figure, ax
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
+        """Follow a model to its device, but not to its dtype."""
+        device = fn(torch.zeros((), dtype=torch.float32, device=self.device)).device
+        return super()._apply(lambda tensor: tensor.to(device, wide_dtype(device)), exclude_state)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
+        for name in self._defaults:
+            if (saved := state_dict.get(prefix + name)) is not None:
+                own = getattr(self, name)
+                if saved.shape != own.shape:
+                    raise ValueError(
+                        f"The saved `{name}` has shape {tuple(saved.shape)}, not {tuple(own.shape)}. "
+                        "Load it into a metric of the same class and `num_pairs`."
+                    )
+                state_dict[prefix + name] = saved.to(own, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._computed, self._update_count = None, max(self._update_count, 1)
 
 
 def _join(per_process: Tensor) -> Tensor:
@@ -73,7 +120,6 @@ class TotalVariation(_PairMetric):
     """
 
     _key = "bound/tv"
-    plot_upper_bound = 1.0
     llr: Tensor
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
@@ -117,6 +163,9 @@ class CMI(_DiscountedMetric):
         self.decision = check_decision(decision)
         self._add_sum("llr")
         self._add_sum("kl")
+        # Only its name matters. Without it a MetricCollection would take two decisions for one metric, since their
+        # sums agree after the first step, and one decision's saved sums would load into another.
+        self.add_state(f"decision_{decision}", torch.zeros(1), dist_reduce_fx="sum", persistent=True)
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
         return kl_increment(squared_shift, self.llr, self.decision)
@@ -129,7 +178,7 @@ class OptimizedCMI(_DiscountedMetric):
     choose θ and a, and the odd pairs give the value, mean √(2 kl).
     """
 
-    _key = "pathwise/cmi"
+    _key = "pathwise/cmi_opt"
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
         super().__init__(num_pairs, **kwargs)
@@ -139,8 +188,7 @@ class OptimizedCMI(_DiscountedMetric):
         self.register_buffer("scales", torch.tensor(OPT_SCALES, dtype=torch.float64), persistent=False)
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
-        scaled = self.llr[:, None] / self.scales
-        return torch.cat([kl_increment(squared_shift[:, None], scaled, family) for family in OPT_FAMILIES], 1)
+        return kl_grid_increment(squared_shift, self.llr, self.scales)
 
     def _sums(self) -> Tensor:
         if len(self.kl) < 2:
@@ -153,13 +201,9 @@ class _BaselineMetric(_PairMetric):
         super().__init__(num_pairs, **kwargs)
         self._add_sum(ESTIMATORS[self._key].source)
 
-    def update(self, squared_norm: Tensor) -> None:
-        """Add one step: the squared norm that the class names, per member."""
-        setattr(self, ESTIMATORS[self._key].source, self._sums() + self._per_pair("squared_norm", squared_norm) / 2)
-
 
 class Li(_BaselineMetric):
-    """``bound/li``: Li et al. (2020), Theorem 9. Update it with ‖(η/σ) w g_member‖².
+    """``bound/li``: Li et al. (2020), Theorem 9.
 
     >>> Li(num_pairs=1)(torch.tensor([1.0])).item()
     2.0
@@ -168,9 +212,13 @@ class Li(_BaselineMetric):
     _key = "bound/li"
     li: Tensor
 
+    def update(self, squared_gradient: Tensor) -> None:
+        """Add one step: ‖(η/σ) w g_member‖² per pair."""
+        self.li = self.li + self._per_pair("squared_gradient", squared_gradient) / 2
+
 
 class Negrea(_BaselineMetric):
-    """``bound/negrea``: Negrea et al. (2019). Update it with ‖(η/σ) w (g_member - mean of the others)‖².
+    """``bound/negrea``: Negrea et al. (2019).
 
     >>> Negrea(num_pairs=1)(torch.tensor([1.0])).item()
     0.5
@@ -178,3 +226,7 @@ class Negrea(_BaselineMetric):
 
     _key = "bound/negrea"
     negrea: Tensor
+
+    def update(self, squared_incoherence: Tensor) -> None:
+        """Add one step: ‖(η/σ) w (g_member - mean gradient of the step's other examples)‖² per pair."""
+        self.negrea = self.negrea + self._per_pair("squared_incoherence", squared_incoherence) / 2
