@@ -14,8 +14,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lightning_cmi.functional._closed_forms import cmi_bound, cmi_k_bound, iomi_bound
-from lightning_cmi.functional._finite import exact_information
+from lightning_cmi.functional import cmi_bound, cmi_k_bound, exact_information, iomi_bound
 
 N = 4
 COIN = [0.4, 0.6]
