@@ -5,10 +5,9 @@ from torch import Tensor
 
 from lightning_cmi._data.pairs import Pairs
 from lightning_cmi._engines.auto import Auto, Measurement
-from lightning_cmi._engines.step import Absent, Gradients, Numbers, Slot, Step, filled, upload
+from lightning_cmi._engines.step import Absent, Gradients, Numbers, Rehearsal, Slot, Step, filled, upload
 from lightning_cmi._engines.verdicts import Verdicts
 from lightning_cmi._ledger import COLUMNS, Ledger
-from lightning_cmi._lightning.rehearsal import LightningRehearsal
 from lightning_cmi._ranks import Ranks
 from lightning_cmi._seeds import derive_seed
 
@@ -16,9 +15,7 @@ from lightning_cmi._seeds import derive_seed
 class Accountant:
     """Each process measures the members in its own batches. All then add the same numbers to their ledgers."""
 
-    def __init__(
-        self, ledger: Ledger, engines: Auto, rehearsal: LightningRehearsal, verdicts: Verdicts, ranks: Ranks
-    ) -> None:
+    def __init__(self, ledger: Ledger, engines: Auto, rehearsal: Rehearsal, verdicts: Verdicts, ranks: Ranks) -> None:
         self._ledger, self._engines, self._rehearsal = ledger, engines, rehearsal
         self._verdicts, self._ranks = verdicts, ranks
         self._is_first = True
@@ -98,18 +95,20 @@ class Accountant:
 
     def _book(self, step: Step, found: list[Numbers], counts: list[int]) -> None:
         device, run = step.update.params[0].device, self._ledger.run
-        present = upload(counts, device)
-        table = present.new_zeros(len(COLUMNS), len(counts))
-        table[-1] = present
+        everyone = self._ranks.world_size > 1 or step.rate is not None
+        pairs = list(range(len(counts)) if everyone else step.slots_by_pair())
+        table = upload([[0] * len(pairs)] * (len(COLUMNS) - 1) + [[counts[pair] for pair in pairs]], device)
+        places = {pair: place for place, pair in enumerate(pairs)}
         for numbers in found:
             rows = upload([[COLUMNS.index(name)] for name in numbers.columns], device, torch.long)
-            table[rows, upload(numbers.pairs, device, torch.long)] = torch.stack(list(numbers.columns.values()))
+            columns = upload([places[pair] for pair in numbers.pairs], device, torch.long)
+            table[rows, columns] = torch.stack(list(numbers.columns.values()))
         is_inseparable = self._engines.obstacle is not None or step.max_norm is not None
         if self._ranks.world_size > 1:
             table = self._share(table, is_inseparable)
         elif is_inseparable:
             run.baselines = False
-        self._ledger.add(table)
+        self._ledger.add(upload(pairs, device, torch.long), table)
 
     def _share(self, table: Tensor, is_inseparable: bool) -> Tensor:
         """One exchange carries the numbers, the waiting verdicts, and whether the baselines are still defined."""

@@ -12,11 +12,18 @@ from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._precision import wide_dtype
 from lightning_cmi._stored import check_version
 from lightning_cmi.functional._bounds import ESTIMATORS, held_out_kl, interval_keys
-from lightning_cmi.functional._sums import decision_function
-from lightning_cmi.metrics._pairs import CMI, Li, Negrea, OptimizedCMI
+from lightning_cmi.functional._sums import (
+    OPT_FAMILIES,
+    OPT_SCALES,
+    decision_function,
+    kl_grid_increment,
+    kl_increment,
+    llr_increment,
+)
 
 FORMAT_VERSION = 1
 _DIAGNOSTICS = ("squared_gradient_norm", "training_set_incoherence", "two_sample_incoherence")
+_SUMS = ("llr", "kl", "li", "negrea", "hidden_llr", "occurrences")
 #: What one step gives per pair. ``present`` counts the member's occurrences.
 COLUMNS = (*_DIAGNOSTICS, "squared_shift", "noise_product", "li", "negrea", "hidden_llr", "present")
 
@@ -48,53 +55,46 @@ class Ledger:
     """Adds up the steps, on the training device."""
 
     def __init__(self, run: Run) -> None:
-        self.run, count = run, len(run.member)
-        self._cmi, self._optimized = CMI(count, run.decision), OptimizedCMI(count)
-        self._li, self._negrea = Li(count), Negrea(count)
-        self.hidden_llr = torch.zeros(count, dtype=torch.float64)
-        self.occurrences = torch.zeros(count, dtype=torch.float64)
+        self.run = run
+        #: A row per pair: ``_SUMS``, then CMI-OPT's grid. One table costs few operations per step.
+        self._sums = torch.zeros(len(run.member), len(_SUMS) + len(OPT_FAMILIES) * len(OPT_SCALES), dtype=torch.float64)
         #: The diagnostics of each member's latest step.
-        self.latest = torch.zeros(len(_DIAGNOSTICS), count, dtype=torch.float64)
-
-    def _homes(self) -> dict[str, tuple[Any, str]]:
-        return {
-            "llr": (self._cmi, "llr"),
-            "kl": (self._cmi, "kl"),
-            "kl_grid": (self._optimized, "kl"),
-            "li": (self._li, "li"),
-            "negrea": (self._negrea, "negrea"),
-            **{name: (self, name) for name in ("hidden_llr", "occurrences", "latest")},
-        }
-
-    def _set(self, sums: dict[str, Any], device: torch.device) -> None:
-        for name, (owner, attribute) in self._homes().items():
-            setattr(owner, attribute, torch.as_tensor(sums[name], dtype=wide_dtype(device), device="cpu").to(device))
-        self._optimized.llr = self._cmi.llr
-        self._optimized.scales = self._optimized.scales.cpu().to(self._cmi.llr)
+        self._latest = torch.zeros(len(_DIAGNOSTICS), len(run.member), dtype=torch.float64)
+        self._scales = torch.tensor(OPT_SCALES, dtype=torch.float64)
 
     def to(self, device: torch.device) -> "Ledger":
         """Move the sums."""
-        self._set(self.state_dict()["sums"], device)
+        tensors = (self._sums, self._latest, self._scales)
+        self._sums, self._latest, self._scales = (t.cpu().to(wide_dtype(device)).to(device) for t in tensors)
         return self
 
-    def add(self, table: Tensor) -> None:
-        """One step: a row for each of ``COLUMNS``, and a column for each pair."""
-        step = dict(zip(COLUMNS, table, strict=True))
-        for metric in (self._cmi, self._optimized):
-            metric.update(step["squared_shift"], step["noise_product"])
-        if self.run.baselines:
-            self._li.update(step["li"])
-            self._negrea.update(step["negrea"])
-            self.latest = torch.where(step["present"] > 0, table[: len(_DIAGNOSTICS)], self.latest)
-        if self.run.hide_batches:
-            self.hidden_llr = self.hidden_llr + step["hidden_llr"]
-        self.occurrences = self.occurrences + step["present"]
+    def add(self, pairs: Tensor, table: Tensor) -> None:
+        """One step: a row for each of ``COLUMNS``, and a column for each of ``pairs``, which are distinct."""
+        step, sums = dict(zip(COLUMNS, table, strict=True)), self._sums.index_select(0, pairs)
+        squared_shift, llr = step["squared_shift"], sums[:, _SUMS.index("llr")]
+        increments = {
+            "llr": llr_increment(squared_shift, step["noise_product"]),
+            "kl": kl_increment(squared_shift, llr, self.run.decision),
+            "li": step["li"] / 2,
+            "negrea": step["negrea"] / 2,
+            "hidden_llr": step["hidden_llr"],
+            "occurrences": step["present"],
+        }
+        grid = kl_grid_increment(squared_shift, llr, self._scales)
+        self._sums[pairs] = sums + torch.cat([torch.stack([increments[name] for name in _SUMS], 1), grid], 1)
+        self._latest[:, pairs] = torch.where(step["present"] > 0, table[: len(_DIAGNOSTICS)], self._latest[:, pairs])
+
+    def _named(self) -> dict[str, Tensor]:
+        """Copies on the host."""
+        sums = self._sums.cpu()
+        named = dict(zip(_SUMS, sums.T, strict=False), kl_grid=sums[:, len(_SUMS) :], latest=self._latest.cpu())
+        return {name: values.clone(memory_format=torch.contiguous_format) for name, values in named.items()}
 
     def sums(self) -> dict[str, Tensor]:
         """The per-pair sums behind the logged keys, on the host. After divergence they are all NaN."""
         if self.run.problem:
             raise UnsupportedSetupError(self.run.problem)
-        kept = self.state_dict()["sums"]
+        kept = self._named()
         sums = {"llr": kept["hidden_llr" if self.run.hide_batches else "llr"], "known_llr": kept["llr"]}
         sums.update({name: kept[name] for name in ("kl", "kl_grid", *(("li", "negrea") * self.run.baselines))})
         if len(sums["kl"]) > 1:
@@ -110,9 +110,10 @@ class Ledger:
                 values[key] = estimator(sums[estimator.source])
                 if key.startswith("bound/"):
                     values.update(zip(interval_keys(key), estimator.interval(sums[estimator.source]), strict=True))
-        trained = self.occurrences.cpu() > 0
+        kept = self._named()
+        trained = kept["occurrences"] > 0
         if self.run.baselines:
-            means = self.latest.cpu().double()[:, trained].mean(1)
+            means = kept["latest"].double()[:, trained].mean(1)
             values.update({f"diagnostics/{name}": mean for name, mean in zip(_DIAGNOSTICS, means, strict=True)})
         if self.run.hide_batches:
             values["diagnostics/tv_known_batches"] = ESTIMATORS["bound/tv"](sums["known_llr"])
@@ -123,14 +124,17 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors on the host, and plain values."""
-        sums = {name: getattr(*home).cpu().clone() for name, home in self._homes().items()}
         run = {name: list(value) if isinstance(value, list) else value for name, value in vars(self.run).items()}
-        return {"version": FORMAT_VERSION, "run": run, "sums": sums}
+        return {"version": FORMAT_VERSION, "run": run, "sums": self._named()}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Ledger":
         """The reverse of ``state_dict``. Tensors may have been turned into lists."""
         check_version(state, FORMAT_VERSION, "CMIBound")
         ledger = cls(Run(**copy.deepcopy(state["run"])))
-        ledger._set(state["sums"], torch.device("cpu"))
+        sums = {
+            name: torch.as_tensor(values, dtype=torch.float64, device="cpu") for name, values in state["sums"].items()
+        }
+        ledger._sums = torch.cat([torch.stack([sums[name] for name in _SUMS], 1), sums["kl_grid"]], 1)
+        ledger._latest = sums["latest"].clone()
         return ledger

@@ -149,7 +149,7 @@ def test_the_callback_can_be_copied_and_pickled():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format version 2. Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 2\. Upgrade"):
         CMIBound().load_state_dict({"version": 2, "sums": {}})
 
 

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_cmi import CMIBound, LangevinDynamics
+from lightning_cmi import CMIBound, LangevinDynamics, PoissonSampler
 from tests.oracle import Oracle, record
 from tests.setups import QUIET, Setup, fit, vectors
 
@@ -97,3 +97,23 @@ def test_float32_matches_float64_sums_on_a_large_model():
     pairs, oracle = callback.pairs(), Oracle(setup, steps)
     llr, kl = torch.tensor([oracle.sums(int(m), int(t)) for m, t in zip(pairs["member"], pairs["twin"], strict=True)]).T
     torch.testing.assert_close((pairs["llr"], pairs["kl"]), (llr.double(), kl.double()), rtol=1e-3, atol=0)
+
+
+def test_hidden_batches_under_dropout_give_a_calibrated_test():
+    """Absent candidates take fresh masks, so no oracle fixes the value. But E tanh(llr/2) = E tanh²(llr/2)."""
+    setup = Setup(
+        lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(400, 1, bias=False)),
+        lambda count: TensorDataset(torch.randn(count, 400) / 20),
+        lambda net, batch: net(batch[0]),
+        torch.sum,
+        optimizer=lambda net: LangevinDynamics(net.parameters(), 1.0, noise_std=1.4),
+        loader=lambda data: {"batch_sampler": PoissonSampler(len(data), 0.2)},
+        size=2000,
+    )
+    torch.manual_seed(1)
+    callback = CMIBound(setup.data(2000), num_pairs=2000, hide_batches=True, seed=0)
+    fit(setup, callback, max_epochs=3)
+    belief, values = torch.tanh(callback.pairs()["llr"] / 2), callback.compute()
+    excess = belief - belief.square()
+    assert abs(excess.mean()) < 3 * excess.std() / len(excess) ** 0.5 < 0.15 * belief.mean()
+    assert values["bound/tv"] < 0.8 * values["diagnostics/tv_known_batches"]

@@ -127,6 +127,10 @@ MODELS = {
     "conv": images(partial(nn.Conv2d, 2, 3, 3, padding=1), partial(nn.MaxPool2d, 2), partial(nn.Conv2d, 3, 40, 3)),
     "conv options": images(partial(nn.Conv2d, 2, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)),
     "conv reflect": images(partial(nn.Conv2d, 2, 3, 3, padding=1, padding_mode="reflect", bias=False)),
+    "conv with few positions": Setup(
+        lambda: nn.Sequential(nn.Conv2d(8, 12, 3, 2, 1), nn.Tanh(), nn.Flatten(), nn.Linear(24, 3)),
+        lambda count: vectors(count, (8, 4, 2)),
+    ),
     "conv1d": images(partial(nn.Conv1d, 2, 3, 3, padding="same"), shape=(2, 7)),
     "conv3d": images(partial(nn.Conv3d, 1, 2, 2, stride=2), shape=(1, 4, 4, 5)),
     "conv transposed": images(partial(nn.ConvTranspose2d, 2, 4, 3, stride=2, padding=1, output_padding=1, groups=2)),

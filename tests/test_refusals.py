@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
-from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError
+from lightning_cmi import CMIBound, LangevinDynamics, PoissonSampler, UnsupportedSetupError
 from tests.setups import Module, Setup, cross_entropies, fit, langevin, mlp, tokens, vectors
 from tests.test_data import Augmented
 from tests.test_losses import contrastive
@@ -99,6 +99,8 @@ SETUPS = {
     "'per_example'.*rest of its batch": Setup(loss=contrastive, callback={"engine": "per_example"}),
     "only for Poisson sampling": Setup(callback={"hide_batches": True}),
     "one draw per update": replace(HIDDEN, trainer={"accumulate_grad_batches": 2}),
+    "cannot hide batches.*layerwise": replace(HIDDEN, trainer={"precision": "bf16-mixed"}),
+    "from 0 to 14, but the training set has 12": Setup(loader=lambda data: {"batch_sampler": PoissonSampler(15, 0.9)}),
     "needs a separable training step": replace(HIDDEN, loss=contrastive),
     "fails with a twin in the batch": Setup(callback={"twins": vectors(5, (7,))}),
 }

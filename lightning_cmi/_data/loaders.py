@@ -62,7 +62,7 @@ def is_weighted(loader: DataLoader) -> bool:
 
 
 def indices_in_use(loader: DataLoader) -> Sequence[int]:
-    """The indices that the loader can deliver. A sampler may confine it to a part of its dataset."""
+    """The indices that the loader can deliver, in order. A sampler may confine it to a part of its dataset."""
     everything = range(len(loader.dataset))  # type: ignore[arg-type]
     samplers = [sampler for sampler in samplers_of(loader) if type(sampler) is not BatchSampler]
     whole = (RandomSampler, SequentialSampler, DistributedSampler)
@@ -101,6 +101,6 @@ def _one_epoch(sampler: Any, epoch: int, limit: int) -> set[int]:
 def _flatten(items: Any) -> set[int]:
     found: set[int] = set()
     for item in items:
-        is_batch = isinstance(item, list | tuple) or getattr(item, "ndim", 0)
+        is_batch = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
         found.update(map(int, item) if is_batch else [int(item)])
     return found

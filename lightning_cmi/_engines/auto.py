@@ -138,7 +138,8 @@ class Auto:
         self._current = None
         if step.rate is not None:
             raise UnsupportedSetupError(
-                f"`hide_batches=True` needs a separable training step, but {self.obstacle}. Change that, or turn it off."
+                f"`hide_batches=True` needs a separable training step, but {self.obstacle}. "
+                "Change that, or turn it off."
             )
         if self._choice in ("layerwise", "per_example"):
             raise UnsupportedSetupError(
@@ -174,7 +175,8 @@ class Auto:
 
     def _follow(self, separable: Separable, step: Step, live: list[MicroBatch], stale: bool) -> Measurement:
         singles = set(separable.plan.singles)
-        names = ", ".join([f"`{name}`" for name, p in self._rehearsal.module.named_parameters() if p in singles][:4])
+        named = self._rehearsal.module.named_parameters() if singles else ()
+        names = ", ".join([f"`{name}`" for name, p in named if p in singles][:4])
         if singles and self._choice == "layerwise":
             raise Inexact(f"no layer rule covers {names}")
         passes = [SidePasses(self._rehearsal, separable.plan, micro, micro.size) for micro in live]

@@ -1,7 +1,7 @@
 """Per-example gradients of one parameter, in whichever form is cheapest to take inner products of.
 
 A block has one row per example. ``join`` puts k members above their k twins; ``gram`` then gives each pair's
-2 × 2 inner products, and ``project`` each row's inner product with a tensor of the parameter's shape.
+2 × 2 inner products, and ``project`` the rows' inner products with a tensor of the parameter's shape.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_ALL = slice(None)
 
 
 @dataclass
@@ -24,11 +26,10 @@ class Dense:
         return self.values
 
     def gram(self) -> Tensor:
-        pairs = self.values.unflatten(0, (2, -1)).transpose(0, 1)
-        return pairs @ pairs.mT
+        return _self_products(self.values[:, None])
 
-    def project(self, vector: Tensor) -> Tensor:
-        return self.values @ vector.reshape(-1)
+    def project(self, vector: Tensor, rows: slice = _ALL) -> Tensor:
+        return torch.mv(self.values[rows], vector.reshape(-1))
 
 
 @dataclass
@@ -42,11 +43,10 @@ class Outer:
         return (self.left.mT @ self.right).flatten(1)
 
     def gram(self) -> Tensor:
-        left, right = _by_pair(self.left), _by_pair(self.right)
-        return _sum_positions((left @ left.mT) * (right @ right.mT))
+        return _sum_positions(_self_products(self.left) * _self_products(self.right))
 
-    def project(self, vector: Tensor) -> Tensor:
-        return (F.linear(self.right, vector.reshape(self.left.shape[2], -1)) * self.left).sum((1, 2))
+    def project(self, vector: Tensor, rows: slice = _ALL) -> Tensor:
+        return F.linear(self.right[rows], vector.reshape(self.left.shape[2], -1)).mul_(self.left[rows]).sum((1, 2))
 
 
 @dataclass
@@ -62,11 +62,11 @@ class Lookup:
         return table.scatter_add_(1, self.left.expand_as(self.right), self.right).flatten(1)
 
     def gram(self) -> Tensor:
-        indices, right = _by_pair(self.left), _by_pair(self.right)
-        return _sum_positions((indices == indices.mT) * (right @ right.mT))
+        indices = _by_pair(self.left)
+        return _sum_positions((indices == indices.mT) * _self_products(self.right))
 
-    def project(self, vector: Tensor) -> Tensor:
-        return (vector[self.left[..., 0]] * self.right).sum((1, 2))
+    def project(self, vector: Tensor, rows: slice = _ALL) -> Tensor:
+        return (vector[self.left[rows, :, 0]] * self.right[rows]).sum((1, 2))
 
 
 Block = Dense | Outer | Lookup
@@ -106,6 +106,11 @@ def _stack_factors(members: Sequence[Block], twins: Sequence[Block], name: str) 
 
 def _by_pair(factor: Tensor) -> Tensor:
     return factor.unflatten(0, (2, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _self_products(factor: Tensor) -> Tensor:
+    by_pair = _by_pair(factor)
+    return torch.bmm(by_pair, by_pair.mT)
 
 
 def _sum_positions(products: Tensor) -> Tensor:

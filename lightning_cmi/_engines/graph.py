@@ -115,7 +115,10 @@ def _obstacle(node: Any, name: str) -> str | None:
     if name in _BATCH_NORMS and node._saved_training and not _is_instance_norm(node):
         return "BatchNorm in training mode couples the examples of a batch (GroupNorm and LayerNorm do not)"
     if name.startswith("NllLoss") and node._saved_reduction == 1 and _has_class_weights(node):
-        return "a class-weighted mean divides by a sum that depends on the batch (`reduction='none'`, then `.mean()`, does not)"
+        return (
+            "a class-weighted mean divides by a sum that depends on the batch "
+            "(`reduction='none'`, then `.mean()`, does not)"
+        )
     return None
 
 

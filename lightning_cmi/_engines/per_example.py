@@ -41,7 +41,7 @@ def _vectorised(passes: SidePasses, rows: Rows) -> list[Tensor]:
     batches = [passes.rehearsal.prepare(passes.micro, [example]) for example in rows.examples]
     stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *batches)
     wrapper, scale = _Loss(passes), passes.rehearsal.scale
-    names = {param: name for name, param in wrapper.named_parameters()}
+    names: dict[Tensor, str] = {param: name for name, param in wrapper.named_parameters()}
 
     def loss(params: dict[str, Tensor], batch: Any) -> Tensor:
         return functional_call(wrapper, params, (batch,)).sum() * (passes.rescaling(1) * scale)

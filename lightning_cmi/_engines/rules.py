@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.nn.grad as grad
 from torch import Tensor
 
 from lightning_cmi._engines.blocks import Block, Dense, Lookup, Outer, outer_is_cheaper
@@ -141,21 +142,22 @@ def _convolution(node: Any, position: int, shape: torch.Size) -> Recipe | None:
 
 
 def _kernel(shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int, d: Tensor, a: Tensor) -> Block:
-    """A convolution is a linear layer on patches."""
-    rows, frames, sizes, space = len(d), d.shape[1], d.shape[3:], len(shape) - 2
+    """With few positions, a convolution is a linear layer on patches. With many, its gradients are written out."""
+    rows, sizes, space, width = len(d), d.shape[3:], len(shape) - 2, math.prod(shape[1:])
+    if groups > 1 or not outer_is_cheaper(d.shape[1] * math.prod(sizes), shape[0], width):
+        # The examples become groups of one convolution, whose weight gradient then holds each one's own.
+        d, a = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (d, a))
+        weight_gradient = getattr(grad, f"conv{space}d_weight")
+        values = weight_gradient(a, (rows * shape[0], *shape[1:]), d, stride, padding, dilation, rows * groups)
+        return Dense(values.reshape(rows, -1))
     a = F.pad(a, [side for pad in reversed(padding) for side in (pad, pad)])
     steps = a.stride()[3:]
     patches = a.as_strided(
         (*a.shape[:3], *shape[2:], *sizes),
         (*a.stride()[:3], *map(operator.mul, steps, dilation), *map(operator.mul, steps, stride)),
     )
-    width = math.prod(shape[1:])
-    right = patches.movedim(1, 2 + space).reshape(rows * groups, width, -1).mT
-    left = d.movedim(1, 2).reshape(rows * groups, shape[0] // groups, -1).mT
-    block = Outer(left, right)
-    if groups == 1 and outer_is_cheaper(frames * math.prod(sizes), shape[0], width):
-        return block
-    return Dense(block.dense().view(rows, -1))
+    right = patches.movedim(1, 2 + space).reshape(rows, width, -1).mT
+    return Outer(d.movedim(1, 2).reshape(rows, shape[0], -1).mT, right)
 
 
 RULES: dict[str, Rule] = {

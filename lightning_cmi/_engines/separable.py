@@ -77,13 +77,12 @@ class Separable:
         last = None
         for param, block in blocks:
             place = places[param]
-            projections = torch.stack([block.project(vector[place]) for vector in basis.vectors], 1)
-            found[place] = torch.cat([block.gram(), projections.unflatten(0, (2, -1)).transpose(0, 1)], 2)
+            found[place] = basis.products(block, place)
             if micro.tap is not None and param is micro.tap.last and last is None:
                 last = found[place]
         if not found:
             return basis.forms(basis.weights.new_zeros(len(places), count, 2, basis.size))
-        zero = torch.zeros_like(next(iter(found.values()))) if len(found) < len(places) else None
+        zero = torch.zeros_like(next(iter(found.values())))
         products = torch.stack([found.get(place, zero) for place in range(len(places))]).to(basis.weights.dtype)
         if products.shape[1] > count:
             self._check_probes(products, count, last, self.plan.share(micro.size))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_cmi._engines.blocks import Block
 from lightning_cmi._engines.replay import clip_factor
 from lightning_cmi._engines.step import inner, upload
 from lightning_cmi._optim.base import Update
@@ -17,19 +18,32 @@ from lightning_cmi.functional._sums import hidden_llr_increment
 
 
 class Basis:
-    """The member, the twin, the step's ``centres`` and the noise, in that order."""
+    """The member, the twin, the step's ``centres`` and the noise, in that order.
 
-    def __init__(self, update: Update, centres: Sequence[list[Tensor]], centres_meet_noise: bool) -> None:
-        device = update.params[0].device
+    Unless it is ``complete``, the centres' products with the twin and with the noise are left at 0: the baselines
+    do not use them.
+    """
+
+    def __init__(self, update: Update, centres: Sequence[list[Tensor]], complete: bool) -> None:
+        device, self._complete = update.params[0].device, complete
         self.vectors = [*centres, update.noise]
         self.size = 2 + len(self.vectors)
         self.weights = upload([[gain**power for gain in update.gains] for power in range(3)], device)
         self.units = torch.eye(self.size, dtype=self.weights.dtype, device=device)
         self._corner = self.weights.new_zeros(3, 1, self.size, self.size)
         for i, centre in enumerate(centres):
-            for j in range(i, len(centres) + centres_meet_noise):
+            for j in range(i, len(centres) + complete):
                 value = self.weights @ inner(centre, self.vectors[j])
                 self._corner[:, 0, 2 + i, 2 + j] = self._corner[:, 0, 2 + j, 2 + i] = value
+
+    def products(self, block: Block, place: int) -> Tensor:
+        """One parameter's part of each member's and twin's products with the basis: (pairs, 2, size)."""
+        gram, vectors = block.gram(), [vector[place] for vector in self.vectors]
+        projections = gram.new_zeros(len(vectors), 2 * len(gram))
+        for number, vector in enumerate(vectors):
+            rows = slice(None if self._complete or number == len(vectors) - 1 else len(gram))
+            projections[number, rows] = block.project(vector, rows)
+        return torch.cat([gram, projections.view(len(vectors), 2, -1).permute(2, 1, 0)], 2)
 
     def forms(self, products: Tensor) -> "Forms":
         """``products`` is (parameters, pairs, 2, size): the member's and the twin's products with the basis."""
@@ -37,17 +51,17 @@ class Basis:
         forms = self._corner.repeat(1, top.shape[1], 1, 1)
         forms[:, :, :2] = top
         forms[:, :, 2:, :2] = top[..., 2:].mT
-        return Forms(*forms, units=self.units)
+        return Forms(self.units, *forms)
 
 
 @dataclass
 class Forms:
     """Each pair's Gram matrix of the basis, with parameters weighted by 1, by their gain, and by its square."""
 
+    units: Tensor
     plain: Tensor
     gained: Tensor
     scaled: Tensor
-    units: Tensor
 
     def noise_product(self, x: Tensor) -> Tensor:
         """⟨ε, gain · x⟩."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_cmi._engines.draws import Draw, SharedDraws
-from lightning_cmi._engines.step import Inexact, MicroBatch, Rehearsal
+from lightning_cmi._engines.step import Inexact, MicroBatch, Rehearsal, scaled
 from lightning_cmi._engines.tap import Tap
 
 
@@ -81,5 +81,5 @@ class SidePasses:
         if tap.failure:
             tap.close()
             raise Inexact(tap.failure)
-        tap.pull(loss * scale, totals)
+        tap.pull(scaled(loss, scale), totals)
         return tap

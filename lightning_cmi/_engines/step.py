@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -60,10 +61,15 @@ class Rehearsal(Protocol):
     """Runs the user's training step on the side."""
 
     module: nn.Module
-    #: What a micro-batch's loss is multiplied by on its way into G: 1/(accumulation factor × processes).
-    weight: float
     #: What losses are multiplied by before a backward pass, against underflow.
     scale: Tensor | float
+
+    @property
+    def weight(self) -> float:
+        """What a micro-batch's loss is multiplied by on its way into G: 1/(accumulation factor × processes)."""
+
+    def isolated(self, thorough: bool) -> AbstractContextManager[None]:
+        """Whatever the side passes inside do to the module and the random streams is undone afterwards."""
 
     def prepare(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         """Go back to the module's state before ``micro``, and make a batch as it was made."""
@@ -140,6 +146,11 @@ def subtract(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> list[Tensor]:
     return [x - y for x, y in zip(xs, ys, strict=True)]
 
 
+def scaled(tensor: Tensor, factor: Tensor | float) -> Tensor:
+    """The product, without an operation where the factor is known to be 1."""
+    return tensor if not isinstance(factor, Tensor) and factor == 1 else tensor * factor
+
+
 def filled(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
     """Gradients as dense tensors, with zeros for None."""
     return [torch.zeros_like(p) if g is None else g.to_dense() for p, g in zip(params, grads, strict=True)]
@@ -149,6 +160,5 @@ def gradient(loss: Tensor | None, params: Sequence[Tensor], scale: Tensor | floa
     """The gradient of a side pass. It never touches ``grad``, and so stays out of DDP's sight."""
     if loss is None or not loss.requires_grad:
         return filled(params, [None] * len(params))
-    if isinstance(scale, float) and scale == 1:
-        return filled(params, torch.autograd.grad(loss, params, allow_unused=True))
-    return [g / scale for g in filled(params, torch.autograd.grad(loss * scale, params, allow_unused=True))]
+    grads = torch.autograd.grad(scaled(loss, scale), params, allow_unused=True)
+    return [scaled(grad, 1 / scale) for grad in filled(params, grads)]

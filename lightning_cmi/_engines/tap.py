@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from lightning_cmi._engines.blocks import Block, Dense
 from lightning_cmi._engines.graph import Site, find_uses
-from lightning_cmi._engines.step import Inexact, filled, upload
+from lightning_cmi._engines.step import Inexact, filled, scaled, upload
 
 #: Where the examples lie among the leading dimensions of a layer's tensors: before or after the positions.
 BATCH_FIRST, BATCH_LAST = 0, 1
@@ -132,14 +132,18 @@ class Tap:
         layout = self._layouts.get(param, BATCH_FIRST)
         key = (id(tensor), dims, layout, is_gradient)
         if key not in self._cuts:
-            lead, tail = tensor.shape[: tensor.ndim - dims], tensor.shape[tensor.ndim - dims :]
+            shape = tensor.shape
+            lead, tail = shape[: len(shape) - dims], shape[len(shape) - dims :]
             if lead.numel() % self._size:
                 raise Inexact
-            sizes = (self._size, -1) if layout == BATCH_FIRST else (-1, self._size)
-            cut = tensor.detach().reshape(*sizes, *tail).movedim(layout, 0)
-            cut = cut if self._index is None else cut.index_select(0, self._index)
-            cut = cut.to(param.dtype) if cut.is_floating_point() else cut
-            self._cuts[key] = (tensor, cut * self._factor if is_gradient else cut)
+            if layout == BATCH_FIRST:
+                cut = tensor.reshape(self._size, -1, *tail)
+            else:
+                cut = tensor.reshape(-1, self._size, *tail).transpose(0, 1)
+            cut = cut.detach() if self._index is None else cut.index_select(0, self._index)
+            if cut.dtype != param.dtype and cut.is_floating_point():
+                cut = cut.to(param.dtype)
+            self._cuts[key] = (tensor, scaled(cut, self._factor) if is_gradient else cut)
         return self._cuts[key][1]
 
 

@@ -124,9 +124,15 @@ def training_source(trainer: Any, ranks: Ranks) -> tuple[Source | None, str | No
     if problem := loader_problem(loader):
         return None, problem
     try:
-        return Source(loader.dataset, ranks.union(indices_in_use(loader), len(loader.dataset))), None
+        indices, size = indices_in_use(loader), len(loader.dataset)
     except (TypeError, ValueError) as error:
         return None, f"The sampler does not give integer indices ({error}). Index the dataset from 0 to its length."
+    if indices and not 0 <= indices[0] <= indices[-1] < size:
+        return None, (
+            f"The sampler gives indices from {indices[0]} to {indices[-1]}, but the training set has {size} examples. "
+            "Build the sampler for this dataset."
+        )
+    return Source(loader.dataset, ranks.union(indices, size)), None
 
 
 def held_out_source(trainer: Any, twins: Any, ranks: Ranks) -> tuple[Source | None, str | None]:

@@ -30,6 +30,11 @@ def start(
 ) -> tuple[Ledger, Pairs, str | None]:
     """Refuse the set-up, or return the ledger, the pairs, and perhaps a warning about duplicates."""
     problems = [problem, _optimizer_problem(trainer), hiding_problem(trainer) if settings.hide_batches else None]
+    if settings.hide_batches and settings.engine == "auto" and trainer.precision.endswith("mixed"):
+        problems.append(
+            "Mixed precision rounds the gradient. Only replay follows that exactly, and it cannot hide batches. "
+            "Use `precision='32-true'`, or accept that rounding with `engine='layerwise'`."
+        )
     train, held_out = checks.sources("CMIBound", trainer, settings.twins, ranks, problems)
     seed = ranks.shared_seed(settings.seed, ledger.run.seed if ledger else None)
     pairs = Pairs.draw(train, held_out, settings.num_pairs, seed)

@@ -7,7 +7,7 @@ import operator
 import random
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ from lightning_cmi._state.randomness import GENERATOR_TYPES, get_state, set_stat
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.device, torch.dtype, torch.Size, nn.Parameter})
 _OPAQUE = (type, types.ModuleType, types.FunctionType, enum.Enum, logging.Logger, random.SystemRandom, nn.Parameter)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
+_CONTAINERS = (dict, list, set, deque, tuple)
 _DEPTH = 6  # links followed from the nearest module
 _LONG = 256  # longer containers are restored, but their items are not searched
 _LARGE = 2**20  # larger tensors are copied again only when their version moves, and larger arrays never
 _large_copies = WeakIdKeyDictionary()
+_is_subclass: Callable[..., bool] = functools.lru_cache(maxsize=1024)(issubclass)  # slow for abstract classes
 
 
 class Snapshot:
@@ -84,20 +86,20 @@ class Snapshot:
             self._seen.add(id(value))
             if isinstance(value, nn.Module):
                 attributes = vars(value)
-                self._containers.append((attributes, dict(attributes)))
+                self._containers.append((attributes, attributes.copy()))
                 self._visit([item for name, item in attributes.items() if name not in _MODULE_INTERNALS], _DEPTH)
-            elif not isinstance(value, self._skip):
+            elif not _is_subclass(type(value), self._skip):
                 self._visit_other(value, depth)
 
     def _visit_other(self, value: Any, depth: int) -> None:
-        if isinstance(value, Tensor):
-            if self._contents:
-                self._keep_tensor(value)
-        elif isinstance(value, dict | list | set | deque | tuple):
+        if isinstance(value, _CONTAINERS):
             if not isinstance(value, tuple):
                 self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
-            if depth and len(value) <= _LONG:
+            if depth and 0 < len(value) <= _LONG:
                 self._visit(value.values() if isinstance(value, dict) else value, depth - 1)
+        elif isinstance(value, Tensor):
+            if self._contents:
+                self._keep_tensor(value)
         elif isinstance(value, np.ndarray):
             if self._contents and value.flags.writeable and value.size <= _LARGE and not isinstance(value, np.memmap):
                 self._arrays.append((value, value.copy()))
@@ -127,6 +129,8 @@ class Snapshot:
 
 
 def _same_items(container: Any, saved: Any) -> bool:
-    if len(container) != len(saved) or not all(map(operator.is_, container, saved)):
+    if not saved or len(container) != len(saved):
+        return len(container) == len(saved)
+    if not all(map(operator.is_, container, saved)):
         return False
     return not isinstance(container, dict) or all(map(operator.is_, container.values(), saved.values()))

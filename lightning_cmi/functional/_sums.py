@@ -58,6 +58,12 @@ def kl_increment(squared_shift: Tensor, llr: Tensor, decision: str = "bayes") ->
     return squared_shift / 2 * decision_function(-llr, decision).square()
 
 
+def kl_grid_increment(squared_shift: Tensor, llr: Tensor, scales: Tensor) -> Tensor:
+    """``kl_increment`` for each θ(x/a) that CMI-OPT tries, as (pairs, families × scales)."""
+    squared_shift, scaled = squared_shift[:, None], llr[:, None] / scales
+    return torch.cat([kl_increment(squared_shift, scaled, family) for family in OPT_FAMILIES], 1)
+
+
 def hidden_llr_increment(member_evidence: Tensor, twin_evidence: Tensor, rate: float) -> Tensor:
     """The step's log-likelihood ratio when the test is not told who was in the Poisson batch.
 

@@ -30,7 +30,9 @@ def main():
             flush=True,
         )
         for rival, (seconds, chunk) in per_pair.rivals(RIVALLED[name]).items() if name in RIVALLED else ():
-            print(f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, {seconds / extra:.1f} times ours", flush=True)
+            print(
+                f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, {seconds / extra:.1f} times ours", flush=True
+            )
 
 
 if __name__ == "__main__":

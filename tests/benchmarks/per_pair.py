@@ -35,7 +35,9 @@ def seconds(gradients, members, twins, vectors, chunk):
     """‖δ‖², ⟨ε, δ⟩, ‖g‖² and ⟨G, g⟩ for all pairs."""
     start = now()
     for first in range(0, len(members), chunk):
-        both = gradients(*map(torch.cat, zip(members[first : first + chunk], twins[first : first + chunk], strict=True)))
+        both = gradients(
+            *map(torch.cat, zip(members[first : first + chunk], twins[first : first + chunk], strict=True))
+        )
         for rows, (noise, whole) in zip(both, vectors, strict=True):
             member, twin = rows.flatten(1).chunk(2)
             shift = twin.sub_(member)

@@ -57,7 +57,9 @@ def train(name, watched, pipe):
     callbacks += [CMIBound(held_out, **workload.callback)] * watched
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
     with tempfile.TemporaryDirectory() as folder:
-        trainer = pl.Trainer(callbacks=callbacks, max_steps=10**6, devices=1, default_root_dir=folder, **quiet, **workload.trainer)
+        trainer = pl.Trainer(
+            callbacks=callbacks, max_steps=10**6, devices=1, default_root_dir=folder, **quiet, **workload.trainer
+        )
         trainer.fit(module, loader)
 
 

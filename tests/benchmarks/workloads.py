@@ -22,7 +22,9 @@ def cnn(dropout=0.0):
     drop = [nn.Dropout(dropout)] if dropout else []
     first = [nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
     second = [nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(*first, *second, nn.Flatten(), *drop, nn.Linear(3136, 128), nn.ReLU(), *drop, nn.Linear(128, 10))
+    return nn.Sequential(
+        *first, *second, nn.Flatten(), *drop, nn.Linear(3136, 128), nn.ReLU(), *drop, nn.Linear(128, 10)
+    )
 
 
 class Transformer(nn.Module):
@@ -53,7 +55,9 @@ def normed(before, after, size, stride):
 
 def resnet():
     blocks = [Residual(16, 16), Residual(16, 32), Residual(32, 64)]
-    return nn.Sequential(*normed(3, 16, 3, 1), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return nn.Sequential(
+        *normed(3, 16, 3, 1), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    )
 
 
 def images(count, shape=(1, 28, 28)):
@@ -113,6 +117,8 @@ class Workload:
         train, held_out = self.data(self.size), self.data(2560)
         if self.poisson:
             loader = DataLoader(train, batch_sampler=PoissonSampler(self.size, self.batch_size / self.size))
+        elif self.size <= 2560:  # one long epoch, since every epoch ends with a report
+            loader = DataLoader(train, batch_sampler=[list(range(self.size))] * 1000)
         else:
             loader = DataLoader(train, self.batch_size, shuffle=self.batch_size < self.size)
         return Classifier(self.net(), self.metric), loader, held_out
