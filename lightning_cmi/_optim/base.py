@@ -147,5 +147,5 @@ class NoiseOptimizer(Optimizer):
         self._stream, self._steps = noise["stream"], noise["steps"]
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_seed": self._seed, "_stream": self._stream, "_steps": self._steps, "_observers": OrderedDict()}
-        return {**super().__getstate__(), **own}
+        own = {"_seed": self._seed, "_stream": self._stream, "_steps": self._steps}
+        return {**super().__getstate__(), **own, "_observers": OrderedDict()}
