@@ -28,6 +28,8 @@ class Classifier(pl.LightningModule):
         return F.cross_entropy(self.network(images), labels)
 
     def validation_step(self, batch: list[Tensor]) -> None:
+        if self.trainer.sanity_checking:  # there is no training loader yet
+            return
         # Measure the training error at the same weights, to log the gap that the bounds are about.
         train_error, test_error = self.error(*self.trainer.train_dataloader.dataset.tensors), self.error(*batch)
         self.log_dict({"error/train": train_error, "error/test": test_error})
@@ -57,9 +59,7 @@ def main() -> None:
 
     pl.seed_everything(0)
     train, held_out = digits()
-    trainer = pl.Trainer(
-        callbacks=[CMIBound()], max_epochs=steps, devices=1, num_sanity_val_steps=0, enable_checkpointing=False
-    )
+    trainer = pl.Trainer(callbacks=[CMIBound()], max_epochs=steps, devices=1, enable_checkpointing=False)
     trainer.fit(Classifier(), DataLoader(train, len(train)), DataLoader(held_out, len(held_out)))
 
     values = trainer.callback_metrics
