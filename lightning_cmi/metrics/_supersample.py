@@ -32,7 +32,7 @@ class SupersampleBounds(Metric):
         n: The number of pairs in each.
         levels: The values that the loss can take.
         num_classes: Give it, and predictions to ``update``, to get ``f_cmi``. Each pair then keeps
-            2 × ``num_classes``² more counts.
+            ``2 * num_classes**2`` more counts.
         lam: λ in (0, 1], to get the variance and sharpness bounds.
 
     Example:
