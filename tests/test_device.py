@@ -9,11 +9,13 @@ from unittest import mock
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi import CMIBound, NoisyOptimizer, PoissonSampler, UnsupportedSetupError
 from lightning_cmi._engines.verdicts import Verdicts
-from tests.setups import Setup, cross_entropies, fit
+from tests.oracle import check
+from tests.setups import Module, Setup, cross_entropies, fit, mlp
 from tests.test_losses import LOSSES
 from tests.test_models import MODELS
 from tests.test_trainer import HIDDEN, TRAINERS
@@ -121,8 +123,7 @@ def test_a_failed_check_waits_on_the_device_and_stops_the_next_report(as_on_an_a
     coupled = []
 
     def loss(net, batch):
-        losses = cross_entropies(net, batch)
-        return losses.mean().sqrt() if coupled else losses.mean()
+        return cross_entropies(net, batch).mean() ** (0.5 if coupled else 1.0)  # the same graph either way
 
     @contextmanager
     def coupling():
@@ -130,11 +131,22 @@ def test_a_failed_check_waits_on_the_device_and_stops_the_next_report(as_on_an_a
         yield
 
     setup = Setup(loss=loss)
-    with pytest.raises(UnsupportedSetupError, match=r"stopped being a plain sum.*engine='replay'"):
+    with pytest.raises(UnsupportedSetupError, match=r"not to be a plain sum.*engine='replay'"):
         run(setup, callback := watcher(setup), coupling)
     for read in (callback.compute, callback.pairs):
-        with pytest.raises(UnsupportedSetupError, match="stopped being a plain sum"):
+        with pytest.raises(UnsupportedSetupError, match="not to be a plain sum"):
             read()
+
+
+def test_dropout_that_sets_in_late_is_calibrated_again(as_on_an_accelerator):
+    class Late(Module):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net[1].p = 0.5 * (self.net.epoch > 1)
+
+        def on_train_epoch_start(self):
+            self.net.epoch = self.current_epoch
+
+    check(Setup(lambda: mlp(nn.Dropout()), module=Late, trainer={"max_epochs": 4}))
 
 
 @needs_cuda

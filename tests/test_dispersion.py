@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.func import functional_call, hessian
+from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
 from tests.oracle import Oracle, compare, footprint, record
-from tests.setups import Setup, cross_entropies, fit
-from tests.test_losses import Busy
+from tests.setups import Module, Setup, cross_entropies, fit
+from tests.test_losses import LOSSES, Busy
 from tests.test_trainer import groups, noisy_adam, staircases
 
 SGD = Setup(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.3))
@@ -90,3 +91,49 @@ def test_beside_cmi_bound(order):
 def test_refusals(message, setup, options):
     with pytest.raises(UnsupportedSetupError, match=message):
         fit(setup, GradientDispersion(**options))
+
+
+def dispersion_of(setup, seed=0):
+    fit(setup, callback := GradientDispersion(seed=0), seed)
+    return callback.compute()
+
+
+def test_a_constant_in_a_summed_loss_changes_nothing():
+    summed = replace(SGD, reduce=torch.sum)
+    torch.testing.assert_close(dispersion_of(replace(summed, penalty=lambda net: 100.0)), dispersion_of(summed))
+
+
+def test_batches_that_are_laid_out_time_first():
+    def transposed(examples):
+        inputs, labels = default_collate(examples)
+        return inputs.T, labels[None]
+
+    summed = Setup(reduce=torch.sum)
+    turned = replace(summed, collate=transposed, losses=lambda net, b: cross_entropies(net, (b[0].T, b[1][0])))
+    torch.testing.assert_close(dispersion_of(turned), dispersion_of(summed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_random_loss_is_weighed_rightly(seed, reduce):
+    class Spy(GradientDispersion):
+        def on_train_batch_end(self, *_):
+            self.is_mean = self._fit._is_mean
+
+    def losses(net, batch):
+        return cross_entropies(net, batch) * torch.randint(1, 6, batch[1].shape) ** 2 / 10
+
+    fit(Setup(losses=losses, reduce=reduce), callback := Spy(), seed, max_steps=1)
+    assert callback.is_mean == (reduce is torch.mean)
+
+
+def test_a_step_that_fails_on_the_side():
+    with pytest.raises(UnsupportedSetupError, match="batches of any size"):
+        fit(LOSSES["fixed batch size"], GradientDispersion())
+
+    class ByEpoch(Module):
+        def training_step(self, batch, batch_idx):
+            return [1.0, 0.5][self.current_epoch] * super().training_step(batch, batch_idx)
+
+    with pytest.warns(UserWarning, match="leaves out the flatness.*IndexError"):
+        assert list(dispersion_of(replace(SGD, module=ByEpoch))) == ["diagnostics/gradient_dispersion"]

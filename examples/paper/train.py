@@ -142,7 +142,7 @@ class Experiment(LightningCLI):
 
     def fit_or_resume(self) -> None:
         saved, checkpoint = self.folder / "config.json", self.folder / "last.ckpt"
-        config = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
+        config = json.loads(self.parser.dump(self.config, format="json", skip_none=False))
         if checkpoint.exists() and _algorithm(json.loads(saved.read_bytes())) != _algorithm(config):
             raise ValueError(
                 f"{self.folder} holds a run with other settings, listed in its {saved.name}. Repeat those to resume "

@@ -1,4 +1,4 @@
-"""Checks that the twins are held out, and are treated as training examples are."""
+"""Checks that no example is there twice, and that twins are treated as training examples are."""
 
 import time
 from collections import Counter
@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 
 from lightning_cmi._data.examples import Source, leaves, origin
+from lightning_cmi._data.pairs import choose
 
 _SCAN_SECONDS = 2.0
 _NATURAL_DUPLICATES = 0.05
+_SAMPLE = 256
+_REPEATED = (
+    "The training set holds the same examples several times. A twin replaces one copy only, so the bounds would read "
+    "far too low. Keep each example once, and repeat it with more epochs or with a sampler."
+)
 _REMEDY = "Pass `twins=`, a dataset of examples that are never trained on, with the training transforms."
 
 
@@ -45,34 +51,45 @@ def _bases(dataset: Any) -> set[int]:
 
 
 def overlap(train: Source, held_out: Source, twins: Sequence[int]) -> tuple[str | None, str | None]:
-    """A problem if the twins are training examples, or a warning if a few of them are duplicates."""
+    """A problem if twins are training examples or those repeat, or a warning if a few twins are duplicates."""
     if shared := shared_examples(held_out, train):
         return f"{shared} of the held-out examples are training examples. {_REMEDY}", None
-    copies = _copies(train, held_out, twins)
+    if len(_bases(train.dataset)) > 1 and len({origin(train.dataset, i) for i in train.indices}) < len(train.indices):
+        return _REPEATED, None
+    sample = choose(train, min(_SAMPLE, len(train.indices)), 0, "repeats")
+    twin_keys, sample_keys = _distinctive(held_out, twins), _distinctive(train, sample)
+    seen = _scan(train, twins) if twin_keys or sample_keys else {}
+    counts = Counter(seen.values())
+    copies = sum(key in counts for key in twin_keys.values())
+    repeats = sum(counts[key] > (index in seen) for index, key in sample_keys.items())
+    # Where the distribution has few values, twins and training examples recur about equally often.
+    copied, repeated = copies / max(len(twin_keys), 1), repeats / max(len(sample_keys), 1)
+    if repeats > 2 and repeated > 2 * copied + _NATURAL_DUPLICATES:
+        return _REPEATED, None
+    if copied <= 2 * repeated:
+        return None, None
     message = f"{copies} of the {len(twins)} twins have an exact copy in the training set."
     if copies > _NATURAL_DUPLICATES * len(twins):
         return f"{message} Twins must not be training examples. {_REMEDY}", None
-    return None, f"{message} Remove duplicates before splitting the data." if copies else None
+    return None, f"{message} Remove duplicates before splitting the data."
 
 
-def _copies(train: Source, held_out: Source, twins: Sequence[int]) -> int:
-    """Compare contents, for as much of the training set as a short scan reaches."""
-    wanted = Counter(key for key, example in held_out.digests(twins) if _is_distinctive(example))
-    if not wanted:
-        return 0
+def _distinctive(source: Source, indices: Sequence[int]) -> dict[int, bytes]:
+    found = zip(indices, source.digests(indices), strict=True)
+    return {index: key for index, (key, example) in found if _is_distinctive(example)}
+
+
+def _scan(train: Source, twins: Sequence[int]) -> dict[int, bytes]:
+    """The hashes of as much of the training set as a short scan reaches."""
     in_use = train.indices if isinstance(train.indices, range) else set(train.indices)
     # In a second copy of the same dataset, a twin is at its own index.
     order = list(dict.fromkeys(chain((index for index in twins if index in in_use), train.indices)))
-    seen: Counter[bytes] = Counter()
-    deadline = time.monotonic() + _SCAN_SECONDS
-    for count, (key, _) in enumerate(train.digests(order)):
-        seen[key] += 1
-        if count >= len(twins) and time.monotonic() > deadline:
+    seen, deadline = {}, time.monotonic() + _SCAN_SECONDS
+    for index, (key, _) in zip(order, train.digests(order), strict=True):
+        seen[index] = key
+        if len(seen) > len(twins) and time.monotonic() > deadline:
             break
-    copies = sum(count for key, count in wanted.items() if key in seen)
-    # Where the distribution has few values, training examples repeat each other about as often.
-    repeats = sum(count for count in seen.values() if count > 1) / seen.total()
-    return copies if copies / wanted.total() > 2 * repeats else 0
+    return seen
 
 
 def _is_distinctive(example: Any) -> bool:

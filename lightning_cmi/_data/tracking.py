@@ -59,6 +59,10 @@ def _pack(tensor: Tensor) -> Any:
     return _Packed(tensor) if is_plain else tensor
 
 
+def _copied(values: Tensor | np.ndarray) -> Any:
+    return values.clone() if isinstance(values, Tensor) else values.copy(order="K")
+
+
 class Collator:
     """A ``collate_fn`` that can be run again with the same random draws, and that leaves its input alone."""
 
@@ -68,10 +72,10 @@ class Collator:
         self.streams = Streams(Snapshot([collate_fn], contents=False).generators)
 
     def protect(self, examples: Any) -> Any:
-        """Custom functions may sort the list, or pop keys from its items."""
+        """Custom functions may sort the list, pop keys from its items, or edit them in place."""
         if self.is_default or not isinstance(examples, list):
             return examples
-        return apply_to_collection(examples, Tensor, lambda tensor: tensor, allow_frozen=True)
+        return apply_to_collection(examples, (Tensor, np.ndarray), _copied, allow_frozen=True)
 
     def __call__(self, examples: Iterable[Any], state: list[Any] | None) -> Any:
         if state is not None:

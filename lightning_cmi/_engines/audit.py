@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._engines.replay import Replay
-from lightning_cmi._engines.separable import COUPLED
-from lightning_cmi._engines.step import Inexact, Numbers, Step, inner, upload
+from lightning_cmi._engines.step import COUPLED, Elusive, Numbers, Step, inner, upload
 from lightning_cmi._engines.verdicts import NOT_SEPARABLE, Tolerance, Verdicts
 
 
@@ -35,7 +34,7 @@ class Audit:
         failed = (error > self._tolerance.loose * size) | (suspect & (strict or self._suspect))
         self._suspect = suspect
         if self._verdicts.fails(failed, NOT_SEPARABLE):
-            raise Inexact(COUPLED)
+            raise Elusive(COUPLED)
 
     def _rounding(self, step: Step, contribution: Tensor) -> Tensor:
         """Replay subtracts two whole gradients, each a rounded sum over the batch."""

@@ -13,13 +13,14 @@ from lightning_cmi._engines.measure import SeparableStep
 from lightning_cmi._engines.replay import Replay
 from lightning_cmi._engines.separable import Separable, watched_rows
 from lightning_cmi._engines.side_pass import SidePasses
-from lightning_cmi._engines.step import Gradients, Inexact, MicroBatch, Numbers, Rehearsal, Step
+from lightning_cmi._engines.step import Elusive, Gradients, Inexact, MicroBatch, Numbers, Rehearsal, Step
 from lightning_cmi._engines.tap import Tap
 from lightning_cmi._engines.verdicts import NOT_SEPARABLE, Tolerance, Verdicts
 from lightning_cmi._errors import UnsupportedSetupError
 
 ENGINES = ("auto", "layerwise", "per_example", "replay")
 _FIRST_STEPS = 3
+_MAX_GRAPHS = 16  # that are calibrated on sight. With sequences of many lengths, there can be many more.
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Auto:
         self._current: SeparableStep | None = None
         self._compiled = False
         self._steps = 0
+        self._graph_sizes: set[int] = set()
         self._replay_because = "it was asked for" if choice == "replay" else None
         if choice == "auto" and dtype.itemsize < 4:
             self._replay_because = (
@@ -67,6 +69,8 @@ class Auto:
         #: Why the step is not separable, once that is known.
         self.obstacle: str | None = None
         self.name: str | None = None
+        #: Whether the training step hands something of its examples on to later steps.
+        self.carries_examples = False
 
     @property
     def is_starting(self) -> bool:
@@ -89,6 +93,9 @@ class Auto:
         self._replay.check_hooks(step, audit)
         if audit:
             self._replay.check_repeatable(step)
+        if self._steps in (1, 16) and self._verdicts.immediate and not self.carries_examples:
+            for micro in [micro for micro in step.micro_batches if micro.slots][:1]:
+                self.carries_examples = self._replay.carries_examples(micro, micro.slots[0].twin)
         result = self._measure_separable(step, audit) if self.obstacle is None else None
         if result is None or self._replay_because:
             result = self._measure_by_replay(step, result or Measurement())
@@ -132,6 +139,8 @@ class Auto:
         except UnsupportedSetupError:
             raise
         except Inexact as reason:
+            if isinstance(reason, Elusive) and self._steps > 1 and not self._replay_because:
+                self._verdicts.condemn(NOT_SEPARABLE)
             self.obstacle = str(reason)
         except Exception as error:
             self.obstacle = f"the training step fails on a smaller batch ({type(error).__name__}: {error})"
@@ -162,9 +171,18 @@ class Auto:
         live = self._live_micro_batches(step)
         if not live:
             return Measurement()
-        if self._separable is not None and self._separable.plan.covers(step.update.params):
-            with suppress(Inexact):
+        if self._separable is not None and self._separable.plan.covers(step.update.params) and not self._is_new(live):
+            try:
                 return self._follow(self._separable, step, live, stale=False)
+            except Elusive:
+                with suppress(Inexact):
+                    return self._calibrate(step, live)
+                raise
+            except Inexact:
+                pass
+        return self._calibrate(step, live)
+
+    def _calibrate(self, step: Step, live: list[MicroBatch]) -> Measurement:
         self._verdicts.patient = True
         micro = live[0]
         examples = [*(slot.twin for slot in micro.slots[:1]), *micro.examples[:3]] * 3
@@ -172,6 +190,14 @@ class Auto:
         plan = calibrate(self._rehearsal, micro, examples[:3], step.update, self._tolerance, rules)
         self._separable = Separable(plan, self._verdicts, self._tolerance)
         return self._follow(self._separable, step, live, stale=True)
+
+    def _is_new(self, live: list[MicroBatch]) -> bool:
+        """Whether the step has a graph unlike the earlier ones, as it has once dropout or pruning sets in."""
+        sizes = {micro.tap.graph_size for micro in live if micro.tap is not None and not micro.tap.compiled}
+        is_new = 0 < len(self._graph_sizes) < _MAX_GRAPHS and not sizes <= self._graph_sizes
+        if len(self._graph_sizes) < _MAX_GRAPHS:
+            self._graph_sizes |= sizes
+        return is_new
 
     def _follow(self, separable: Separable, step: Step, live: list[MicroBatch], stale: bool) -> Measurement:
         singles = set(separable.plan.singles)

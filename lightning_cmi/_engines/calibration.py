@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lightning_cmi._engines.blocks import join
 from lightning_cmi._engines.draws import Survey
+from lightning_cmi._engines.graph import find_uses
 from lightning_cmi._engines.side_pass import Plan, Rows, SidePasses
-from lightning_cmi._engines.step import MicroBatch, Rehearsal, gradient, norm, subtract
+from lightning_cmi._engines.step import COUPLED, Inexact, MicroBatch, Rehearsal, gradient, norm, subtract
 from lightning_cmi._engines.tap import BATCH_FIRST, BATCH_LAST, Tap
 from lightning_cmi._engines.verdicts import Tolerance
 from lightning_cmi._optim.base import Update
@@ -31,9 +32,13 @@ def calibrate(
     surveys = [Survey(), Survey()]
     for survey, rows in zip(surveys, (small, large), strict=True):
         with survey:
-            rehearsal.loss(micro, rehearsal.prepare(micro, rows.examples))
+            loss = rehearsal.loss(micro, rehearsal.prepare(micro, rows.examples))
+        if loss is not None and (obstacle := find_uses(loss, ()).obstacle):
+            raise Inexact(obstacle)
+    if surveys[0].has_pairwise_tensor(surveys[1], len(_SMALL), len(_LARGE)):
+        raise Inexact("the training step builds a batch-by-batch tensor, and so compares examples with each other")
     plan = Plan(draws=surveys[0].against(surveys[1]), is_mean=False)
-    plan.is_mean, size = _is_mean(SidePasses(rehearsal, plan, micro, len(_SMALL)), small, update.params, tolerance)
+    plan.is_mean, size = _weigh(SidePasses(rehearsal, plan, micro, len(_SMALL)), small, update.params, tolerance)
     floor = 100 * tolerance.unit * size  # some gradients are 0 but for rounding, as a bias's is before a norm layer
     noise = dict(zip(update.params, update.noise, strict=True))
     pending = list(update.params)
@@ -50,16 +55,20 @@ def calibrate(
     return plan
 
 
-def _is_mean(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: Tolerance) -> tuple[bool, float]:
+def _weigh(passes: SidePasses, rows: Rows, params: list[Tensor], tolerance: Tolerance) -> tuple[bool, float]:
     """Whether the loss is a mean, and the norm of the gradient.
 
-    Doubling a batch leaves the gradient of a mean as it is. For a sum it adds the whole data gradient.
+    Doubling a batch leaves the gradient of a mean as it is. For a sum it adds the whole data gradient. For either,
+    the batch's gradient is the mean of those of batches that repeat one of its examples.
     """
     doubled = Rows(rows.examples * 2, rows.rows * 2)
-    other = Rows(rows.examples[:1] * 3, rows.rows[:1] * 3)
-    once, twice, elsewhere = (gradient(passes.loss(r), params, passes.rehearsal.scale) for r in (rows, doubled, other))
+    alone = [Rows(one.examples * len(rows.rows), one.rows * len(rows.rows)) for one in rows.each()]
+    once, twice, *each = (gradient(passes.loss(r), params, passes.rehearsal.scale) for r in (rows, doubled, *alone))
+    mean = [torch.stack(parts).mean(0) for parts in zip(*each, strict=True)]
+    if norm(subtract(mean, once)) > tolerance.loose / 3 * max(map(norm, each)):
+        raise Inexact(COUPLED)
     # Penalties cancel in both differences. The second says how large a change of the data looks.
-    yardstick = torch.minimum(norm(subtract(elsewhere, once)), norm(once))
+    yardstick = torch.minimum(norm(subtract(each[0], once)), norm(once))
     return not bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.tight * norm(once)), float(norm(once))
 
 

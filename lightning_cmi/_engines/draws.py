@@ -40,18 +40,34 @@ class Draw:
 
 
 class Survey(TorchDispatchMode):
-    """Notes the shapes of the random tensors of a pass."""
+    """Notes the shapes of the tensors of a pass, and of the random ones in their order."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: list[tuple[torch.Size, tuple[int, ...]]] = []
+        self._shapes: set[torch.Size] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result.is_nested:
+            self._shapes.add(result.shape)
         if _is_listed(op):
             tensor = args[0] if op is _FUSED_DROPOUT else result
             self.found.append((tensor.shape, tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))))
         return result
+
+    def has_pairwise_tensor(self, other: "Survey", size: int, other_size: int) -> bool:
+        """Whether a tensor has two dimensions that both grow with the batch, as a table of distances has."""
+        for shape in self._shapes - other._shapes:
+            grown = [
+                sum(a != b for a, b in zip(shape, candidate, strict=True))
+                for candidate in other._shapes
+                if len(candidate) == len(shape)
+                and all(a == b or a * other_size == b * size for a, b in zip(shape, candidate, strict=True))
+            ]
+            if min(grown, default=0) > 1:
+                return True
+        return False
 
     def against(self, other: "Survey") -> list[Draw]:
         """The dimension that differs between two batch sizes is the one that runs over the examples."""

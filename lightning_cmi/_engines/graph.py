@@ -57,6 +57,8 @@ class Uses:
     obstacle: str | None = None
     #: Whether compiled code hides some layers.
     compiled: bool = False
+    #: The number of nodes. It changes when the training step does.
+    size: int = 0
 
 
 def find_uses(loss: Tensor, params: Container[Tensor]) -> Uses:
@@ -80,6 +82,7 @@ def find_uses(loss: Tensor, params: Container[Tensor]) -> Uses:
             elif source not in seen:
                 seen.add(source)
                 stack.append(source)
+    uses.size = len(seen)
     return uses
 
 

@@ -1,5 +1,9 @@
 """The replay engine: the definition of the shift, carried out as it is written."""
 
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
 from torch import Tensor
 
 from lightning_cmi._engines.step import MicroBatch, Numbers, Rehearsal, Step, gradient, inner, norm, subtract, upload
@@ -33,6 +37,17 @@ class Replay:
         again = self._unchanged(step, window, reuse=False)
         if step.world_size == 1:
             self._verdicts.refuse_if(self._differ(again, step.raw, self._tolerance.loose), NOT_REPEATABLE)
+
+    def carries_examples(self, micro: MicroBatch, stranger: Any) -> bool:
+        """Whether the loss of a batch depends on which examples the step before it saw."""
+        losses = []
+        with suppress(Exception):  # a step that cannot take these batches is judged by the other checks
+            for before in (micro.examples, [stranger] * micro.size):
+                self._rehearsal.loss(micro, self._rehearsal.prepare(micro, before))
+                loss = self._rehearsal.loss(micro, self._rehearsal.prepare(micro, micro.examples, rewind=False))
+                losses.append(None if loss is None else loss.detach())
+            return bool(self.loss_differs(losses[0], replace(micro, loss=losses[1])))
+        return False
 
     def check_hooks(self, step: Step, thorough: bool) -> None:
         """Notice when user code changes the gradient, and refuse if that cannot be repeated."""

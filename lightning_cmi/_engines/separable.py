@@ -14,16 +14,23 @@ from lightning_cmi._engines.blocks import Block, Dense, join
 from lightning_cmi._engines.per_example import per_example_gradients
 from lightning_cmi._engines.shifts import Basis, Forms
 from lightning_cmi._engines.side_pass import Plan, Rows, SidePasses
-from lightning_cmi._engines.step import Absent, Inexact, MicroBatch, Slot, Step, norm, subtract, upload
+from lightning_cmi._engines.step import (
+    COUPLED,
+    Absent,
+    Elusive,
+    Inexact,
+    MicroBatch,
+    Slot,
+    Step,
+    norm,
+    subtract,
+    upload,
+)
 from lightning_cmi._engines.tap import Tap
 from lightning_cmi._engines.verdicts import NOT_SEPARABLE, Tolerance, Verdicts
 
 _MAX_PAIRS = 256  # per side pass
 _MAX_ELEMENTS = 2**24  # of activations or of written-out gradients, per side pass
-COUPLED = (
-    "an example's gradient depends on the rest of its batch, as it does with weighted means, means over tokens, "
-    "padding under dropout or losses that compare examples (a plain sum or mean of per-example losses is fast)"
-)
 
 
 def watched_rows(size: int, member_rows: Sequence[int]) -> list[int]:
@@ -115,7 +122,8 @@ class Separable:
         if real.loose:
             ours = list(real.loose.values())
             theirs = [side.loose[param] / passes.rescaling(count) for param in real.loose]
-            self._fail_if(norm(subtract(ours, theirs)) > self._tolerance.tight * norm(ours))
+            if self._verdicts.fails(norm(subtract(ours, theirs)) > self._tolerance.tight * norm(ours), NOT_SEPARABLE):
+                raise Inexact(COUPLED)
 
     def _check_probes(self, products: Tensor, count: int, last: Tensor | None, share: float) -> None:
         """Compare the probes' norms, and their projections on the noise, in the last layer and in all."""
@@ -132,11 +140,11 @@ class Separable:
         failed = (error[0] > self._tolerance.tight * size[0]).any() | (self._excess > floor)
         # One probe may sit on a kink. A probe without a gradient has no vote.
         wrong, silent = error[1] > self._tolerance.loose * size[1], size[1] <= floor
-        self._fail_if(failed | (wrong.any() & (wrong | silent).all()))
-
-    def _fail_if(self, failed: Tensor) -> None:
-        if self._verdicts.fails(failed, NOT_SEPARABLE):
-            raise Inexact(COUPLED)
+        if self._verdicts.fails(failed | (wrong.any() & (wrong | silent).all()), NOT_SEPARABLE):
+            # A divisor or a statistic of the batch moves every probe. A coupling of a few examples spares some.
+            relative = (error[0] + floor) / (size[0] + floor)
+            spared = (relative < relative.max() / 100) & (size[0] * relative.max() > 100 * floor)
+            raise (Elusive if spared.any() else Inexact)(COUPLED)
 
 
 def _probes(micro: MicroBatch) -> list[int]:

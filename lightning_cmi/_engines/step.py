@@ -16,9 +16,19 @@ from lightning_cmi._precision import wide_dtype
 if TYPE_CHECKING:
     from lightning_cmi._engines.tap import Tap
 
+COUPLED = (
+    "an example's gradient depends on the rest of its batch or on its size, as it does with weighted means, means over "
+    "tokens, padding that is not masked or meets dropout, and losses that compare examples (a plain sum or mean of "
+    "per-example losses is fast)"
+)
+
 
 class Inexact(Exception):
     """The layer-wise and per-example engines cannot serve this step. The message completes "because ..."."""
+
+
+class Elusive(Inexact):
+    """The step is inexact in a way that the checks of earlier steps may have missed."""
 
 
 @dataclass

@@ -44,7 +44,7 @@ class Tap:
         self._handles: list[Any] = []
         self._cuts: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self.rows = rows
-        self.failure, self.compiled = self._uses.obstacle, self._uses.compiled
+        self.failure, self.compiled, self.graph_size = self._uses.obstacle, self._uses.compiled, self._uses.size
         #: The parameter nearest to the loss. Its rows are continuous in the input, whatever kinks come before.
         self.last = max(self._uses.sites, key=lambda site: site.node._sequence_nr()).param if self._uses.sites else None
         #: The gradient through uses that have no rule.

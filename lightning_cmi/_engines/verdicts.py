@@ -1,6 +1,7 @@
 """Comparisons with a tolerance, and verdicts that can wait on the device."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -8,9 +9,8 @@ from torch import Tensor
 from lightning_cmi._errors import UnsupportedSetupError
 
 NOT_SEPARABLE = (
-    "During the run the training step stopped being a plain sum or mean over examples, and steps since the last "
-    "report were measured as if it were. Resume from an earlier checkpoint, or start again, with "
-    "`CMIBound(engine='replay')`."
+    "The training step has turned out not to be a plain sum or mean over examples, and earlier steps were measured as "
+    "if it were. Start again with `CMIBound(engine='replay')`."
 )
 NOT_REPEATABLE = (
     "Running the training step again on the same examples, with the same module state and random state, gives "
@@ -77,6 +77,11 @@ class Verdicts:
         """Raise now, or before the next report."""
         if self.fails(failed, problem):
             raise UnsupportedSetupError(problem)
+
+    def condemn(self, problem: str) -> NoReturn:
+        """Raise, and remember that the sums so far cannot be trusted."""
+        self.failures[_PROBLEMS.index(problem)] += 1
+        raise UnsupportedSetupError(problem)
 
     def problem(self) -> str | None:
         """Wait for the device, and return the first check that failed there."""

@@ -29,6 +29,11 @@ PRETRAINED = (
     "These weights come from an earlier fit, whose steps this callback has not counted. If that fit saw the same data, "
     "the bounds read too low. Keep one callback for both fits, or resume with `ckpt_path`."
 )
+CARRIED = (
+    "The training step keeps something of its examples that later steps train on, as replay buffers and memory banks "
+    "do. The bounds count an example only in the steps whose batch holds it, so they read too low. Draw every example "
+    "that a step uses from the DataLoader."
+)
 _WEIGHTED = (
     "The training loader has a weighted sampler. If the weights come from the data, as class weights do, the batch "
     "order reveals something that the bounds do not count. Sample uniformly, and weight the loss with fixed weights."

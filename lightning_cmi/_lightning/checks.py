@@ -65,6 +65,13 @@ def trainer_problems(trainer: Any) -> list[str | None]:
     return [*problems, noise_problem(module, [p for group in groups for p in group["params"]])]
 
 
+def lazy_problem(module: nn.Module) -> str | None:
+    """The starting weights must exist before training sees an example."""
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        return "Some lazy layers have no weights yet. Call the model once on zeros of the input's shape, before `fit`."
+    return None
+
+
 def noise_problem(module: nn.Module, optimized: Sequence[Tensor]) -> str | None:
     """Every trainable parameter must get noise, once."""
     known = set(optimized)

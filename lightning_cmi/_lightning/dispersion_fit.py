@@ -1,20 +1,23 @@
 """One fit, as GradientDispersion watches it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 from pytorch_lightning.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import BatchSampler
 
 from lightning_cmi._data.held_out import augmentation_problem, overlap
 from lightning_cmi._data.pairs import choose, fingerprint
 from lightning_cmi._dispersion_ledger import DispersionLedger, DispersionRun
-from lightning_cmi._engines.step import MicroBatch, filled, gradient, inner, subtract, upload
+from lightning_cmi._engines.step import MicroBatch, filled, gradient, inner, norm, subtract, upload
+from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._lightning import assumptions, checks
 from lightning_cmi._lightning.dashboard import Dashboard
 from lightning_cmi._lightning.rehearsal import Context, LightningRehearsal
@@ -24,6 +27,7 @@ from lightning_cmi._seeds import derive_seed
 from lightning_cmi.functional._dispersion import hessian_probe
 
 _OWNER = "GradientDispersion"
+_TRIALS = 24
 
 
 class DispersionFit:
@@ -70,7 +74,11 @@ class DispersionFit:
         """Note the size of each micro-batch of the step."""
         if batch_index % self._trainer.accumulate_grad_batches == 0:
             self._sizes = []
-        self._sizes.append(extract_batch_size(batch))
+        sampler = self._trainer.train_dataloader.batch_sampler
+        if type(sampler) is BatchSampler and isinstance(sampler.sampler, Sized):  # a batch may be laid out time first
+            self._sizes.append(min(sampler.batch_size, len(sampler.sampler) - batch_index * sampler.batch_size))
+        else:
+            self._sizes.append(extract_batch_size(batch))
         self._batch_size, self._batch_index = max(self._batch_size, self._sizes[-1]), batch_index
 
     def find_centre(self) -> None:
@@ -79,13 +87,11 @@ class DispersionFit:
         centre = filled(params, [None] * len(params))
         with self._rehearsal.isolated(thorough=self._is_mean is None):
             if self._is_mean is None:
-                once, twice = (self._loss(twins[:2] * repeats) for repeats in (2, 4))
-                self._is_mean = once is None or twice is None or bool(twice.abs() <= 1.5 * once.abs())
+                self._is_mean = self._loss_is_mean(twins, params)
             count = (len(self._sizes) if self._is_mean else sum(self._sizes)) * self._trainer.world_size
             for chunk in torch.arange(len(twins)).tensor_split(-(-len(twins) // self._batch_size)):
                 share = count * (len(chunk) if self._is_mean else 1) / len(twins)
-                grads = gradient(self._loss([twins[i] for i in chunk]), params, self._rehearsal.scale)
-                torch._foreach_add_(centre, grads, alpha=share)
+                torch._foreach_add_(centre, self._gradient([twins[i] for i in chunk], params), alpha=share)
         self._centre = dict(zip(params, centre, strict=True))
 
     def settle(self) -> None:
@@ -97,6 +103,7 @@ class DispersionFit:
         if self._reported != self.ledger.run.updates:
             self._reported = self.ledger.run.updates
             self.settle()
+            checks.refuse(_OWNER, [self._rehearsal.problem()])
             values = self.ledger.summary()
             self.dashboard.warn_of(self._assumptions.broken(), self.ledger.run.diverged)
             self.dashboard.publish(values)
@@ -104,8 +111,29 @@ class DispersionFit:
     def finish(self) -> None:
         """Publish the last values, with the flatness of the final weights for plain SGD."""
         if not self.ledger.run.is_noisy and self.ledger.run.updates:
-            self.ledger.run.hessian_trace, self._reported = self._hessian_trace(), -1
+            try:
+                self.ledger.run.hessian_trace, self._reported = self._hessian_trace(), -1
+            except (UnsupportedSetupError, RuntimeError) as error:  # training is done, and must not be lost to this
+                self.dashboard.warn(f"{_OWNER} leaves out the flatness of the final weights: {error}", UserWarning)
         self.report()
+
+    def _loss_is_mean(self, twins: list[Any], params: list[Tensor]) -> bool:
+        """Exchange half of a batch's examples, and see how the gradient's change grows when the batch is four-fold.
+
+        Its square stays as it is for a mean, and grows 16-fold for a sum. Random draws divide both by up to 4.
+        Penalties cancel.
+        """
+        squares = {1: 0.0, 4: 0.0}
+        for trial, repeats in product(range(_TRIALS), squares):
+            first, second = (twins[(2 * trial + k) % len(twins)] for k in (0, 1))
+            with self._rehearsal.streams.forked():
+                one = self._gradient([first, second] * repeats, params)
+            other = self._gradient([second, second] * repeats, params)
+            squares[repeats] += float(norm(subtract(one, other))) ** 2
+        return not squares[4] > 2 * squares[1]
+
+    def _gradient(self, examples: Sequence[Any], params: list[Tensor]) -> list[Tensor]:
+        return gradient(self._loss(examples), params, self._rehearsal.scale)
 
     def _hessian_trace(self) -> float:
         """Of the mean training loss. Each probe takes a batch of its own, which keeps the estimate unbiased."""
@@ -126,8 +154,16 @@ class DispersionFit:
         arguments = (self._batch_index,) if self._takes_index else ()
         context = Context(self._rehearsal.collator, self._batch_index, arguments)
         micro = MicroBatch(len(examples), self._rehearsal.module.device, list(examples), context)
-        with torch.compiler.set_stance("force_eager"):
-            return self._rehearsal.loss(micro, self._rehearsal.prepare(micro, examples))
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                return self._rehearsal.loss(micro, self._rehearsal.prepare(micro, examples))
+        except UnsupportedSetupError:
+            raise
+        except Exception as error:
+            raise UnsupportedSetupError(
+                f"The training step fails on a side batch of {len(examples)} examples ({type(error).__name__}: "
+                f"{error}). {_OWNER} needs a step that takes batches of any size, of twins too, at any time."
+            ) from error
 
     def _after_sgd(self, optimizer: Any, *_: Any) -> None:
         rates = {p: float(group["lr"]) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}

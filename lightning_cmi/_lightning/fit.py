@@ -16,7 +16,7 @@ from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._ledger import Ledger
 from lightning_cmi._lightning import assumptions, checks
 from lightning_cmi._lightning.dashboard import Dashboard
-from lightning_cmi._lightning.recorder import Recorder
+from lightning_cmi._lightning.recorder import UNTRACKED, Recorder
 from lightning_cmi._lightning.rehearsal import LightningRehearsal
 from lightning_cmi._lightning.start import Settings, hiding_problem, start
 from lightning_cmi._lightning.table import closing_table
@@ -71,8 +71,8 @@ class Fit:
     def epoch_starts(self) -> None:
         """Loaders may have been reloaded, and augmentation may have been switched on."""
         self._epochs += 1
-        pairs, is_reloaded = self._pairs, self._loaders.tracker is not self._tracker
-        if is_reloaded or self._trainer.train_dataloader is not self._tracker.loader:  # type: ignore[union-attr]
+        pairs = self._pairs
+        if self._loaders.tracker is not self._tracker:
             train, problem = checks.training_source(self._trainer, self._ranks)
             checks.refuse("CMIBound", [problem])
             assert train is not None
@@ -91,7 +91,7 @@ class Fit:
     def settle(self) -> None:
         """Wait for the device, and note in the ledger what was found there."""
         run = self.ledger.run
-        run.problem = run.problem or self._verdicts.problem()
+        run.problem = run.problem or self._verdicts.problem() or self._rehearsal.problem()
         run.baselines &= not bool(self._accountant.inseparable)
         run.diverged |= assumptions.has_diverged(self._trainer.lightning_module)
 
@@ -108,6 +108,8 @@ class Fit:
                 "CMIBound leaves out `bound/li`, `bound/negrea` and the gradient diagnostics: they need each example's "
                 "own gradient, which a clipped or otherwise inseparable step does not have."
             )
+        if self.engines.carries_examples:
+            self.dashboard.warn(assumptions.CARRIED)
         self.dashboard.warn_of(self._assumptions.broken(), run.diverged)
         self.dashboard.publish(values, torch.tanh(self.ledger.sums()["llr"] / 2).abs())
 
@@ -121,7 +123,8 @@ class Fit:
 
     def _follow(self) -> None:
         self._tracker = self._loaders.tracker
-        assert self._tracker is not None
+        if self._tracker is None:
+            raise UnsupportedSetupError(UNTRACKED)
         self._rehearsal.collator = Collator(self._tracker.loader.collate_fn)
         self.recorder.follow(self._tracker, self._pairs)
 

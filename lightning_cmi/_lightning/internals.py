@@ -5,11 +5,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.loggers.logger import DummyLogger
 from torch.utils.data import DataLoader
 
 from lightning_cmi._lightning.namespaces import classes
 
-_DUMMY_LOGGER = classes("loggers.logger.DummyLogger")[0]
+
+class _Muted(DummyLogger):
+    """Writes nothing, but knows its logger's name and folders."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__()
+        self._real = real
+
+    name = property(lambda self: self._real.name)
+    version = property(lambda self: self._real.version)
+    root_dir = property(lambda self: self._real.root_dir)
+    log_dir = property(lambda self: self._real.log_dir)
+    save_dir = property(lambda self: self._real.save_dir)
 
 
 def validation_loaders(trainer: Any) -> list[Any]:
@@ -59,7 +72,7 @@ def has_communication_hook(strategy: Any) -> bool:
 def loggers_muted(trainer: Any) -> Iterator[None]:
     """``self.logger`` and its ``experiment`` accept anything and write nothing."""
     loggers = trainer.loggers
-    trainer.loggers = [_DUMMY_LOGGER() for _ in loggers]
+    trainer.loggers = [_Muted(logger) for logger in loggers]
     try:
         yield
     finally:

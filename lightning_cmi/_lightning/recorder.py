@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, overrides
 from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.rehearsal import WEIGHTS_MOVED, Context, LightningRehearsal, loss_of
+from lightning_cmi._lightning.watcher import Watcher
 from lightning_cmi._optim.base import Update
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
-_UNTRACKED = (
+UNTRACKED = (
     "A batch reached the training step that is not the object which the DataLoader made, so its examples are unknown. "
     "Pass one plain DataLoader, and change batches in its `collate_fn` or in `on_after_batch_transfer`."
 )
@@ -44,9 +46,9 @@ class Recorder:
         self._raw: dict[Tensor, Tensor] | None = None
         self._versions: list[int] = []
         module, algorithm = trainer.lightning_module, trainer.gradient_clip_algorithm
-        others = [
-            callback for callback in trainer.callbacks if not type(callback).__module__.startswith("lightning_cmi")
-        ]
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, Watcher)]
+        later = takewhile(lambda callback: not isinstance(callback, Watcher), reversed(trainer.callbacks))
+        self._starts_last = not any(overrides(callback, "on_train_batch_start") for callback in later)
         self.params = list(module.parameters())
         self._reshaped = overrides(module, "configure_gradient_clipping")
         self._reshaped |= bool(trainer.gradient_clip_val) and algorithm == "value"
@@ -75,6 +77,8 @@ class Recorder:
             self._context.batch_index = batch_index
             if self._rehearsal.has_start_hook and self.record is not None and self.record.keep:
                 self._context.at_start = self._rehearsal.streams.save()
+                if self._starts_last:  # side passes run the hook again, so they need the state from before it
+                    self._context.state = self._rehearsal.snapshot()
 
     def gradients_zeroed(self) -> bool:
         """Only the current micro-batch counts from here on. True if earlier ones never led to an update."""
@@ -118,7 +122,7 @@ class Recorder:
         if self._trainer.training:
             self.record = self._tracker.claim(batch)
             if self.record is None:
-                raise UnsupportedSetupError(_UNTRACKED)
+                raise UnsupportedSetupError(UNTRACKED)
             self._context = Context(self._rehearsal.collator, at_collate=self.record.collate_state)
             if self.record.keep and self._rehearsal.transforms_batches:
                 self._context.at_transfer = self._rehearsal.streams.save()
@@ -153,7 +157,7 @@ class Recorder:
                     "The dataset's `__getitems__` does not return a list with one example per index. Make it do so."
                 )
             self.params = list(self._rehearsal.module.parameters())
-            context.arguments, context.state = arguments, self._rehearsal.snapshot()
+            context.arguments, context.state = arguments, context.state or self._rehearsal.snapshot()
             context.at_step = self._rehearsal.streams.save()
         return micro
 

@@ -31,8 +31,9 @@ _COLLECTIVES = [
     if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier")) and name != "reduce_op"
 ]
 WEIGHTS_MOVED = (
-    "Parameters change inside `training_step` or a hook beside it, as with `max_norm` in an Embedding. Such a change "
-    "gets no noise. Remove it, or, if it does not read the data, move it to `on_train_batch_end`."
+    "Parameters change inside `training_step` or a hook beside it, as with `max_norm` in an Embedding or a moving "
+    "average of the weights. Such a change gets no noise, and cannot be undone after a side pass. Remove it, or, if it "
+    "does not read the data, move it to `on_train_batch_end`."
 )
 
 
@@ -71,6 +72,7 @@ class LightningRehearsal:
         self._silenced = [(module, _silencers(module, trainer.world_size)) for module in self.module.modules()]
         self._silenced = [(module, attributes) for module, attributes in self._silenced if attributes]
         self.scale: Tensor | float = 1.0
+        self._frozen_moved: Tensor | bool = False
 
     @property
     def weight(self) -> float:
@@ -95,7 +97,12 @@ class LightningRehearsal:
         # A GradScaler keeps the real pass just below overflow. A twin's gradient needs room above it.
         self.scale = scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
         versions, copies = [p._version for p in params], [p.detach().clone() for p in params if thorough]
+        frozen = [p for p in params if not p.requires_grad and p.is_floating_point()]
+        sizes = _sizes(frozen)
         with ExitStack() as stack:
+            # The training step may call `zero_grad` or `backward` itself.
+            stack.callback(_set_grads, params, [p.grad for p in params])
+            _set_grads(params, [None] * len(params))
             stack.enter_context(self.streams.forked())
             stack.callback(self.snapshot().restore)
             stack.enter_context(internals.loggers_muted(trainer))
@@ -115,6 +122,12 @@ class LightningRehearsal:
                         moved = True
                 if moved:
                     raise UnsupportedSetupError(WEIGHTS_MOVED)
+                if frozen:  # an average kept through `.data` moves no version counter
+                    self._frozen_moved = ((_sizes(frozen) - sizes).abs() > 0).any() | self._frozen_moved
+
+    def problem(self) -> str | None:
+        """Wait for the device, and say if a side pass has changed a frozen parameter."""
+        return WEIGHTS_MOVED if self._frozen_moved else None
 
     def prepare(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         context: Context = micro.context
@@ -139,8 +152,7 @@ class LightningRehearsal:
     def finish(self, params: list[Tensor], raw: list[Tensor]) -> list[Tensor]:
         trainer, real = self._trainer, [p.grad for p in params]
         try:
-            for param, grad in zip(params, raw, strict=True):
-                param.grad = grad.clone()
+            _set_grads(params, [grad.clone() for grad in raw])
             self.module.on_after_backward()
             self.module.on_before_optimizer_step(trainer.optimizers[0])
             self.module.configure_gradient_clipping(
@@ -150,8 +162,7 @@ class LightningRehearsal:
             )
             return filled(params, [p.grad for p in params])
         finally:
-            for param, kept in zip(params, real, strict=True):
-                param.grad = kept
+            _set_grads(params, real)
 
     def _load(self, state: list[Any] | None) -> None:
         if state is not None:
@@ -161,6 +172,15 @@ class LightningRehearsal:
         """Restoring a snapshot undoes this."""
         for module, attributes in self._silenced:
             vars(module).update(attributes)
+
+
+def _set_grads(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+
+
+def _sizes(params: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(params)) if params else torch.empty(0)
 
 
 def _silencers(module: Any, world_size: int) -> dict[str, Any]:

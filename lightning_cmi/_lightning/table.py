@@ -31,7 +31,10 @@ def closing_table(values: Mapping[str, float], run: Run) -> str:
             "Train longer, or raise `num_pairs`."
         )
     elif trained < count:
-        lines.append(f"{count - trained} members were never trained on. They count as 0, like all unused examples.")
+        lines.append(
+            f"{count - trained} members were never trained on. They count as 0, since the gap is over the whole "
+            "training set. For the gap on the examples in use, give the loader a `Subset` of exactly those."
+        )
     if run.warnings:
         lines.append(f"{len(run.warnings)} warning(s) apply. Read them before you quote a number.")
     return "\n".join(lines)

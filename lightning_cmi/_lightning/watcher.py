@@ -21,7 +21,7 @@ class Watcher(Callback):
         self._fit: Any = None
         self._stack = ExitStack()  # undoes whatever a fit has attached
         self._handover = Handover()
-        self._resumed = self._after_lr_find = False
+        self._resumed = self._after_lr_find = self._evaluating = False
 
     def compute(self) -> dict[str, Tensor]:
         """The current value of every logged key, as float64 scalars on the CPU."""
@@ -33,10 +33,12 @@ class Watcher(Callback):
         return {} if ledger is None else ledger.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._handover.collect()
+        if self._current() is not None and self._evaluating:
+            return  # `trainer.test(ckpt_path="best")` must not take back the steps that led to choosing it
         self._ledger, self._resumed = self._ledger_class.from_state_dict(state_dict), True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._evaluating = stage != "fit"
         if stage == "fit":
             self._close()
             if problem := checks.strategy_problem(trainer):  # such a strategy may not get as far as training
@@ -45,6 +47,7 @@ class Watcher(Callback):
             self._after_lr_find |= assumptions.uses_lr_find(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        checks.refuse(type(self).__name__, [checks.lazy_problem(pl_module)])
         ledger, weights = self._current(), assumptions.weights_hash(pl_module)
         problem = checks.continuity_problem(trainer, type(self).__name__, ledger, self._resumed, weights)
         self._fit, self._module = self._start(trainer, ledger, problem), pl_module
@@ -75,6 +78,7 @@ class Watcher(Callback):
         self._close()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._evaluating = False
         self._close()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, enum.Enum, logging.Logger
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
 _CONTAINERS = (dict, list, set, deque, tuple)
 _DEPTH = 6  # links followed from the nearest module
-_LONG = 256  # longer containers are restored, but their items are not searched
+_LONG = 256  # of a longer container, only the containers directly in it are restored with it
 _LARGE = 2**20  # larger tensors are copied again only when their version moves, and larger arrays never
 _large_copies = WeakIdKeyDictionary()
 _is_subclass: Callable[..., bool] = functools.lru_cache(maxsize=1024)(issubclass)  # slow for abstract classes
@@ -95,8 +95,11 @@ class Snapshot:
         if isinstance(value, _CONTAINERS):
             if not isinstance(value, tuple):
                 self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            items = value.values() if isinstance(value, dict) else value
             if depth and 0 < len(value) <= _LONG:
-                self._visit(value.values() if isinstance(value, dict) else value, depth - 1)
+                self._visit(items, depth - 1)
+            elif depth and self._contents and isinstance(next(iter(items), None), _CONTAINERS):
+                self._visit(items, 0)
         elif isinstance(value, Tensor):
             if self._contents:
                 self._keep_tensor(value)

@@ -16,8 +16,6 @@ import torch
 from lightning_cmi import CMIBound
 from tests.benchmarks.workloads import WORKLOADS
 
-WARM_UP = 20  # steps at most. The first few steps that hold a member calibrate the engine and audit it.
-
 
 def use_one_core():
     torch.set_num_threads(1)
@@ -28,7 +26,7 @@ def use_one_core():
 def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.process_time() if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter()
+    return time.perf_counter()
 
 
 class Turns(pl.Callback):
@@ -53,7 +51,7 @@ def train(name, watched, pipe):
     logging.disable(logging.INFO)
     workload = WORKLOADS[name]
     module, loader, held_out = workload.build()
-    callbacks = [Turns(pipe, 4 if workload.batch_size == workload.size else WARM_UP, workload.turn)]
+    callbacks = [Turns(pipe, workload.warm_up, workload.turn)]
     callbacks += [CMIBound(held_out, **workload.callback)] * watched
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
     with tempfile.TemporaryDirectory() as folder:

@@ -99,7 +99,11 @@ class Classifier(pl.LightningModule):
 
 @dataclass
 class Workload:
-    """``steps`` are timed, in turns of ``turn`` steps."""
+    """After ``warm_up`` steps, ``steps`` are timed, in turns of ``turn`` steps.
+
+    The warm-up holds the engine's calibration and its early audits. The step-time workloads then include later audits
+    at no less than their long-run rate, one in 256 measured steps.
+    """
 
     net: Callable
     batch_size: int
@@ -107,6 +111,7 @@ class Workload:
     turn: int
     data: Callable = images
     size: int = 20_000
+    warm_up: int = 90
     metric: bool = False
     poisson: bool = False
     trainer: dict = field(default_factory=dict)
@@ -125,16 +130,16 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp-full": Workload(mlp, 20_000, 24, 1),
+    "mlp-full": Workload(mlp, 20_000, 112, 1, warm_up=17),
     "mlp": Workload(mlp, 128, 1024, 8),
-    "cnn": Workload(cnn, 128, 156, 2),
-    "cnn-extras": Workload(lambda: cnn(0.25), 128, 156, 2, Shifted, metric=True, trainer={"gradient_clip_val": 0.5}),
-    "transformer": Workload(Transformer, 64, 312, 2, texts),
-    "resnet": Workload(resnet, 64, 260, 2, lambda count: images(count, (3, 32, 32)), size=50_000),
-    "mlp-hidden": Workload(mlp, 128, 156, 4, poisson=True, callback={"hide_batches": True}),
+    "cnn": Workload(cnn, 128, 300, 2),
+    "cnn-extras": Workload(lambda: cnn(0.25), 128, 300, 2, Shifted, metric=True, trainer={"gradient_clip_val": 0.5}),
+    "transformer": Workload(Transformer, 64, 400, 2, texts),
+    "resnet": Workload(resnet, 64, 400, 2, lambda count: images(count, (3, 32, 32)), size=50_000),
+    "mlp-hidden": Workload(mlp, 128, 200, 4, poisson=True, callback={"hide_batches": True}),
     # Every example is a member here, so the extra time is the engine's work on that many pairs.
-    "pairs-mlp": Workload(mlp, 256, 60, 2, size=256),
-    "pairs-cnn": Workload(cnn, 256, 12, 1, size=256),
-    "pairs-mlp-2560": Workload(mlp, 2560, 10, 1, size=2560, callback={"num_pairs": 2560}),
-    "pairs-mlp-wide": Workload(lambda: mlp(2180), 256, 10, 1, size=256),
+    "pairs-mlp": Workload(mlp, 256, 240, 2, size=256, warm_up=17),
+    "pairs-cnn": Workload(cnn, 256, 12, 1, size=256, warm_up=3),
+    "pairs-mlp-2560": Workload(mlp, 2560, 12, 1, size=2560, warm_up=3, callback={"num_pairs": 2560}),
+    "pairs-mlp-wide": Workload(lambda: mlp(2180), 256, 12, 1, size=256, warm_up=3),
 }
