@@ -121,7 +121,7 @@ def test_a_random_loss_is_weighed_rightly(seed, reduce):
             self.is_mean = self._fit._is_mean
 
     def losses(net, batch):
-        return cross_entropies(net, batch) * torch.randint(1, 6, batch[1].shape) ** 2 / 10
+        return cross_entropies(net, batch) * (2 * torch.randn(batch[1].shape)).exp()
 
     fit(Setup(losses=losses, reduce=reduce), callback := Spy(), seed, max_steps=1)
     assert callback.is_mean == (reduce is torch.mean)

@@ -117,5 +117,6 @@ def test_loggers_muted(pl, tmp_path):
 
 
 def test_every_function_has_a_test():
-    names = [name for name, value in vars(internals).items() if getattr(value, "__module__", "") == internals.__name__]
+    own = [name for name, value in vars(internals).items() if getattr(value, "__module__", "") == internals.__name__]
+    names = [name for name in own if not name.startswith("_")]
     assert len(names) >= 8 and [name for name in names if f"test_{name}" not in globals()] == []

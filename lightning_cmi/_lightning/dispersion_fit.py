@@ -1,10 +1,10 @@
 """One fit, as GradientDispersion watches it."""
 
 import inspect
+import statistics
 from collections.abc import Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from lightning_cmi._seeds import derive_seed
 from lightning_cmi.functional._dispersion import hessian_probe
 
 _OWNER = "GradientDispersion"
-_TRIALS = 24
+_TRIALS = 15
 
 
 class DispersionFit:
@@ -118,19 +118,24 @@ class DispersionFit:
         self.report()
 
     def _loss_is_mean(self, twins: list[Any], params: list[Tensor]) -> bool:
-        """Exchange half of a batch's examples, and see how the gradient's change grows when the batch is four-fold.
+        """Exchange the first example of a batch. The gradient's change shrinks with the batch's size only for a mean.
 
-        Its square stays as it is for a mean, and grows 16-fold for a sum. Random draws divide both by up to 4.
-        Penalties cancel.
+        Penalties and the other examples cancel. Several trials even out the first example's random draws.
         """
-        squares = {1: 0.0, 4: 0.0}
-        for trial, repeats in product(range(_TRIALS), squares):
+        large, streams, ratios = min(max(self._batch_size, 8), 32), self._rehearsal.streams, []
+        for trial in range(_TRIALS):
             first, second = (twins[(2 * trial + k) % len(twins)] for k in (0, 1))
-            with self._rehearsal.streams.forked():
-                one = self._gradient([first, second] * repeats, params)
-            other = self._gradient([second, second] * repeats, params)
-            squares[repeats] += float(norm(subtract(one, other))) ** 2
-        return not squares[4] > 2 * squares[1]
+            streams.seed(self._seed(f"trial {trial}"))
+            changes = []
+            for size in (2, large):
+                grads = []
+                for example in (first, second):
+                    with streams.forked():
+                        grads.append(self._gradient([example, *[second] * (size - 1)], params))
+                changes.append(float(norm(subtract(*grads))))
+            if min(changes) > 0:
+                ratios.append(changes[1] / changes[0])
+        return not ratios or statistics.median(ratios) < (2 / large) ** 0.5
 
     def _gradient(self, examples: Sequence[Any], params: list[Tensor]) -> list[Tensor]:
         return gradient(self._loss(examples), params, self._rehearsal.scale)
