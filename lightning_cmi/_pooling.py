@@ -58,11 +58,13 @@ def pool_runs(runs: Iterable[Any]) -> dict[str, float]:
 
 def estimates(groups: Sequence[Sequence[Mapping[str, Tensor]]]) -> dict[str, Estimate]:
     """Every estimate that the runs' sums allow. The runs of one group share their pairs."""
-    found = {}
+    found, runs = {}, [sums for group in groups for sums in group]
     for key, estimator in ESTIMATORS.items():
-        if all(estimator.source in sums for group in groups for sums in group):
+        if all(estimator.source in sums for sums in runs):
             tables = [estimator.inner(torch.stack([sums[estimator.source] for sums in group])) for group in groups]
-            found[key] = _estimate(estimator, [table.mean(0) for table in tables], tables[0].mean(1))
+            # Several runs show the effect of the noise in their spread. The baselines' sums hold no noise.
+            llr = runs[0]["llr"] if len(runs) == 1 and estimator.source not in ("li", "negrea") else None
+            found[key] = _estimate(estimator, [table.mean(0) for table in tables], tables[0].mean(1), llr)
     if all(len(group) > 1 for group in groups):
         found[PER_PAIR] = _per_pair([torch.stack([sums["kl"] for sums in group]) for group in groups])
     return found
@@ -81,11 +83,11 @@ def _per_pair(tables: list[Tensor]) -> Estimate:
     return found._replace(high=found.high + float(shortfall.clamp_min(0)))
 
 
-def _estimate(estimator: Estimator, groups: list[Tensor], repeats: Tensor) -> Estimate:
+def _estimate(estimator: Estimator, groups: list[Tensor], repeats: Tensor, llr: Tensor | None = None) -> Estimate:
     """``groups`` has each group's value per pair. ``repeats`` has the first group's value per run."""
     means, pairs = torch.stack([group.mean() for group in groups]), torch.cat(groups)
     centre, error = means.mean(), standard_error(pairs)
-    reach = (mean_interval(pairs, estimator.ceiling) - pairs.mean()).abs()
+    reach = (mean_interval(pairs, estimator.ceiling, llr) - pairs.mean()).abs()
     if len(groups) > 1:  # a few runs can agree by chance, so never claim more than the pairs alone would allow
         error, reach = error.maximum(standard_error(means)), reach.maximum(_student(means))
     elif len(repeats) > 1:  # the choice of pairs does not show in the spread between these runs

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from lightning_cmi.functional._intervals import mean_interval
+from lightning_cmi.functional._intervals import mean_interval, miscalibration
 
 DRAWS = {
     "exponential": (lambda rng, shape: rng.exponential(size=shape), 1.0, math.inf),
@@ -39,6 +39,36 @@ def test_zeros_and_ones_give_clopper_pearson(ones):
     exact = stats.binomtest(ones, 256).proportion_ci()
     found = mean_interval((torch.arange(256) < ones).double(), 1.0)
     assert found.tolist() == pytest.approx(list(exact), abs=0.02 * (exact.high - exact.low))
+
+
+def linear_runs(dimensions, runs=400, count=256):
+    """llr for shifts of length 1 in a space of few or many dimensions. The pairs of a run share the noise."""
+    rng = np.random.default_rng(0)
+    if dimensions is None:
+        return torch.tensor(rng.normal(0.5, 1, (runs, count)))
+    shifts = rng.normal(size=(runs, count, dimensions))
+    shifts /= np.linalg.norm(shifts, axis=2, keepdims=True)
+    return torch.tensor(0.5 - (shifts @ rng.normal(size=(runs, dimensions, 1)))[..., 0])
+
+
+def test_miscalibration_is_standard_normal_for_independent_pairs():
+    assert stats.kstest([miscalibration(llr) for llr in linear_runs(None)], "norm").pvalue > 0.01
+
+
+def test_coverage_when_the_pairs_share_their_noise():
+    truth, runs = 2 * stats.norm.cdf(0.5) - 1, linear_runs(dimensions=30)
+
+    def coverage(told):
+        low, high = torch.stack([mean_interval((x / 2).tanh().abs(), 1.0, x if told else None) for x in runs]).T
+        return ((low <= truth) & (truth <= high)).double().mean()
+
+    assert coverage(told=False) < 0.75 and coverage(told=True) > 0.9
+
+
+@pytest.mark.parametrize("llr", [0.0, 30.0, 1e6])
+def test_a_test_that_knows_nothing_or_everything_widens_nothing(llr):
+    values = torch.arange(50.0)
+    torch.testing.assert_close(mean_interval(values, llr=torch.full((50,), llr)), mean_interval(values))
 
 
 def test_many_values_give_the_normal_interval():

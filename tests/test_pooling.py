@@ -9,6 +9,7 @@ from scipy import stats
 
 from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError, pool_runs
 from lightning_cmi._ledger import Ledger, Run
+from lightning_cmi.functional._intervals import mean_interval
 from tests.setups import Setup, fit
 
 
@@ -32,6 +33,7 @@ def test_one_run_in_each_form_gives_what_it_logged(tmp_path, monkeypatch):
     fit(Setup(), callback, logger=CSVLogger(tmp_path, "", "run"))
     monkeypatch.setenv("HOME", str(tmp_path))
     logged = {key: float(x) for key, x in callback.compute().items() if key.startswith(("bound", "pathwise"))}
+    logged = {key: x for key, x in logged.items() if not key.endswith(("_low/cmi", "_high/cmi", "_low/tv", "_high/tv"))}
     for form in (callback, callback.state_dict(), tmp_path / "run", "~/run/cmi_bound.json"):
         pooled = pool_runs([form])
         assert {key: pooled[key] for key in logged} == pytest.approx(logged, rel=1e-12)
@@ -75,7 +77,14 @@ def test_runs_that_disagree_give_students_interval():
 def test_runs_that_agree_by_chance_keep_the_spread_of_their_pairs():
     kl = np.random.default_rng(0).exponential(size=40)
     pooled = pool_runs([state(kl, 0), state(kl[::-1].copy(), 1)])
-    assert interval(pooled) == pytest.approx(interval(pool_runs([state(np.tile(kl, 2))])))
+    assert interval(pooled) == pytest.approx((2 * mean_interval(torch.tensor(np.tile(kl, 2)))).sqrt().tolist())
+
+
+def test_a_single_run_allows_for_the_shared_noise_except_in_the_baselines():
+    kl = torch.tensor(np.random.default_rng(0).exponential(size=400))
+    pooled = pool_runs([state(kl)])
+    assert interval(pooled) == pytest.approx((2 * mean_interval(kl, llr=kl)).sqrt().tolist())
+    assert interval(pooled, "li") == pytest.approx((8 * mean_interval(kl)).sqrt().tolist())
 
 
 def test_repeats_on_the_same_data_are_not_counted_as_independent():

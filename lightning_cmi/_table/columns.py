@@ -88,14 +88,15 @@ def _add_bounds(column: Column, groups: list[list[Ledger]]) -> None:
         if key in ROWS:
             column.cells[key, ROWS[key].format(column.decision)] = found
     for decision, keys in {"erf": ["pathwise/cmi"], "bayes": ["bound/cmi", PER_PAIR]}.items():
-        others = estimates([[{"kl": _kl(ledger, decision)} for ledger in group] for group in groups])
+        others = estimates([[_with_decision(ledger.sums(), decision) for ledger in group] for group in groups])
         for key in others.keys() & keys:
             column.cells.setdefault((key, ROWS[key].format(decision)), others[key])
 
 
-def _kl(ledger: Ledger, decision: str) -> Tensor:
+def _with_decision(sums: dict[str, Tensor], decision: str) -> dict[str, Tensor]:
     family, scale = _IN_GRID[decision]
-    return ledger.sums()["kl_grid"][:, OPT_FAMILIES.index(family) * len(OPT_SCALES) + OPT_SCALES.index(scale)]
+    place = OPT_FAMILIES.index(family) * len(OPT_SCALES) + OPT_SCALES.index(scale)
+    return {**sums, "kl": sums["kl_grid"][:, place]}
 
 
 def _rename(curves: Curves, measured: dict[str, str]) -> Curves:

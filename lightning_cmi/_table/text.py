@@ -9,7 +9,7 @@ from lightning_cmi._pooling import Estimate
 from lightning_cmi._table.columns import ROWS, Column
 
 _LEGEND = (
-    "In percent, {}. For a single run that covers the choice of pairs only.\n"
+    "In percent, {}. A single run leaves out spread between runs: pool three or more.\n"
     "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's estimators, and not bounds."
 )
 

@@ -1,4 +1,4 @@
-"""A 95% interval for the mean of skewed values that are not negative."""
+"""A 95% interval for the mean of skewed values that are not negative, over pairs that share their noise."""
 
 import math
 
@@ -9,7 +9,7 @@ _Z = 1.959964
 _TAIL = 2.0
 
 
-def mean_interval(values: Tensor, ceiling: float = math.inf) -> Tensor:
+def mean_interval(values: Tensor, ceiling: float = math.inf, llr: Tensor | None = None) -> Tensor:
     """Return (low, high) within [0, ceiling], for the expectation of independent values in that range.
 
     A sample from a heavy tail usually lacks the largest values, and then understates both mean and spread. So each
@@ -17,6 +17,9 @@ def mean_interval(values: Tensor, ceiling: float = math.inf) -> Tensor:
     ``ceiling``) for the high end. The end is then the 2.5% or 97.5% point of the mean under uniformly random
     (Dirichlet) weights. For values that are 0 or 1 that is the Clopper-Pearson interval. The point is computed from
     the exact first three moments of the weighted mean, with Wilson and Hilferty's formula for a gamma quantile.
+
+    Values that depend on the noise of one run are not independent. With that run's ``llr``, each end moves further
+    from the mean by the factor √(1 + z²), where z is the run's ``miscalibration``.
 
     One value says nothing about the spread, and gives the whole range. Zeros alone give no scale, so without a
     ceiling they give (0, 0).
@@ -34,9 +37,27 @@ def mean_interval(values: Tensor, ceiling: float = math.inf) -> Tensor:
         return values.new_tensor([0.0, ceiling if len(exact) == 1 else 0.0])
     deviations = (exact - mean) / unseen  # in this unit, cubes neither overflow nor vanish
     moments = len(exact), float(deviations.square().sum()), float(deviations.pow(3).sum())
-    low = mean + unseen * min(_quantile(-_Z, -mean / unseen, *moments), 0)
-    high = mean + unseen * max(_quantile(_Z, 1 - mean / unseen, *moments), 0)
+    reach = unseen * (1 if llr is None else math.hypot(1, miscalibration(llr)))
+    low = mean + reach * min(_quantile(-_Z, -mean / unseen, *moments), 0)
+    high = mean + reach * max(_quantile(_Z, 1 - mean / unseen, *moments), 0)
     return values.new_tensor([max(low, 0), min(high, ceiling)])
+
+
+def miscalibration(llr: Tensor) -> float:
+    """By how many standard errors the test is too sure of itself in this run, were the pairs independent.
+
+    With t = tanh(llr/2) and given its size, the test is right with probability (1 + |t|)/2. So t² - t has mean 0 and
+    variance t²(1 - t²), and its standardised sum is near standard normal for independent pairs. Pairs with similar
+    shifts meet the same noise, and then this sum strays further. It is the one mean whose truth is known, so it shows
+    how far that noise has carried the other means.
+
+    >>> import torch
+    >>> round(miscalibration(torch.tensor([1.0] * 50 + [-1.0] * 50)), 2)
+    5.21
+    """
+    t = (llr.detach().cpu().double() / 2).tanh()
+    variance = float((t**2 * (1 - t**2)).sum())
+    return float((t**2 - t).sum()) / math.sqrt(variance) if variance > 0 else 0.0
 
 
 def _quantile(z: float, added: float, count: int, squares: float, cubes: float) -> float:

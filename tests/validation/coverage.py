@@ -1,6 +1,6 @@
 """How often does a 95% interval cover the many-run value, on the quick start's digits MLP?
 
-python -m tests.validation.coverage FOLDER [--runs 150]
+python -m tests.validation.coverage FOLDER [--runs 200]
 """
 
 import argparse
@@ -50,6 +50,11 @@ def pooled(runs):
     return estimates([[sums] for sums in runs])
 
 
+def over_pairs(key, sums):
+    """The interval that takes the pairs to be independent."""
+    return ESTIMATORS[key].interval(sums[ESTIMATORS[key].source]).tolist()
+
+
 def normal_interval(key, sums):
     """The mean ± 1.96 standard errors, for comparison."""
     estimator = ESTIMATORS[key]
@@ -65,6 +70,8 @@ def trials(runs):
 
     count, rng = len(runs[0]["kl"]), random.Random(0)
     yield f"1 run, {count} pairs", [([i], ends([sums])) for i, sums in enumerate(runs)]
+    tails = [([i], {key: over_pairs(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
+    yield f"1 run, {count} pairs, without the allowance for shared noise", tails
     normal = [([i], {key: normal_interval(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
     yield f"1 run, {count} pairs, normal interval", normal
     quarters = [(i, {name: x[j::4] for name, x in sums.items()}) for i, sums in enumerate(runs) for j in range(4)]
@@ -95,7 +102,7 @@ def report(step, runs):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keeps each run's sums; runs found there are not repeated")
-    parser.add_argument("--runs", type=int, default=150)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--steps", type=int, nargs="+", default=[30, 300])
     options = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec|no `val_dataloader`)")
