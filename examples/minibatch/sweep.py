@@ -3,6 +3,7 @@
 python -m examples.minibatch.sweep --config examples/minibatch/configs/sweep-adam.yaml
 """
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -72,9 +73,12 @@ def plot(rows: list[dict[str, float]]) -> Figure:
     axes, errors = figure.subplots(), [row["error/test"] for row in rows]
     for (key, name), marker in zip(BOUNDS.items(), "os^vD", strict=True):
         axes.plot([row[key] for row in rows], errors, marker=marker, markersize=4, label=name)
-    for row, error in zip(rows, errors, strict=True):
-        text = f"s = {row['noise']:.3g}"
-        axes.annotate(text, (row["bound/tv"], error), (-6, -6), textcoords="offset points", ha="right", fontsize=8)
+    last = (0.0, 0.0)
+    for row in reversed(rows):
+        point = (row["bound/tv"], row["error/test"])
+        if not (point[0] < 3 * last[0] and math.isclose(point[1], last[1], rel_tol=0.1)):  # else the two would overlap
+            text, last = f"s = {row['noise']:.3g}", point
+            axes.annotate(text, point, (-6, -6), textcoords="offset points", ha="right", fontsize=8)
     axes.set(xscale="log", yscale="log", xlabel="estimated bound on the expected gap", ylabel="test error")
     low, high = axes.get_xlim()
     if high > 1:
