@@ -110,18 +110,21 @@ def _per_channel(values: Tensor) -> Dense:
     return Dense(values.sum((1, *range(3, values.ndim))))
 
 
-def _channel_norm(node: Any, position: int, normalise: Callable[[Tensor], Tensor]) -> Recipe | None:
-    def build(d: Tensor, a: Tensor) -> Block:
-        return _per_channel(d * normalise(a.flatten(0, 1)).view_as(a))
+def _channel_norm(node: Any, position: int, normalise: Callable[..., Tensor], **statistics: int) -> Recipe | None:
+    def build(d: Tensor, *saved: Tensor) -> Block:
+        return _per_channel(d * normalise(*(tensor.flatten(0, 1) for tensor in saved)).reshape(d.shape))
 
     dims = len(output_shape(node)) - 1
     if position == 1:
-        return _recipe(node, build, dims, input=dims)
+        return _recipe(node, build, dims, input=dims, **statistics)
     return Recipe(_per_channel, dims) if position == 2 else None
 
 
 def _group_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return _channel_norm(node, position, partial(F.group_norm, num_groups=node._saved_group, eps=node._saved_eps))
+    def normalise(a: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Tensor:
+        return (a.reshape(*mean.shape, -1) - mean[..., None]) * inverse_deviation[..., None]
+
+    return _channel_norm(node, position, normalise, result1=1, result2=1)
 
 
 def _frozen_batch_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:

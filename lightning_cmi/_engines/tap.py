@@ -97,8 +97,10 @@ class Tap:
     def elements_per_row(self) -> int:
         """Roughly what one example takes: its activations, and the largest gradient that may be written out."""
         reads = [(param, pieces) for param, uses in self._reads.items() for _, pieces in uses]
-        written = (p.numel() for p, pieces in reads if pieces[0].shape[1:-1].numel() > 1 and pieces[-1].ndim > 2)
-        return sum(pieces[-1].shape[1:].numel() for _, pieces in reads) + max(written, default=0)
+        written = (p.numel() for p, pieces in reads if pieces[0].shape[1:-1].numel() > 1)
+        return sum(max(piece.numel() // len(piece) for piece in pieces) for _, pieces in reads) + max(
+            written, default=0
+        )
 
     def blocks(self, param: Tensor, pick: Tensor | None = None) -> list[Block]:
         """One block per use of the parameter, for the kept rows or for ``pick`` of them."""
