@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from lightning_cmi.functional._intervals import mean_interval, miscalibration
+from tests.validation import coverage
 
 DRAWS = {
     "exponential": (lambda rng, shape: rng.exponential(size=shape), 1.0, math.inf),
@@ -58,11 +59,11 @@ def test_miscalibration_is_standard_normal_for_independent_pairs():
 def test_coverage_when_the_pairs_share_their_noise():
     truth, runs = 2 * stats.norm.cdf(0.5) - 1, linear_runs(dimensions=30)
 
-    def coverage(told):
+    def covered(told):
         low, high = torch.stack([mean_interval((x / 2).tanh().abs(), 1.0, x if told else None) for x in runs]).T
         return ((low <= truth) & (truth <= high)).double().mean()
 
-    assert coverage(told=False) < 0.75 and coverage(told=True) > 0.9
+    assert covered(told=False) < 0.75 and covered(told=True) > 0.9
 
 
 @pytest.mark.parametrize("llr", [0.0, 30.0, 1e6])
@@ -108,3 +109,13 @@ def test_is_deterministic_and_draws_nothing():
     assert torch.equal(mean_interval(values), mean_interval(values))
     assert torch.equal(torch.get_rng_state(), before)
     assert mean_interval(values).dtype == values.dtype
+
+
+def test_the_coverage_study_keeps_its_runs(tmp_path, capsys, monkeypatch):
+    arguments = [str(tmp_path), "--runs", "3", "--steps", "2"]
+    coverage.main(arguments)
+    printed = capsys.readouterr().out
+    assert "\n1 run, 256 pairs | " in printed and "\n2 runs pooled | " in printed
+    monkeypatch.delattr(coverage, "train")
+    coverage.main(arguments)
+    assert capsys.readouterr().out == printed

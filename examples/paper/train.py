@@ -151,7 +151,7 @@ class Experiment(LightningCLI):
         self.folder.mkdir(parents=True, exist_ok=True)
         saved.write_text(json.dumps(config, indent=2))
         self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint if checkpoint.exists() else None)
-        self.trainer.save_checkpoint(checkpoint)  # the last step need not be one of the regular ones
+        self.trainer.save_checkpoint(checkpoint, weights_only=False)  # the last step may lie between regular saves
 
 
 def _algorithm(config: dict[str, Any]) -> list[Any]:

@@ -21,7 +21,6 @@ from lightning_cmi.functional._bounds import ESTIMATORS
 from tests.setups import QUIET
 
 BOUNDS = [key for key in ESTIMATORS if key.startswith("bound/")]
-FIRST_SEED = 100
 
 
 class Keeper(pl.Callback):
@@ -103,11 +102,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keeps each run's sums; runs found there are not repeated")
     parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--first_seed", type=int, default=100)
     parser.add_argument("--steps", type=int, nargs="+", default=[30, 300])
     options = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec|no `val_dataloader`)")
     options.folder.mkdir(parents=True, exist_ok=True)
-    seeds = range(FIRST_SEED, FIRST_SEED + options.runs)
+    seeds = range(options.first_seed, options.first_seed + options.runs)
     runs = [{step: options.folder / f"seed_{seed}_step_{step}.json" for step in options.steps} for seed in seeds]
     for seed, files in zip(seeds, runs, strict=True):
         if not all(path.exists() for path in files.values()):
