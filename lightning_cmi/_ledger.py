@@ -109,7 +109,8 @@ class Ledger:
             if estimator.source in sums:
                 values[key] = estimator(sums[estimator.source])
                 if key.startswith("bound/"):
-                    values.update(zip(interval_keys(key), estimator.interval(sums[estimator.source]), strict=True))
+                    ends = estimator.interval(sums[estimator.source], sums["llr"])
+                    values.update(zip(interval_keys(key), ends, strict=True))
         kept = self._named()
         trained = kept["occurrences"] > 0
         if self.run.baselines:

@@ -62,8 +62,8 @@ def estimates(groups: Sequence[Sequence[Mapping[str, Tensor]]]) -> dict[str, Est
     for key, estimator in ESTIMATORS.items():
         if all(estimator.source in sums for sums in runs):
             tables = [estimator.inner(torch.stack([sums[estimator.source] for sums in group])) for group in groups]
-            # Several runs show the effect of the noise in their spread. The baselines' sums hold no noise.
-            llr = runs[0]["llr"] if len(runs) == 1 and estimator.source not in ("li", "negrea") else None
+            # Several runs show the effect of the noise in their spread.
+            llr = runs[0]["llr"] if len(runs) == 1 and estimator.holds_noise else None
             found[key] = _estimate(estimator, [table.mean(0) for table in tables], tables[0].mean(1), llr)
     if all(len(group) > 1 for group in groups):
         found[PER_PAIR] = _per_pair([torch.stack([sums["kl"] for sums in group]) for group in groups])

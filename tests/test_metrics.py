@@ -79,12 +79,15 @@ def test_the_value_is_that_of_the_formula(name, scale):
 
 @pytest.mark.parametrize("name", ["tv", "erf", "opt", "li", "negrea"])
 def test_the_interval_is_that_of_simulated_weights(name):
-    """Each end is a quantile of the randomly weighted mean, with one unseen value added."""
+    """Each end is a quantile of the randomly weighted mean, with one unseen value added, widened for shared noise."""
     data = draws(pairs=80, steps=4)
     terms, outer = oracle(name, *data)
     weights = np.random.default_rng(0).dirichlet(np.ones(len(terms) + 1), 40_000)
     largest = min(2 * max(terms), 1 if name == "tv" else math.inf)
-    low, high = (outer(np.quantile(weights @ [*terms, unseen], q)) for unseen, q in [(0, 0.025), (largest, 0.975)])
+    ends = np.array([np.quantile(weights @ [*terms, unseen], q) for unseen, q in [(0, 0.025), (largest, 0.975)]])
+    t = np.tanh((data[0] ** 2 / 2 - data[0] * data[1]).sum((0, 2)) / 2)
+    z = 0 if name in ("li", "negrea") else (t**2 - t).sum() / math.sqrt((t**2 - t**4).sum())
+    low, high = map(outer, (fmean(terms) + math.hypot(1, z) * (ends - fmean(terms))).clip(0))
     assert feed(METRICS[name](80), *data).interval().tolist() == pytest.approx([low, high], abs=0.03 * (high - low))
 
 

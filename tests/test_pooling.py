@@ -33,7 +33,6 @@ def test_one_run_in_each_form_gives_what_it_logged(tmp_path, monkeypatch):
     fit(Setup(), callback, logger=CSVLogger(tmp_path, "", "run"))
     monkeypatch.setenv("HOME", str(tmp_path))
     logged = {key: float(x) for key, x in callback.compute().items() if key.startswith(("bound", "pathwise"))}
-    logged = {key: x for key, x in logged.items() if not key.endswith(("_low/cmi", "_high/cmi", "_low/tv", "_high/tv"))}
     for form in (callback, callback.state_dict(), tmp_path / "run", "~/run/cmi_bound.json"):
         pooled = pool_runs([form])
         assert {key: pooled[key] for key in logged} == pytest.approx(logged, rel=1e-12)

@@ -30,9 +30,14 @@ class Estimator:
     def __call__(self, sums: Tensor) -> Tensor:
         return self.outer(self.inner(sums).mean(-1))
 
-    def interval(self, sums: Tensor) -> Tensor:
-        """The two ends of the 95% interval."""
-        return self.outer(mean_interval(self.inner(sums), self.ceiling))
+    @property
+    def holds_noise(self) -> bool:
+        """Whether the noise that the pairs share enters these sums directly."""
+        return self.source not in ("li", "negrea")
+
+    def interval(self, sums: Tensor, llr: Tensor | None = None) -> Tensor:
+        """The two ends of the 95% interval. With the run's ``llr`` it allows for the shared noise."""
+        return self.outer(mean_interval(self.inner(sums), self.ceiling, llr if self.holds_noise else None))
 
 
 def _information(llr: Tensor) -> Tensor:

@@ -63,9 +63,9 @@ class _PairMetric(Metric):
         return ESTIMATORS[self._key](self._sums_or_nan())
 
     def interval(self) -> Tensor:
-        """The two ends of the estimate's 95% interval over pairs."""
+        """The two ends of the estimate's 95% interval, for this run."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return ESTIMATORS[self._key].interval(self._sums_or_nan())
+            return ESTIMATORS[self._key].interval(self._sums_or_nan(), getattr(self, "llr", None))
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""

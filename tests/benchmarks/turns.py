@@ -7,7 +7,7 @@ import resource
 import tempfile
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import pytorch_lightning as pl
@@ -72,6 +72,15 @@ class Comparison:
 
 
 def compare(name, watched=True):
+    """Two copies of one process can differ by several percent, so short steps are timed in several fresh pairs."""
+    found = [_one_pair(name, watched) for _ in range(WORKLOADS[name].repeats)]
+    if len(found) == 1:
+        return found[0]
+    plain, other, _, memory = np.array([astuple(one) for one in found]).T
+    return Comparison(plain.mean(), other.mean(), (other / plain).std(ddof=1) / len(found) ** 0.5, memory.mean())
+
+
+def _one_pair(name, watched):
     context, workload = multiprocessing.get_context("spawn"), WORKLOADS[name]
     pipes, processes = [], []
     for flag in (False, watched):

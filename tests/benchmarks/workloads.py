@@ -112,6 +112,7 @@ class Workload:
     data: Callable = images
     size: int = 20_000
     warm_up: int = 90
+    repeats: int = 1
     metric: bool = False
     poisson: bool = False
     trainer: dict = field(default_factory=dict)
@@ -131,7 +132,7 @@ class Workload:
 
 WORKLOADS = {
     "mlp-full": Workload(mlp, 20_000, 112, 1, warm_up=17),
-    "mlp": Workload(mlp, 128, 1024, 8),
+    "mlp": Workload(mlp, 128, 320, 8, repeats=6),
     "cnn": Workload(cnn, 128, 300, 2),
     "cnn-extras": Workload(lambda: cnn(0.25), 128, 300, 2, Shifted, metric=True, trainer={"gradient_clip_val": 0.5}),
     "transformer": Workload(Transformer, 64, 400, 2, texts),
