@@ -20,7 +20,8 @@ def main():
     use_one_core()
     for name in names:
         if name == "optimizer":
-            print(f"optimizer       {per_pair.optimizer_ratio():.3f} times SGD plus drawing the noise", flush=True)
+            drawing, adding = per_pair.optimizer_ratios()
+            print(f"optimizer       {drawing:.3f} times SGD plus drawing the noise, {adding:.3f} with adding it too")
             continue
         found = compare("mlp", watched=False) if name == "noise" else compare(name)
         extra = found.watched - found.plain

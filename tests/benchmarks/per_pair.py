@@ -61,16 +61,25 @@ def rivals(make_net):
     return results
 
 
-def optimizer_ratio():
-    """LangevinDynamics over SGD plus drawing the noise, on the paper's MLP."""
+def optimizer_ratios():
+    """LangevinDynamics on the paper's MLP, over SGD plus drawing the noise, and over that plus adding it."""
     params = list(mlp().to(DEVICE).parameters())
     for p in params:
         p.grad = torch.randn_like(p)
     ours, sgd = LangevinDynamics(params, 1e-3, beta=1e4), torch.optim.SGD(params, 1e-3)
-    steps, totals = (ours.step, lambda: (sgd.step(), [torch.randn_like(p) for p in params])), [0.0, 0.0]
+
+    def draws():
+        sgd.step()
+        return [torch.randn_like(p) for p in params]
+
+    def adds():
+        for p, noise in zip(params, draws(), strict=True):
+            p.data.add_(noise, alpha=1e-4)
+
+    totals = [0.0, 0.0, 0.0]
     for repeat in range(510):
-        for side, step in enumerate(steps):
+        for side, step in enumerate((ours.step, draws, adds)):
             start = now()
             step()
             totals[side] += (now() - start) * (repeat >= 10)
-    return totals[0] / totals[1]
+    return totals[0] / totals[1], totals[0] / totals[2]
