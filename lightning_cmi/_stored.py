@@ -22,10 +22,15 @@ def check_version(state: Any, version: int, owner: str) -> None:
         raise ValueError(f"This {owner} state has format version {state['version']}. Upgrade lightning-cmi to read it.")
 
 
+def state_as_json(state: dict[str, Any]) -> str:
+    """A state, with its tensors as lists. Floats come back exactly."""
+    return json.dumps(state, default=lambda tensor: tensor.tolist())
+
+
 def write_state(state: dict[str, Any], path: str) -> None:
-    """Write a state, with its tensors as lists. Floats come back exactly."""
+    """Write a state as JSON."""
     with fsspec.open(path, "w") as file:
-        file.write(json.dumps(state, default=lambda tensor: tensor.tolist()))
+        file.write(state_as_json(state))
 
 
 def read_state(path: Path) -> dict[str, Any]:

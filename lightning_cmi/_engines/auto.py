@@ -163,7 +163,7 @@ class Auto:
             raise Inexact("one micro-batch leaves state that the next one reads")
         if any(param._backward_hooks for param in step.update.params):
             raise Inexact("a parameter has a gradient hook")
-        if self._replay_because and step.max_norm is not None and step.rate is None:
+        if self._replay_because and step.max_norm is not None:
             raise Inexact(self._replay_because)
 
     def _attempt(self, step: Step) -> Measurement:
@@ -193,10 +193,11 @@ class Auto:
 
     def _is_new(self, live: list[MicroBatch]) -> bool:
         """Whether the step has a graph unlike the earlier ones, as it has once dropout or pruning sets in."""
+        if len(self._graph_sizes) >= _MAX_GRAPHS:
+            return False
         sizes = {micro.tap.graph_size for micro in live if micro.tap is not None and not micro.tap.compiled}
-        is_new = 0 < len(self._graph_sizes) < _MAX_GRAPHS and not sizes <= self._graph_sizes
-        if len(self._graph_sizes) < _MAX_GRAPHS:
-            self._graph_sizes |= sizes
+        is_new = bool(self._graph_sizes) and not sizes <= self._graph_sizes
+        self._graph_sizes |= sizes
         return is_new
 
     def _follow(self, separable: Separable, step: Step, live: list[MicroBatch], stale: bool) -> Measurement:

@@ -25,6 +25,7 @@ from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._ranks import Ranks
 from lightning_cmi._stored import STATE_FILE, write_state
+from lightning_cmi.functional._bounds import exposure
 
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _COSTS = {
@@ -111,7 +112,7 @@ class Fit:
         if self.engines.carries_examples:
             self.dashboard.warn(assumptions.CARRIED)
         self.dashboard.warn_of(self._assumptions.broken(), run.diverged)
-        self.dashboard.publish(values, torch.tanh(self.ledger.sums()["llr"] / 2).abs())
+        self.dashboard.publish(values, exposure(self.ledger.sums()["llr"]))
 
     def finish(self) -> None:
         """Publish the last values, print the table, and leave the state in the log folder."""

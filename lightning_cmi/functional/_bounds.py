@@ -10,7 +10,8 @@ from torch import Tensor
 from lightning_cmi.functional._intervals import mean_interval
 
 
-def _exposure(llr: Tensor) -> Tensor:
+def exposure(llr: Tensor) -> Tensor:
+    """How far the run gives each member away, from 0 to 1."""
     return torch.tanh(llr / 2).abs()
 
 
@@ -47,7 +48,7 @@ def _information(llr: Tensor) -> Tensor:
 
 ESTIMATORS = {
     "bound/cmi": Estimator("kl", outer=lambda mean: (2 * mean).sqrt()),
-    "bound/tv": Estimator("llr", inner=_exposure, ceiling=1.0),
+    "bound/tv": Estimator("llr", inner=exposure, ceiling=1.0),
     "bound/negrea": Estimator("negrea", outer=lambda mean: (mean / 2).sqrt()),
     "bound/li": Estimator("li", outer=lambda mean: (8 * mean).sqrt()),
     "pathwise/cmi": Estimator("kl", inner=lambda kl: (2 * kl).sqrt()),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_cmi._pooling import student_quantile
 from lightning_cmi.functional._supersample import pair_means
 from lightning_cmi.functional._supersample_formulas import bounds_by_supersample
 from lightning_cmi.study._live import pooled_bounds
@@ -58,10 +59,8 @@ def _supersample_values(
 
 def _interval(values: torch.Tensor, least: float, most: float) -> tuple[float, float | None, float | None]:
     """The mean over supersamples, and Student's 95% interval for it if there are at least two."""
-    from scipy.special import stdtrit
-
     mean = values.mean().item()
     if len(values) == 1:
         return mean, None, None
-    half = float(stdtrit(len(values) - 1, 0.975)) * values.std().item() / math.sqrt(len(values))
+    half = student_quantile(len(values)) * values.std().item() / math.sqrt(len(values))
     return mean, max(least, mean - half), min(most, mean + half)

@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 
 from lightning_cmi._callback import CMIBound
 from lightning_cmi._pooling import pool_runs
+from lightning_cmi._stored import state_as_json
 from lightning_cmi.functional._bounds import interval_keys
 
 
@@ -34,7 +35,7 @@ def live_state(trainer: Any) -> str | None:
     """The state of the Trainer's `CMIBound` as JSON, if it has one."""
     if (callback := _find(trainer)) is None:
         return None
-    return json.dumps(callback.state_dict(), default=lambda tensor: tensor.tolist())
+    return state_as_json(callback.state_dict())
 
 
 def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:
