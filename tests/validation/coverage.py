@@ -18,7 +18,7 @@ from lightning_cmi import CMIBound
 from lightning_cmi._pooling import estimates, load_ledger, standard_error
 from lightning_cmi._stored import write_state
 from lightning_cmi.functional._bounds import ESTIMATORS
-from tests.setups import QUIET
+from tests.helpers.setups import QUIET
 
 BOUNDS = [key for key in ESTIMATORS if key.startswith("bound/")]
 

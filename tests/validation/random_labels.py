@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cmi import CMIBound, LangevinDynamics, NoisyOptimizer, PoissonSampler, pool_runs
-from tests.setups import QUIET
+from tests.helpers.setups import QUIET
 
 ROOTS_OF_MEANS = ("bound/cmi", "bound/negrea", "bound/li")
 KNOWN_BATCHES = "diagnostics/tv_known_batches"

@@ -1,0 +1,183 @@
+"""Resuming continues every sum and the noise, or is refused."""
+
+import copy
+import json
+import pickle
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
+from tests.helpers.checks import compare
+from tests.helpers.recording import record
+from tests.helpers.setups import QUIET, Module, Setup, fit, vectors
+from tests.helpers.trainers import FULL_BATCH, HIDDEN, noisy_adam, staircases
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def saved(setup, callback, path, **options):
+    fit(setup, callback, **options).save_checkpoint(path / "saved.ckpt")
+    return path / "saved.ckpt"
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [CMIBound, GradientDispersion])
+@pytest.mark.parametrize("setup", [FULL_BATCH, replace(FULL_BATCH, optimizer=noisy_adam)])
+def test_full_batch_resume_is_bit_identical(setup, make, tmp_path):
+    whole, resumed = make(), make()
+    expected = fit(setup, whole, max_epochs=7).lightning_module.state_dict()
+    path = saved(setup, make(), tmp_path, max_epochs=3)
+    assert_same(fit(setup, resumed, ckpt_path=path, max_epochs=7).lightning_module.state_dict(), expected)
+    assert_same(resumed.state_dict()["sums"], whole.state_dict()["sums"])
+    assert_same(resumed.compute(), whole.compute())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
+    setup = replace(HIDDEN, net=FULL_BATCH.net, loader=lambda data: {**HIDDEN.loader(data), "num_workers": workers})
+    whole, resumed = CMIBound(hide_batches=True), CMIBound(hide_batches=True)
+    fit(setup, whole, max_epochs=3)
+    fit(setup, resumed, ckpt_path=saved(setup, CMIBound(hide_batches=True), tmp_path, max_epochs=2), max_epochs=3)
+    if workers and pl.__version__.startswith("2.5.0"):  # it starts the workers twice, and drops what the first fetched
+        assert resumed.state_dict()["run"]["draws"] == 8 and whole.state_dict()["run"]["draws"] == 6
+    else:
+        assert_same(resumed.pairs(), whole.pairs())
+
+
+def test_resume_in_the_middle_of_an_epoch(tmp_path):
+    setup, resumed = Setup(size=22), CMIBound(num_pairs=6)
+    checkpoint = ModelCheckpoint(tmp_path, "middle", every_n_train_steps=7)
+    fit(setup, CMIBound(num_pairs=6), callbacks=[checkpoint], enable_checkpointing=True, max_steps=7)
+    with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
+        expected = fit(setup, None, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3).lightning_module.state_dict()
+        trainer = fit(setup, resumed, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3)
+        recording, _ = record(setup, max_steps=7)
+        record(setup, recording, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3)
+    assert_same(trainer.lightning_module.state_dict(), expected)
+    assert compare(setup, resumed, recording) > 0 and len(recording.steps) == trainer.global_step > 7
+
+
+KILLED = """
+import os, signal, sys
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint
+from lightning_cmi import CMIBound
+from tests.helpers.setups import fit
+from tests.helpers.trainers import FULL_BATCH
+
+class Kill(pl.Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+checkpoint = ModelCheckpoint(sys.argv[1], "killed", every_n_train_steps=2, enable_version_counter=False)
+fit(FULL_BATCH, CMIBound(), callbacks=[Kill(), checkpoint], enable_checkpointing=True, max_epochs=8)
+"""
+
+
+def test_a_killed_run_resumes_with_the_right_sums(tmp_path):
+    child = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=STORED.parents[1], capture_output=True)
+    assert child.returncode == -signal.SIGKILL, child.stderr.decode()
+    whole, resumed = CMIBound(), CMIBound()
+    fit(FULL_BATCH, whole, max_epochs=8)
+    with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
+        fit(FULL_BATCH, resumed, ckpt_path=tmp_path / "killed.ckpt", max_epochs=8)
+    assert_same(resumed.state_dict()["sums"], whole.state_dict()["sums"])
+
+
+def test_the_users_checkpoint_loads_as_weights_only(tmp_path):
+    path = saved(
+        replace(HIDDEN, optimizer=staircases), CMIBound(hide_batches=True), tmp_path, callbacks=[GradientDispersion()]
+    )
+    assert set(torch.load(path, weights_only=True)["callbacks"]) == {"CMIBound", "GradientDispersion"}
+    assert Module.load_from_checkpoint(path, setup=HIDDEN).net[0].weight.shape == (6, 4)
+
+
+def test_resume_without_our_state_is_refused(tmp_path):
+    path, used = saved(Setup(), None, tmp_path), CMIBound()
+    fit(Setup(), used)
+    for callback in (CMIBound(), used):
+        with pytest.raises(UnsupportedSetupError, match="holds no CMIBound state"):
+            fit(Setup(), callback, ckpt_path=path, max_epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("message", "options", "setup", "seed"),
+    [
+        ("other pairs", {"num_pairs": 3}, Setup(), 0),
+        ("other pairs", {"seed": 9}, Setup(), 0),
+        ("other `decision`", {"decision": "erf"}, Setup(), 0),
+        ("other training data", {}, Setup(size=13), 0),
+        ("other training data", {}, Setup(), 1),
+        ("other held-out data", {"twins": vectors(8)}, Setup(), 0),
+    ],
+)
+def test_resume_with_other_pairs_or_data_is_refused(message, options, setup, seed, tmp_path):
+    path = saved(Setup(), CMIBound(), tmp_path)
+    with pytest.raises(UnsupportedSetupError, match=message):
+        fit(setup, CMIBound(**options), seed, ckpt_path=path, max_epochs=3)
+
+
+def test_a_used_callback_refuses_a_new_model_and_keeps_its_sums():
+    callback = CMIBound()
+    fit(Setup(), callback)
+    before = callback.pairs()
+    with pytest.raises(UnsupportedSetupError, match="Use a new CMIBound"):
+        fit(Setup(), callback)
+    assert_same(callback.pairs(), before)
+
+
+def test_fitting_the_same_trainer_again():
+    setup, callback = Setup(), CMIBound()
+    module, train, held_out = setup.build()
+    trainer = setup.make_trainer([callback])
+    for trainer.fit_loop.max_epochs in (1, 3):
+        trainer.fit(module, setup.make_loader(train), DataLoader(held_out))
+    assert callback.state_dict()["run"]["updates"] == trainer.global_step == 9
+
+
+def test_the_callback_can_be_copied_and_pickled():
+    callback = CMIBound()
+    fit(Setup(), callback)
+    for clone in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
+        assert_same(clone.compute(), callback.compute())
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match=r"format version 2\. Upgrade"):
+        CMIBound().load_state_dict({"version": 2, "sums": {}})
+
+
+@pytest.mark.parametrize("make", [CMIBound, GradientDispersion])
+def test_format_version_1_opens(make):
+    """These files are never written again. Every later release must read them."""
+    stored, callback = json.loads((STORED / f"{make.__name__}-1.json").read_text()), make()
+    callback.load_state_dict(stored["state"])
+    values = {key: float(value) for key, value in callback.compute().items() if key in stored["values"]}
+    assert values == pytest.approx(stored["values"], rel=1e-12)
+
+
+def test_the_stored_data_fingerprint_is_stable():
+    """If pairs were drawn or hashed differently, old checkpoints would be refused as holding other data."""
+    stored = json.loads((STORED / "CMIBound-1.json").read_text())["state"]["run"]
+    run = counting_run(CMIBound(num_pairs=3, seed=0)).state_dict()["run"]
+    assert [run[key] for key in ("member", "twin", "data")] == [stored[key] for key in ("member", "twin", "data")]
+
+
+def counting_run(callback):
+    data = [(torch.arange(4.0) / 4 - index / 8, index % 3) for index in range(20)]
+    trainer = pl.Trainer(**{**QUIET, "max_epochs": 2, "callbacks": [callback]})
+    trainer.fit(Setup().build()[0], DataLoader(data[:12], 5), DataLoader(data[12:]))
+    return callback

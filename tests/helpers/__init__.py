@@ -1,0 +1,1 @@
+"""What the tests share: set-ups, oracles and toys. No test module imports another."""
