@@ -1,5 +1,8 @@
-"""The docs build without a warning, and their Python runs."""
+"""The docs build without a warning, their Python runs, and the API page matches the package."""
 
+import copy
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -7,14 +10,17 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import lightning_cmi
-from lightning_cmi import study
 from tests.helpers.setups import Setup, fit
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-CODE = {page.name: "\n".join(BLOCK.findall(page.read_text(encoding="utf-8"))) for page in ROOT.glob("docs/*.md")}
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+FIRST_SCRIPT = BLOCK.findall(PAGES["getting-started.md"])[0]  # the module and data that other pages continue from
+PUBLIC_MODULES = ["lightning_cmi", *(f"lightning_cmi.{n}" for n in ("functional", "metrics", "schedules", "study"))]
 
 
 def run(code, monkeypatch, **names):
@@ -26,35 +32,99 @@ def run(code, monkeypatch, **names):
     return module
 
 
-@pytest.mark.parametrize("page", sorted(name for name, code in CODE.items() if code))
+@pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if BLOCK.search(text)))
 def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
+    """It fails on an exception, on a page's own assert, and on an AssumptionWarning."""
     monkeypatch.chdir(tmp_path)
-    run(CODE[page], monkeypatch)  # it fails on an exception, on a page's own assert, and on an AssumptionWarning
+    start = [FIRST_SCRIPT] if "[the first script]" in PAGES[page] else []
+    run("\n".join(start + BLOCK.findall(PAGES[page])), monkeypatch)
+
+
+def test_the_plain_loop_gives_the_callbacks_numbers(monkeypatch):
+    setup, loop = [
+        block for block in BLOCK.findall(PAGES["extending.md"]) if "batches" in block and "optimizer" in block
+    ]
+    script = run(FIRST_SCRIPT + setup, monkeypatch)
+    module = script.Classifier()
+    module.linear = copy.deepcopy(script.model)
+    module.configure_optimizers = lambda: script.LangevinDynamics(module.parameters(), lr=0.5, beta=1e3, seed=0)
+    bound = script.CMIBound(script.held_out, num_pairs=64)
+    trainer = script.pl.Trainer(
+        callbacks=[bound], max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False
+    )
+    trainer.fit(module, script.DataLoader(script.train, batch_sampler=[batch.tolist() for batch in script.batches]))
+
+    script.members, script.twins = bound.pairs()["member"], bound.pairs()["twin"]
+    exec(loop, vars(script))
+    ours, logged = script.metrics.compute(), bound.compute()
+    for name, key in {"TotalVariation": "tv", "CMI": "cmi", "Li": "li", "Negrea": "negrea"}.items():
+        torch.testing.assert_close(ours[name], logged[f"bound/{key}"], rtol=1e-5, atol=0)
 
 
 def test_the_readmes_lines_give_a_bound(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
-    start = run(CODE["getting-started.md"].split("bound = ")[0], monkeypatch)
-    loaders = [start.DataLoader(data, 500) for data in (start.train, start.held_out)]
+    (code,) = BLOCK.findall(README)
+    start = run(FIRST_SCRIPT, monkeypatch)
+    loaders = [start.DataLoader(data, len(data)) for data in (start.train, start.held_out)]
     names = {"pl": start.pl, "MyModule": start.Classifier, "train_loader": loaders[0], "val_loader": loaders[1]}
     assert 0 < run(code, monkeypatch, **names).trainer.callback_metrics["bound/tv"] < 1
 
 
 def test_ci_calls_the_readmes_test_command():
-    (command,) = re.findall(r"^.*bin/pytest.*$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+    (command,) = re.findall(r"^.*bin/pytest.*$", README, re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
 
 
 def test_every_logged_key_is_documented():
     fit(Setup(), callback := lightning_cmi.CMIBound())
-    page = (ROOT / "docs" / "dashboard.md").read_text(encoding="utf-8")
+    page = PAGES["dashboard.md"]
     assert [key for key in callback.compute() if f"`{key}`" not in page and not key.startswith("bound_")] == []
 
 
-def test_the_docs_build_and_hold_every_export(tmp_path):
+def api_entries():
+    """Yield the owner, name and parameters of each item on the API page. A nested item belongs to the one above."""
+    module = parent = None
+    for line in PAGES["api.md"].splitlines():
+        if heading := re.match(r"From `([\w.]+)`", line):
+            module = importlib.import_module(heading[1])
+        elif item := re.match(r"( *)- `(\w+)(\(.*?\))?`", line):
+            nested, name, parameters = item.groups()
+            yield (parent if nested else module), name, parameters
+            if not nested:
+                parent = getattr(module, name)
+
+
+def names_and_defaults(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+
+
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
+def test_the_api_page_lists_exactly_the_exports(module):
+    module = importlib.import_module(module)
+    exports = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+    assert sorted(name for owner, name, _ in api_entries() if owner is module) == sorted(exports)
+
+
+def test_the_api_page_has_the_real_signatures():
+    for owner, name, parameters in api_entries():
+        real = getattr(owner, name)
+        if parameters is None:  # only exceptions and properties stand without
+            assert isinstance(real, property) or issubclass(real, Exception), name
+        else:
+            written = eval(f"lambda {parameters[1:-1]}: None", {})
+            assert names_and_defaults(written) == names_and_defaults(real), name
+
+
+def test_the_readme_lists_every_page_and_every_image_is_used():
+    table = README.split("## Docs")[1]
+    assert set(re.findall(r"\(docs/(.+?\.md)\)", table)) == set(PAGES) - {"index.md"}
+    used = set(re.findall(r"images/([\w.-]+)", README + "".join(PAGES.values())))
+    assert used == {image.name for image in ROOT.glob("docs/images/*")}
+
+
+def test_the_docs_build_and_the_readmes_links_hold(tmp_path):
+    """Sphinx checks the links and anchors between pages, but does not read the README."""
     subprocess.run([sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path], check=True)
-    page = (tmp_path / "api.html").read_text(encoding="utf-8")
-    for module in (lightning_cmi, lightning_cmi.functional, lightning_cmi.metrics, study):
-        names = [name for name in module.__all__ if not isinstance(getattr(module, name), types.ModuleType)]
-        assert [name for name in names if f'id="{module.__name__}.{name}"' not in page] == []
+    for page, anchor in re.findall(r"\(docs/([\w-]+)\.md#(.+?)\)", README):
+        headings = re.findall(r"^#+ (.+)", PAGES[f"{page}.md"], re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
