@@ -1,7 +1,6 @@
 """Resuming continues every sum and the noise, or is refused."""
 
 import copy
-import json
 import pickle
 import signal
 import subprocess
@@ -18,10 +17,10 @@ from torch.utils.data import DataLoader
 from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
 from tests.helpers.checks import compare
 from tests.helpers.recording import record
-from tests.helpers.setups import QUIET, Module, Setup, fit, vectors
+from tests.helpers.setups import Module, Setup, fit, vectors
 from tests.helpers.trainers import FULL_BATCH, HIDDEN, noisy_adam, staircases
 
-STORED = Path(__file__).parents[1] / "stored"
+ROOT = Path(__file__).parents[2]
 
 
 def saved(setup, callback, path, **options):
@@ -88,7 +87,7 @@ fit(FULL_BATCH, CMIBound(), callbacks=[Kill(), checkpoint], enable_checkpointing
 
 
 def test_a_killed_run_resumes_with_the_right_sums(tmp_path):
-    child = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=STORED.parents[1], capture_output=True)
+    child = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, capture_output=True)
     assert child.returncode == -signal.SIGKILL, child.stderr.decode()
     whole, resumed = CMIBound(), CMIBound()
     fit(FULL_BATCH, whole, max_epochs=8)
@@ -158,26 +157,3 @@ def test_the_callback_can_be_copied_and_pickled():
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match=r"format version 2\. Upgrade"):
         CMIBound().load_state_dict({"version": 2, "sums": {}})
-
-
-@pytest.mark.parametrize("make", [CMIBound, GradientDispersion])
-def test_format_version_1_opens(make):
-    """These files are never written again. Every later release must read them."""
-    stored, callback = json.loads((STORED / f"{make.__name__}-1.json").read_text()), make()
-    callback.load_state_dict(stored["state"])
-    values = {key: float(value) for key, value in callback.compute().items() if key in stored["values"]}
-    assert values == pytest.approx(stored["values"], rel=1e-12)
-
-
-def test_the_stored_data_fingerprint_is_stable():
-    """If pairs were drawn or hashed differently, old checkpoints would be refused as holding other data."""
-    stored = json.loads((STORED / "CMIBound-1.json").read_text())["state"]["run"]
-    run = counting_run(CMIBound(num_pairs=3, seed=0)).state_dict()["run"]
-    assert [run[key] for key in ("member", "twin", "data")] == [stored[key] for key in ("member", "twin", "data")]
-
-
-def counting_run(callback):
-    data = [(torch.arange(4.0) / 4 - index / 8, index % 3) for index in range(20)]
-    trainer = pl.Trainer(**{**QUIET, "max_epochs": 2, "callbacks": [callback]})
-    trainer.fit(Setup().build()[0], DataLoader(data[:12], 5), DataLoader(data[12:]))
-    return callback

@@ -1,0 +1,68 @@
+"""What a release stored opens, and continues, to the values that the release gave. Only public names are used."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from packaging.version import Version
+from torch.utils.data import DataLoader
+
+from lightning_cmi import CMIBound, GradientDispersion, pool_runs
+from tests.helpers.setups import QUIET, Setup
+from tests.stored.kinds import KINDS
+
+STORED = Path(__file__).parents[1] / "stored"
+VALUES = {
+    f"{path.parent.name}/{file}": values
+    for path in sorted(STORED.glob("*/values.json"))
+    for file, values in json.loads(path.read_text()).items()
+}
+
+
+def assert_holds(found, expected):
+    """Later releases may give more keys."""
+    assert expected and expected.keys() - found.keys() == set()
+    for key, value in expected.items():
+        np.testing.assert_allclose(np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key)
+
+
+@pytest.mark.filterwarnings("ignore:.*will be overridden by")
+@pytest.mark.parametrize("action", ["open", "resume"])
+@pytest.mark.parametrize("name", VALUES)
+def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
+    source = STORED / name
+    if source.suffix == ".yaml" and Version(pl.__version__) < Version(source.read_text().split("==")[1].split()[0]):
+        pytest.skip("The config lists Trainer arguments of a later Lightning.")
+    path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
+    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action])
+
+
+def test_every_kind_is_stored():
+    assert {Path(name).name for name in VALUES} == KINDS.keys()
+
+
+def state_as_json(make):
+    return json.loads((STORED / "8451400" / f"{make.__name__}-1.json").read_text())
+
+
+@pytest.mark.parametrize("make", [CMIBound, GradientDispersion])
+def test_a_state_as_json_opens(make):
+    stored, callback = state_as_json(make), make()
+    callback.load_state_dict(stored["state"])
+    values = {key: float(value) for key, value in callback.compute().items() if key in stored["values"]}
+    assert values == pytest.approx(stored["values"], rel=1e-12)
+
+
+@pytest.mark.parametrize(("offset", "is_same"), [(0, True), (1, False)])
+def test_a_new_run_is_known_to_share_a_stored_runs_pairs_and_data(offset, is_same):
+    """If pairs were drawn or hashed differently, old checkpoints would be refused as holding other data."""
+    data = [(torch.arange(4.0) / 4 - index / 8 + offset, index % 3) for index in range(20)]
+    callback = CMIBound(num_pairs=3, seed=0)
+    trainer = pl.Trainer(**QUIET, max_epochs=2, callbacks=[callback])
+    trainer.fit(Setup().build(seed=1)[0], DataLoader(data[:12], 5), DataLoader(data[12:]))
+    assert callback.pairs()["member"].tolist() == [6, 4, 1] and callback.pairs()["twin"].tolist() == [0, 1, 2]
+    assert ("bound/cmi_per_pair" in pool_runs([state_as_json(CMIBound)["state"], callback])) == is_same

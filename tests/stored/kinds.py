@@ -1,0 +1,250 @@
+"""Each kind of thing that users store, through public names only.
+
+A kind can `save` to a path, `open` it, and `resume` from it, which may change what lies there. Each returns the numbers
+that a user would then see. Add kinds freely, but keep what the existing ones do: the stored values rest on it.
+"""
+
+import csv
+import json
+import shutil
+import sys
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.cli import LightningCLI
+from pytorch_lightning.loggers import CSVLogger
+
+from lightning_cmi import CMIBound, GradientDispersion, metrics, pool_runs
+from lightning_cmi.study import Study, read_report
+from tests.stored.model import FINISHED, Data, Model, examples, sixteenths
+
+TRAINER = {
+    "accelerator": "cpu",
+    "precision": "64-true",
+    "max_epochs": 2,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def plain(values):
+    return {key: torch.as_tensor(value, dtype=torch.float64).tolist() for key, value in values.items()}
+
+
+def results(callbacks, weights):
+    values = dict(weights)
+    for callback in callbacks:
+        values |= callback.compute() | (callback.pairs() if isinstance(callback, CMIBound) else {})
+    return plain(values)
+
+
+@dataclass
+class Checkpoint:
+    optimizer: str
+    hide_batches: bool = False
+    clip: float | None = None
+
+    def callbacks(self):
+        if self.optimizer == "sgd":
+            return [GradientDispersion(num_twins=6, num_probes=3, seed=2)]
+        bound = CMIBound(num_pairs=4, seed=1, hide_batches=self.hide_batches)
+        return [bound, GradientDispersion(num_twins=6, domain_kl=0.1, seed=2)]
+
+    def fit(self, epochs, ckpt_path=None):
+        pl.seed_everything(0, verbose=False)
+        trainer = pl.Trainer(
+            **TRAINER | {"max_epochs": epochs}, callbacks=self.callbacks(), gradient_clip_val=self.clip
+        )
+        trainer.fit(Model(self.optimizer), Data(self.hide_batches), ckpt_path=ckpt_path)
+        return trainer, results(trainer.callbacks, trainer.lightning_module.state_dict())
+
+    def save(self, path):
+        trainer, values = self.fit(2)
+        trainer.save_checkpoint(path)
+        return values
+
+    def open(self, path):
+        checkpoint, callbacks = torch.load(path, weights_only=True), self.callbacks()
+        for callback in callbacks:
+            callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
+        return results(callbacks, checkpoint["state_dict"])
+
+    def resume(self, path):
+        torch.load(path, weights_only=True)  # older versions of Lightning would run a pickle
+        return self.fit(4, path)[1]
+
+
+@dataclass
+class PairMetric:
+    name: str
+    arguments: int
+
+    def build(self):
+        return getattr(metrics, self.name)(4)
+
+    def update(self, metric, step):
+        numbers = sixteenths(step + 2, 4)
+        metric.update(*[numbers[-1].square() / 4, numbers[-2] / 2][: self.arguments])
+
+    def values(self, metric):
+        return plain({"value": metric.compute(), "interval": metric.interval()})
+
+    def save(self, path):
+        metric = self.build()
+        for step in range(10):
+            self.update(metric, step)
+        torch.save(metric.state_dict(), path)
+        return self.values(metric)
+
+    def open(self, path, steps=()):
+        metric = self.build()
+        metric.load_state_dict(torch.load(path, weights_only=True))
+        for step in steps:
+            self.update(metric, step)
+        return self.values(metric)
+
+    def resume(self, path):
+        return self.open(path, range(10, 14))
+
+
+class SupersampleMetric(PairMetric):
+    def __init__(self):
+        super().__init__("SupersampleBounds", 4)
+
+    def build(self):
+        metric = metrics.SupersampleBounds(k1=2, n=4, num_classes=3, lam=0.5)
+        metric.persistent(True)
+        return metric
+
+    def update(self, metric, step):
+        numbers = (16 * sixteenths(step + 1, 4, 3)[-1]).long()
+        predictions = numbers[:, 1:] % 3
+        metric.update(step % 2, numbers[:, 0] % 2, (predictions == 0).long(), predictions)
+
+    def values(self, metric):
+        return plain(metric.compute())
+
+
+class RunFolder:
+    def fit(self, seed, logger=False):
+        model, callback = Model(), CMIBound(num_pairs=4, seed=seed)
+        model.net[0].bias.data += seed / 8  # runs that trained identically cannot be pooled
+        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(model, Data())
+        return callback
+
+    def save(self, path):
+        self.fit(1, CSVLogger(path.parent, name="", version=path.name))
+        return self.open(path)
+
+    def open(self, path):
+        callback = CMIBound()
+        callback.load_state_dict(json.loads((path / "cmi_bound.json").read_text()))
+        pooled = {f"pooled {key}": value for key, value in pool_runs([path]).items()}
+        return results([callback], {}) | pooled | self.table(path)
+
+    def table(self, path):
+        """A logged key stands in for the measured gap, so that the CSV log is read."""
+        command = entry_points(group="console_scripts")["lightning-cmi"].load()
+        with TemporaryDirectory() as folder:
+            table = Path(folder, "table.csv")
+            command(["table", str(path), f"--csv={table}", "--gap=diagnostics/information"])
+            rows = list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
+        return {f"table {row['key']} {row['label']}": float(row["value"]) for row in rows}
+
+    def resume(self, path):
+        """A finished run is continued by pooling it with a new one."""
+        return pool_runs([path, self.fit(2)])
+
+
+class Interrupted(Executor):
+    """Runs jobs in this process, until Ctrl-C comes after seven fits."""
+
+    def submit(self, function, *args):
+        if len(FINISHED) == 7:
+            raise KeyboardInterrupt
+        future = Future()
+        future.set_result(function(*args))
+        return future
+
+
+class StudyFolder:
+    def run(self, path, **options):
+        FINISHED.clear()
+        trainer = TRAINER | {"callbacks": [CMIBound(num_pairs=2)]}
+        study = Study(Model, trainer, examples(), n=8, k1=2, k2=5, loader={"batch_size": 4}, every_n_epochs=1)
+        return study.run(path, **options)
+
+    def values(self, report):
+        return {
+            f"{row['key']} at epoch {row['epoch']}": [
+                row[name] for name in ("value", "low", "high", "floor", "k1", "k2")
+            ]
+            for row in report.rows
+        }
+
+    def save(self, path):
+        with suppress(KeyboardInterrupt):
+            self.run(path, executor=Interrupted())
+        return self.open(path)
+
+    def open(self, path):
+        return self.values(read_report(path))
+
+    def resume(self, path):
+        """A run that did not open would be trained again, to the same values. So the fits are counted."""
+        return self.values(self.run(path, max_workers=0)) | {"fits": len(FINISHED)}
+
+
+class Config:
+    def fit(self, *arguments, **options):
+        with mock.patch.object(sys, "argv", ["main.py"]):
+            cli = LightningCLI(Model, Data, args=["fit", *arguments], **options)
+        return results(cli.trainer.callbacks[:2], cli.model.state_dict())
+
+    def save(self, path):
+        schedule = {
+            "class_path": "lightning_cmi.schedules.StepDecay",
+            "init_args": {"start": 100, "factor": 2, "every": 2},
+        }
+        callbacks = [
+            {"class_path": "lightning_cmi.CMIBound", "init_args": {"num_pairs": 4, "decision": "erf"}},
+            {"class_path": "lightning_cmi.GradientDispersion", "init_args": {"num_twins": 6, "domain_kl": 0.1}},
+        ]
+        config = {
+            "seed_everything": 4,
+            "trainer": TRAINER | {"callbacks": callbacks},
+            "optimizer": {"class_path": "lightning_cmi.LangevinDynamics", "init_args": {"lr": 0.1, "beta": schedule}},
+        }
+        values = self.fit(f"--config={json.dumps(config)}")
+        shutil.move("config.yaml", path)  # without a logger, it is saved in the working directory
+        return values
+
+    def open(self, path, *arguments):
+        return self.fit(f"--config={path}", *arguments, save_config_callback=None)
+
+    def resume(self, path):
+        return self.open(path, "--trainer.max_epochs=4")
+
+
+KINDS = {
+    "langevin.ckpt": Checkpoint("langevin"),
+    "noisy-adam.ckpt": Checkpoint("adam"),
+    "hidden-batches.ckpt": Checkpoint("langevin", hide_batches=True),
+    "clipped.ckpt": Checkpoint("langevin", clip=0.1),
+    "sgd.ckpt": Checkpoint("sgd"),
+    **{f"{name}.pt": PairMetric(name, 2) for name in ("CMI", "OptimizedCMI", "TotalVariation")},
+    **{f"{name}.pt": PairMetric(name, 1) for name in ("Li", "Negrea")},
+    "SupersampleBounds.pt": SupersampleMetric(),
+    "run": RunFolder(),
+    "study": StudyFolder(),
+    "cli-config.yaml": Config(),
+}
