@@ -1,13 +1,13 @@
 """What a training run can prove about its own generalization."""
 
 from lightning_cmi import functional, metrics, schedules
-from lightning_cmi._callback import CMIBound
+from lightning_cmi._base.errors import AssumptionWarning, UnsupportedSetupError
+from lightning_cmi._callbacks.cmi_bound import CMIBound
+from lightning_cmi._callbacks.dispersion import GradientDispersion
 from lightning_cmi._data.poisson import PoissonSampler
-from lightning_cmi._dispersion_callback import GradientDispersion
-from lightning_cmi._errors import AssumptionWarning, UnsupportedSetupError
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.noisy import NoisyOptimizer
-from lightning_cmi._pooling import pool_runs
+from lightning_cmi._report.pooling import pool_runs
 
 __all__ = [
     "AssumptionWarning",

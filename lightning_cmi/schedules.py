@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightning_cmi._settings import count_setting, real_setting
+from lightning_cmi._base.arguments import count_setting, real_setting
 
 __all__ = ["StepDecay", "VarianceDecay"]
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_cmi._table.columns import read_column
-from lightning_cmi._table.text import markdown, write_csv
+from lightning_cmi._report.columns import read_column
+from lightning_cmi._report.files import new_file
+from lightning_cmi._report.text import markdown, write_table
 
 
 def add_arguments(parser: Any) -> None:
@@ -29,14 +30,8 @@ def run(arguments: Any) -> None:
     columns = [read_column(name, place, measured) for name, place in zip(names, places, strict=True)]
     print(markdown(columns, arguments.intervals))
     if arguments.csv:
-        write_csv(columns, _new_file(arguments.csv))
+        write_table(columns, arguments.csv)
     if arguments.figure:
-        from lightning_cmi._table.figure import draw
+        from lightning_cmi._report.figure import draw
 
-        draw(columns).savefig(_new_file(arguments.figure), dpi=120)
-
-
-def _new_file(name: str) -> Path:
-    path = Path(name).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+        draw(columns).savefig(new_file(arguments.figure), dpi=120)

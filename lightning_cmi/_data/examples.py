@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._state.randomness import Streams
 from lightning_cmi._state.snapshot import Snapshot
 
@@ -23,10 +24,10 @@ def fetch(dataset: Any, indices: Sequence[int]) -> Any:
 
 
 class Source:
-    """A dataset, and the indices of it that are in use."""
+    """A dataset, and the indices of it that are in use. ``validates`` if they are those of a validation loader."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
-        self.dataset, self.indices = dataset, indices
+    def __init__(self, dataset: Any, indices: Sequence[int], validates: bool = False) -> None:
+        self.dataset, self.indices, self.validates = dataset, indices, validates
         self._streams = Streams(Snapshot([dataset], contents=False).generators)
 
     def draw(self, indices: Sequence[int], seed: int) -> list[Any]:
@@ -36,6 +37,21 @@ class Source:
         with self._streams.forked():
             self._streams.seed(seed)
             return list(fetch(self.dataset, indices))
+
+    def offered(self, indices: Sequence[int]) -> list[int]:
+        """The indices of a batch as plain integers, checked to be among those in use."""
+        if not isinstance(indices, list) or (indices and type(indices[0]) is not int):
+            indices = [int(index) for index in indices]
+        if self._subset is not None and not self._subset.issuperset(indices):
+            raise UnsupportedSetupError(
+                "The sampler has moved on to examples that it did not offer when the pairs were drawn. "
+                "Train on one fixed set, and give the DataLoader a `Subset` that holds exactly that set."
+            )
+        return indices
+
+    @cached_property
+    def _subset(self) -> frozenset[int] | None:
+        return None if len(self.indices) == len(self.dataset) else frozenset(self.indices)
 
     def digests(self, indices: Sequence[int], seed: int = 0) -> Iterator[tuple[bytes, Any]]:
         """Each example's hash, and the example. All get the same draw, so that copies come out equal."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_cmi._data.examples import Source, leaves, origin
-from lightning_cmi._data.pairs import choose
+from lightning_cmi._data.sample import Sample
 
 _SCAN_SECONDS = 2.0
 _NATURAL_DUPLICATES = 0.05
@@ -56,7 +56,7 @@ def overlap(train: Source, held_out: Source, twins: Sequence[int]) -> tuple[str 
         return f"{shared} of the held-out examples are training examples. {_REMEDY}", None
     if len(_bases(train.dataset)) > 1 and len({origin(train.dataset, i) for i in train.indices}) < len(train.indices):
         return _REPEATED, None
-    sample = choose(train, min(_SAMPLE, len(train.indices)), 0, "repeats")
+    sample = Sample.choose(train, _SAMPLE, 0, "repeats").indices
     twin_keys, sample_keys = _distinctive(held_out, twins), _distinctive(train, sample)
     seen = _scan(train, twins) if twin_keys or sample_keys else {}
     counts = Counter(seen.values())

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from lightning_cmi._errors import UnsupportedSetupError
-from lightning_cmi._seeds import derive_seed
-from lightning_cmi._settings import count_setting, real_setting, seed_setting
+from lightning_cmi._base.arguments import count_setting, real_setting, seed_setting
+from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.seeds import derive_seed
 
 _NEGLIGIBLE = 1e-9
 

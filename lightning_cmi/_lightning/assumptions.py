@@ -1,22 +1,21 @@
 """Conditions of the bounds that can be seen to be broken."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_cmi._base.ranks import Ranks
+from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import shared_examples
 from lightning_cmi._data.loaders import is_weighted
 from lightning_cmi._lightning import internals
-from lightning_cmi._lightning.checks import validation_sources
 from lightning_cmi._lightning.namespaces import classes
-from lightning_cmi._ranks import Ranks
-from lightning_cmi._seeds import derive_seed
+from lightning_cmi._lightning.sources import validation_sources
 
-OUR_KEYS = ("bound/", "bound_low/", "bound_high/", "pathwise/", "diagnostics/")
 LR_FIND = (
     "`lr_find` chose the learning rate from the training data, which the bounds do not account for. "
     "Choose it on other data, and set it by hand."
@@ -39,7 +38,7 @@ _WEIGHTED = (
     "order reveals something that the bounds do not count. Sample uniformly, and weight the loss with fixed weights."
 )
 #: Hashes of the weights with which watched fits of this process have ended.
-finished_weights: set[int] = set()
+finished_weights: set[int | None] = set()
 
 
 def weights_hash(module: nn.Module) -> int:
@@ -59,34 +58,27 @@ def uses_lr_find(trainer: Any) -> bool:
 
 
 class Assumptions:
-    """Looks at one fit. ``known`` is a message from the checks of the set-up, if they had one."""
+    """Looks at one fit, whose bounds use the examples of ``sources``, and are logged under ``keys``."""
 
-    def __init__(
-        self, trainer: Any, train: Source, held_out: Source, twins_validate: bool, ranks: Ranks, known: str | None
-    ) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, sources: Sequence[Source], keys: Collection[str], ranks: Ranks) -> None:
+        self._trainer, self._keys = trainer, keys
         self._buffers = {name: buffer.clone() for name, buffer in self._named_buffers()}
         stoppers = [c for c in trainer.callbacks if isinstance(c, classes("callbacks.EarlyStopping"))]
         self._monitors = [("EarlyStopping", stopper.monitor) for stopper in stoppers]
         self._monitors += [
             ("ReduceLROnPlateau", config.monitor) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau
         ]
-        validation = validation_sources(trainer, ranks) if self._monitors and not twins_validate else []
-        self._validates_on_ours = twins_validate or any(
-            source is not None and (shared_examples(source, train) or shared_examples(source, held_out))
-            for source in validation
+        validation = filter(None, validation_sources(trainer, ranks) if self._monitors else [])
+        self._validates_on_ours = any(
+            ours.validates or shared_examples(x, ours) for x in validation for ours in sources
         )
-        self._known = [known, _WEIGHTED if is_weighted(trainer.train_dataloader) else None]
+        self._known = [_WEIGHTED] if is_weighted(trainer.train_dataloader) else []
 
     def broken(self) -> Iterator[str]:
         """A message for each condition that looks broken now."""
-        yield from filter(None, self._known)
+        yield from self._known
         for owner, key in self._monitors:
-            if (
-                self._validates_on_ours
-                or key.startswith(OUR_KEYS)
-                or key in internals.logged_in_training(self._trainer)
-            ):
+            if self._validates_on_ours or key in self._keys or key in internals.logged_in_training(self._trainer):
                 yield (
                     f"{owner} watches `{key}`, which depends on the training set or on the twins' set. The bounds "
                     "assume a schedule and a stopping time that depend on neither. Let it watch a third split, and "

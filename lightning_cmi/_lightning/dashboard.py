@@ -3,37 +3,30 @@
 import logging
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from lightning_cmi._errors import AssumptionWarning
+from lightning_cmi._base.errors import AssumptionWarning
 from lightning_cmi._lightning import internals
-from lightning_cmi._lightning.assumptions import OUR_KEYS
 from lightning_cmi._lightning.namespaces import classes
-from lightning_cmi.functional._bounds import interval_keys
+from lightning_cmi.metrics._collection import RunMetrics
+from lightning_cmi.metrics._keyed import interval_keys
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
 _DIVERGED = (
     "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
 )
-_LAYOUT = {
-    "Generalization bounds": {
-        "All bounds": ["Multiline", ["bound/.*", "gap$"]],
-        "Without the baselines": ["Multiline", ["bound/(cmi|tv)$", "gap$"]],
-    },
-    "95% intervals": {
-        name: ["Margin", [f"bound/{name}", *interval_keys(f"bound/{name}")]] for name in ("tv", "cmi", "negrea", "li")
-    },
-}
 
 
 class Dashboard:
     """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
 
-    def __init__(self, trainer: Any, owner: str, warned: list[str]) -> None:
-        self._trainer, self._owner, self._warned = trainer, owner, warned
+    def __init__(self, trainer: Any, owner: str, metrics: RunMetrics, warned: Sequence[str]) -> None:
+        self._trainer, self._owner = trainer, owner
+        #: Every warning of the run, those of earlier fits too.
+        self.warned = list(warned)
         boards = [logger for logger in trainer.loggers if isinstance(logger, classes("loggers.TensorBoardLogger"))]
         self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
         self._said: set[str] = set()
@@ -42,12 +35,22 @@ class Dashboard:
         # A run too short for two points at the Trainer's interval gets a point at every step.
         self._intervals = [1 if 0 <= trainer.estimated_stepping_batches < 2 * every else every]
         for checkpoint in trainer.checkpoint_callbacks:
-            if (getattr(checkpoint, "monitor", None) or "").startswith(OUR_KEYS):
+            if getattr(checkpoint, "monitor", None) in metrics.names:
                 self._intervals.append(internals.checkpoint_interval(checkpoint))
-        for writer in self._writers:
-            writer.add_custom_scalars(_LAYOUT)
         for message in warned:  # a resumed run has a new event file
             self._is_new(message, "warnings")
+
+    def add_charts(self, collections: Sequence[RunMetrics]) -> None:
+        """Lay out TensorBoard's custom charts. It takes one layout a run, so this is for all callbacks together."""
+        keys = [key.name for metrics in collections for key in metrics.declared if key.has_interval]
+        own = [key for key in keys if not any(key in metrics.needing_separable() for metrics in collections)]
+        overlays = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{key}$" for key in [*own, "gap"]]}
+        layout = {
+            "Generalization bounds": {title: ["Multiline", tags] for title, tags in overlays.items()},
+            "95% intervals": {key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys},
+        }
+        for writer in self._writers:
+            writer.add_custom_scalars(layout)
 
     def is_due(self) -> bool:
         """Whether the step that has just ended is a logging step."""
@@ -72,8 +75,8 @@ class Dashboard:
 
     def warn(self, message: str, category: type[Warning] = AssumptionWarning) -> None:
         """Warn once, and keep the warning with the run."""
-        if self._is_new(message, "warnings") and message not in self._warned:
-            self._warned.append(message)
+        if self._is_new(message, "warnings") and message not in self.warned:
+            self.warned.append(message)
             if self._trainer.is_global_zero:
                 warnings.warn(message, category, stacklevel=2)
 

@@ -1,4 +1,4 @@
-"""All contact with Lightning's private parts. Each function has a test, in tests/test_internals.py."""
+"""All contact with Lightning's private parts. Each function has a test of its own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

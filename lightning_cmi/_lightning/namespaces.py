@@ -19,6 +19,11 @@ def overrides(instance: Any, hook: str) -> bool:
     return hasattr(instance, hook) and not owner.endswith(("core.hooks", "core.module", "callbacks.callback"))
 
 
+def is_ours(callback: Any) -> bool:
+    """Whether a callback is one of this package's."""
+    return any(base.__module__.startswith("lightning_cmi._callbacks") for base in type(callback).__mro__)
+
+
 if TYPE_CHECKING:
     from pytorch_lightning import Callback
 else:

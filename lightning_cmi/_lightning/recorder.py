@@ -1,6 +1,8 @@
-"""Follows the real training passes, and hands them to the engines as one step."""
+"""Follows the real training passes, and turns those of one update into a step."""
 
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -8,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cmi._data.pairs import Pairs
+from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.tensors import filled, norm
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.tracking import Record, Tracker
-from lightning_cmi._engines.auto import Auto
-from lightning_cmi._engines.step import MicroBatch, Slot, Step, filled, norm
-from lightning_cmi._engines.verdicts import NOT_REPEATABLE, Verdicts
-from lightning_cmi._errors import UnsupportedSetupError
 from lightning_cmi._lightning import internals
-from lightning_cmi._lightning.namespaces import classes, overrides
+from lightning_cmi._lightning.namespaces import classes, is_ours, overrides
 from lightning_cmi._lightning.patches import patched
-from lightning_cmi._lightning.rehearsal import WEIGHTS_MOVED, Context, LightningRehearsal, loss_of
-from lightning_cmi._lightning.watcher import Watcher
+from lightning_cmi._lightning.runner import WEIGHTS_MOVED, Context, LightningRunner, loss_of
+from lightning_cmi._measure.checks import NOT_REPEATABLE, Checks
+from lightning_cmi._measure.plan import PendingReading
+from lightning_cmi._measure.step import MicroBatch, Step
+from lightning_cmi._measure.weighting import Clipping
 from lightning_cmi._optim.base import Update
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -30,38 +33,43 @@ _ONE_PASS = (
     "Each update must follow exactly one `training_step` per batch, but `optimizer_step` runs the closure or the "
     "optimizer twice, or moves the weights in between. Call `optimizer.step(closure=optimizer_closure)` once."
 )
+Listen = Callable[[Tensor, MicroBatch, Tensor | float, bool], PendingReading | None]
 
 
 class Recorder:
-    """Keeps the micro-batches whose gradients are in ``grad``, from ``zero_grad`` until the update."""
+    """Keeps the micro-batches whose gradients are in ``grad``, from ``zero_grad`` until the update.
 
-    def __init__(
-        self, trainer: Any, rehearsal: LightningRehearsal, engines: Auto, verdicts: Verdicts, hidden: bool
-    ) -> None:
-        self._trainer, self._rehearsal, self._engines, self._verdicts = trainer, rehearsal, engines, verdicts
-        self._hidden, self._is_first = hidden, True
-        self.window: list[MicroBatch] = []
-        self.record: Record | None = None
+    ``listen`` may read the members' rows from a real backward pass.
+    """
+
+    def __init__(self, trainer: Any, runner: LightningRunner, checks: Checks, listen: Listen) -> None:
+        self._trainer, self._runner, self._checks, self._listen = trainer, runner, checks, listen
+        self._window: list[MicroBatch] = []
+        self._record: Record | None = None
         self._context: Context | None = None
+        self._pending: PendingReading | None = None
         self._raw: dict[Tensor, Tensor] | None = None
         self._versions: list[int] = []
+        self._steps = 0
+        #: How many draws of a PoissonSampler the run has used, if batches are hidden.
+        self.draws = 0
         module, algorithm = trainer.lightning_module, trainer.gradient_clip_algorithm
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, Watcher)]
-        later = takewhile(lambda callback: not isinstance(callback, Watcher), reversed(trainer.callbacks))
+        others = [callback for callback in trainer.callbacks if not is_ours(callback)]
+        later = takewhile(lambda callback: not is_ours(callback), reversed(trainer.callbacks))
         self._starts_last = not any(overrides(callback, "on_train_batch_start") for callback in later)
         self.params = list(module.parameters())
-        self._reshaped = overrides(module, "configure_gradient_clipping")
-        self._reshaped |= bool(trainer.gradient_clip_val) and algorithm == "value"
-        self._max_norm = None if self._reshaped or not trainer.gradient_clip_val else float(trainer.gradient_clip_val)
-        self._hooked = self._reshaped or overrides(module, "optimizer_step")
-        self._hooked |= any(overrides(owner, hook) for owner in (module, *others) for hook in _GRADIENT_HOOKS)
+        self._is_edited = overrides(module, "configure_gradient_clipping")
+        self._is_edited |= bool(trainer.gradient_clip_val) and algorithm == "value"
+        limit = None if self._is_edited or not trainer.gradient_clip_val else float(trainer.gradient_clip_val)
+        self._clipping, self._has_hooks = Clipping(limit), self._is_edited or overrides(module, "optimizer_step")
+        self._has_hooks |= any(overrides(owner, hook) for owner in (module, *others) for hook in _GRADIENT_HOOKS)
         self._may_accumulate = trainer.accumulate_grad_batches > 1 or any(
             isinstance(callback, classes("callbacks.GradientAccumulationScheduler")) for callback in others
         )
 
-    def follow(self, tracker: Tracker, pairs: Pairs) -> None:
-        """Take batches from this loader from now on."""
-        self._tracker, self._pairs = tracker, pairs
+    def follow(self, tracker: Tracker, train: Source, members: Collection[int], hidden: bool) -> None:
+        """Take batches from this loader from now on. If they are ``hidden``, every one of them is measured."""
+        self._tracker, self._train, self._members, self._hidden = tracker, train, members, hidden
 
     def attach(self, stack: ExitStack) -> None:
         """Wrap three methods of the strategy and its precision plugin, until the stack is closed."""
@@ -73,99 +81,98 @@ class Recorder:
 
     def batch_starts(self, batch_index: int) -> None:
         """The module's own ``on_train_batch_start`` is about to run."""
-        if self._context is not None:
-            self._context.batch_index = batch_index
-            if self._rehearsal.has_start_hook and self.record is not None and self.record.keep:
-                self._context.at_start = self._rehearsal.streams.save()
-                if self._starts_last:  # side passes run the hook again, so they need the state from before it
-                    self._context.state = self._rehearsal.snapshot()
+        if self._context is not None and self._runner.has_start_hook and self._record is not None and self._record.keep:
+            # Side passes run the hook again, so they need the state from before it.
+            state = self._runner.snapshot() if self._starts_last else None
+            self._context = replace(
+                self._context, batch_index=batch_index, at_start=self._runner.streams.save(), state=state
+            )
 
     def gradients_zeroed(self) -> bool:
         """Only the current micro-batch counts from here on. True if earlier ones never led to an update."""
-        dropped, self.window = len(self.window) > 1, self.window[-1:]
-        self._raw = None
+        dropped, self._window, self._raw = len(self._window) > 1, self._window[-1:], None
         return dropped
 
     def backward_starts(self) -> None:
         """The first backward pass of a step must find no gradient from an earlier one."""
-        if len(self.window) == 1 and (stale := [p.grad.to_dense() for p in self.params if p.grad is not None]):
-            self._verdicts.refuse_if(norm(stale) > 0, NOT_REPEATABLE)
+        if len(self._window) == 1 and (stale := [p.grad.to_dense() for p in self.params if p.grad is not None]):
+            self._checks.refuse_if(norm(stale) > 0, NOT_REPEATABLE)
 
     def keep_raw_gradient(self, scale: Tensor | float = 1.0) -> None:
         """Copy the gradient before clipping or hooks get to it."""
-        needed = self._is_first or self._hidden or any(micro.slots for micro in self.window)
-        if needed and self._raw is None and (self._hooked or self._max_norm is not None):
+        needed = not self._steps or self._hidden or any(micro.member_rows for micro in self._window)
+        if needed and self._raw is None and (self._has_hooks or self._clipping):
             self._raw = {p: p.grad.to_dense() / scale for p in self.params if p.grad is not None}
 
-    def take(self, update: Update) -> Step:
-        """The finished step, as far as this process knows it."""
-        window, raw, params = self.window, self._raw, update.params
-        if not window or self._versions != [p._version for p in self.params]:
+    def finish(self, update: Update) -> Step:
+        """The step that this update ends, as far as this process knows it."""
+        window, raw, params, rate = self._window, self._raw, update.params, None
+        if not window or self._record is None or self._versions != [p._version for p in self.params]:
             raise UnsupportedSetupError(_ONE_PASS)
-        self.window, self._raw, self._is_first = [], None, False
-        self._tracker.wanted = None if self._hidden or self._may_accumulate else self._pairs.pair_of
+        self._window, self._raw, self._steps = [], None, self._steps + 1
+        self._tracker.wanted = None if self._hidden or self._may_accumulate else self._members
+        if self._hidden:
+            rate, self.draws = self._tracker.loader.batch_sampler.rate, self._record.indices.number + 1  # type: ignore[union-attr]
         final = filled(params, [p.grad for p in params])
         return Step(
+            self._steps,
             update,
             window,
             raw=final if raw is None else filled(params, [raw.get(p) for p in params]),
             final=final,
-            max_norm=self._max_norm,
-            hooked=self._hooked,
-            reshaped=self._reshaped,
+            clipping=self._clipping,
+            has_hooks=self._has_hooks,
+            is_edited=self._is_edited,
             world_size=self._trainer.world_size,
-            num_examples=sum(micro.size for micro in window),
+            rate=rate,
         )
 
     def _convert_input(self, real: Any, batch: Any) -> Any:
         """Lightning calls this right after it has fetched a batch, before any hook."""
         if self._trainer.training:
-            self.record = self._tracker.claim(batch)
-            if self.record is None:
+            record = self._record = self._tracker.claim(batch)
+            if record is None:
                 raise UnsupportedSetupError(UNTRACKED)
-            self._context = Context(self._rehearsal.collator, at_collate=self.record.collate_state)
-            if self.record.keep and self._rehearsal.transforms_batches:
-                self._context.at_transfer = self._rehearsal.streams.save()
+            state = self._runner.streams.save() if record.keep and self._runner.transforms_batches else None
+            self._context = Context(self._runner.collator, at_collate=record.collate_state, at_transfer=state)
         return real(batch)
 
     def _training_step(self, real: Any, batch: Any, *arguments: Any) -> Any:
-        micro, rehearsal = self._open(arguments), self._rehearsal
+        micro, runner = self._open(arguments), self._runner
         self._versions = [p._version for p in self.params]
         output = real(batch, *arguments)
         if self._versions != [p._version for p in self.params]:
             raise UnsupportedSetupError(WEIGHTS_MOVED)
         if (loss := loss_of(output)) is not None:
-            micro.loss = loss.detach() * rehearsal.weight
-            if micro.slots or self._hidden:
-                world_size = self._trainer.world_size
-                self._engines.watch(
-                    micro, loss, 1 / (world_size * rehearsal.real_scale()), self._hidden and world_size > 1
-                )
-        self.window.append(micro)
+            micro = replace(micro, loss=loss.detach() * runner.weight)
+            if micro.member_rows or self._hidden:
+                factor = 1 / (self._trainer.world_size * runner.real_scale())
+                self._pending = self._listen(loss, micro, factor, runner.weight == 1)
+        self._window.append(micro)
         return output
 
     def _open(self, arguments: tuple[Any, ...]) -> MicroBatch:
-        record, context, self._context = self.record, self._context, None
+        record, context, self._context = self._record, self._context, None
         if record is None or context is None:
             raise UnsupportedSetupError(_ONE_PASS)
-        micro = MicroBatch(len(record.indices), self._rehearsal.module.device, [], context)
-        micro.slots = [Slot(pair, row, None) for pair, row in self._pairs.locate(record.indices)]
-        if micro.slots or self._is_first or self._hidden or self._trainer.accumulate_grad_batches > 1:
-            micro.examples = record.unpacked_examples()
-            if not isinstance(micro.examples, list | tuple) or len(micro.examples) != micro.size:
-                raise UnsupportedSetupError(
-                    "The dataset's `__getitems__` does not return a list with one example per index. Make it do so."
-                )
-            self.params = list(self._rehearsal.module.parameters())
-            context.arguments, context.state = arguments, context.state or self._rehearsal.snapshot()
-            context.at_step = self._rehearsal.streams.save()
-        return micro
+        indices, members = self._train.offered(record.indices), self._members
+        rows = [row for row, index in enumerate(indices) if index in members]
+        if not (rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1):
+            return MicroBatch(indices, (), context)
+        examples = record.unpacked_examples()
+        if not isinstance(examples, list | tuple) or len(examples) != len(indices):
+            raise UnsupportedSetupError(
+                "The dataset's `__getitems__` does not return a list with one example per index. Make it do so."
+            )
+        self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()
+        context = replace(context, arguments=arguments, state=state, at_step=self._runner.streams.save())
+        return MicroBatch(indices, examples, context, rows)
 
     def _post_backward(self, real: Any, *arguments: Any) -> Any:
         """Lightning calls this right after the backward pass, before any hook."""
-        if (tap := self.window[-1].tap) is not None:
-            tap.close()
-        if (self._hooked or self._max_norm is not None) and not internals.is_accumulating(self._trainer):
+        if self._pending is not None:
+            self._window[-1], self._pending = replace(self._window[-1], reading=self._pending.finish()), None
+        if (self._has_hooks or self._clipping) and not internals.is_accumulating(self._trainer):
             with torch.no_grad():
-                self.keep_raw_gradient(self._rehearsal.real_scale())
+                self.keep_raw_gradient(self._runner.real_scale())
         return real(*arguments)

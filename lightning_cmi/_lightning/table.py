@@ -1,30 +1,26 @@
 """The table that ends a fit."""
 
 import math
-from collections.abc import Mapping
 
-from lightning_cmi._ledger import Run
-from lightning_cmi.functional._bounds import interval_keys
+from lightning_cmi._base.run import Run
+from lightning_cmi.metrics._collection import RunMetrics
+from lightning_cmi.metrics._diagnostics import Occurrences
+from lightning_cmi.metrics._keyed import interval_keys
 
 _FEW_MEMBERS = 30
-_NAMES = {
-    "bound/tv": "total variation",
-    "bound/cmi": "Haghifam et al. 2020",
-    "bound/negrea": "Negrea et al. 2019",
-    "bound/li": "Li et al. 2020",
-}
 
 
-def closing_table(values: Mapping[str, float], run: Run) -> str:
+def closing_table(metrics: RunMetrics, run: Run) -> str:
     """Each bound with its interval, and what speaks against trusting them."""
-    trained, count = int(values["diagnostics/members_trained"]), len(run.member)
+    values = {key: float(value) for key, value in metrics.compute().items()}
+    trained, count = int(values[Occurrences.keys[0].name]), len(run.member)
     lines = [f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"]
     lines.append(f"  {'':36}{'estimate':>8}   95% interval")
-    for key, name in _NAMES.items():
-        if key in values:
-            low, high = (values[end] for end in interval_keys(key))
-            remark = "vacuous" if values[key] > 1 else "diverged" if math.isnan(values[key]) else ""
-            lines.append(f"  {key:14}{name:22}{values[key]:8.3g}   {f'{low:.3g} to {high:.3g}':20}{remark}".rstrip())
+    sources = {key.name: key.source for key in metrics.declared}
+    for key in [key for key in values if key.startswith("bound/")]:
+        interval = " to ".join(f"{values[end]:.3g}" for end in interval_keys(key) if end in values)
+        remark = "vacuous" if values[key] > 1 else "diverged" if math.isnan(values[key]) else ""
+        lines.append(f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip())
     if trained < _FEW_MEMBERS:
         lines.append(
             f"Only {trained} followed members were trained on: too few to trust these numbers. "

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_cmi._errors import UnsupportedSetupError
-from lightning_cmi._seeds import derive_seed
-from lightning_cmi._settings import seed_setting
+from lightning_cmi._base.arguments import seed_setting
+from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.seeds import derive_seed
+from lightning_cmi._base.stored import NOISE
 
-_FORMAT_VERSION = 1
 _SCHEDULE = "schedule"
 
 
@@ -123,7 +123,7 @@ class NoiseOptimizer(Optimizer):
         state = super().state_dict()
         for group in state["param_groups"]:
             group.update({key: _SCHEDULE for key, value in group.items() if callable(value)})
-        state["noise"] = {"version": _FORMAT_VERSION, "stream": self._stream, "steps": self._steps}
+        state["noise"] = NOISE.write(stream=self._stream, steps=self._steps)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -132,9 +132,7 @@ class NoiseOptimizer(Optimizer):
         groups = state_dict["param_groups"]
         if noise is None or not all(key in group for group in groups for key in self._levels):
             raise ValueError(f"This state was saved by another optimizer than {name}. Start a new run instead.")
-        if noise["version"] != _FORMAT_VERSION:
-            raise ValueError(f"This {name} state has format version {noise['version']}. Upgrade lightning-cmi.")
-        schedules = []
+        noise, schedules = NOISE.read(noise), []
         for index, (saved, live) in enumerate(zip(groups, self.param_groups, strict=False)):
             for key in [key for key, value in saved.items() if isinstance(value, str) and value == _SCHEDULE]:
                 if not callable(live.get(key)):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from lightning_cmi._base.arguments import real_setting
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
-from lightning_cmi._settings import real_setting
 
 
 class LangevinDynamics(NoiseOptimizer):

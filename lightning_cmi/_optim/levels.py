@@ -5,8 +5,8 @@ import pydoc
 from collections.abc import Callable
 from typing import Any
 
-from lightning_cmi._errors import UnsupportedSetupError
-from lightning_cmi._settings import real_setting
+from lightning_cmi._base.arguments import real_setting
+from lightning_cmi._base.errors import UnsupportedSetupError
 
 Level = float | Callable[[int], float]
 

@@ -8,10 +8,10 @@ import torch
 from torch.optim import Optimizer, SparseAdam
 from typing_extensions import NotRequired, TypedDict, Unpack
 
-from lightning_cmi._errors import UnsupportedSetupError
+from lightning_cmi._base.arguments import real_setting
+from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
-from lightning_cmi._settings import real_setting
 
 if TYPE_CHECKING:
     _Settings = Any

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_cmi._seeds import derive_seed
+from lightning_cmi._base.seeds import derive_seed
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CPU = torch.device("cpu")

@@ -1,13 +1,9 @@
 """From the pairs' sums to the reported numbers."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from lightning_cmi.functional._intervals import mean_interval
 
 
 def exposure(llr: Tensor) -> Tensor:
@@ -15,52 +11,10 @@ def exposure(llr: Tensor) -> Tensor:
     return torch.tanh(llr / 2).abs()
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
-@dataclass(frozen=True)
-class Estimator:
-    """A number of the form ``outer(mean over pairs of inner(one of the sums))``, with inner in [0, ceiling]."""
-
-    source: str
-    inner: Callable[[Tensor], Tensor] = _same
-    outer: Callable[[Tensor], Tensor] = _same
-    ceiling: float = math.inf
-
-    def __call__(self, sums: Tensor) -> Tensor:
-        return self.outer(self.inner(sums).mean(-1))
-
-    @property
-    def holds_noise(self) -> bool:
-        """Whether the noise that the pairs share enters these sums directly."""
-        return self.source not in ("li", "negrea")
-
-    def interval(self, sums: Tensor, llr: Tensor | None = None) -> Tensor:
-        """The two ends of the 95% interval. With the run's ``llr`` it allows for the shared noise."""
-        return self.outer(mean_interval(self.inner(sums), self.ceiling, llr if self.holds_noise else None))
-
-
-def _information(llr: Tensor) -> Tensor:
+def information(llr: Tensor) -> Tensor:
+    """What the run reveals of each choice between member and twin, in nats."""
     entropy = torch.special.entr(torch.sigmoid(llr)) + torch.special.entr(torch.sigmoid(-llr))
     return (math.log(2) - entropy).clamp_min(0)
-
-
-ESTIMATORS = {
-    "bound/cmi": Estimator("kl", outer=lambda mean: (2 * mean).sqrt()),
-    "bound/tv": Estimator("llr", inner=exposure, ceiling=1.0),
-    "bound/negrea": Estimator("negrea", outer=lambda mean: (mean / 2).sqrt()),
-    "bound/li": Estimator("li", outer=lambda mean: (8 * mean).sqrt()),
-    "pathwise/cmi": Estimator("kl", inner=lambda kl: (2 * kl).sqrt()),
-    "pathwise/cmi_opt": Estimator("held_out_kl", inner=lambda kl: (2 * kl).sqrt()),
-    "pathwise/negrea": Estimator("negrea", inner=lambda negrea: (negrea / 2).sqrt()),
-    "diagnostics/information": Estimator("llr", inner=_information, ceiling=math.log(2)),
-}
-
-
-def interval_keys(key: str) -> tuple[str, str]:
-    """``bound/cmi`` has the interval ``bound_low/cmi`` to ``bound_high/cmi``."""
-    return key.replace("/", "_low/"), key.replace("/", "_high/")
 
 
 def held_out_kl(grid: Tensor) -> Tensor:
@@ -76,7 +30,7 @@ def trajectory_cmi_bound(kl: Tensor) -> Tensor:
     >>> trajectory_cmi_bound(torch.tensor([0.0, 0.25]))
     tensor(0.5000)
     """
-    return ESTIMATORS["bound/cmi"](kl)
+    return (2 * kl.mean(-1)).sqrt()
 
 
 def total_variation_bound(llr: Tensor) -> Tensor:
@@ -85,7 +39,7 @@ def total_variation_bound(llr: Tensor) -> Tensor:
     >>> total_variation_bound(torch.tensor([0.0, 100.0]))
     tensor(0.5000)
     """
-    return ESTIMATORS["bound/tv"](llr)
+    return exposure(llr).mean(-1)
 
 
 def negrea_bound(negrea: Tensor) -> Tensor:
@@ -94,7 +48,7 @@ def negrea_bound(negrea: Tensor) -> Tensor:
     >>> negrea_bound(torch.tensor([0.5]))
     tensor(0.5000)
     """
-    return ESTIMATORS["bound/negrea"](negrea)
+    return (negrea.mean(-1) / 2).sqrt()
 
 
 def li_bound(li: Tensor) -> Tensor:
@@ -103,4 +57,4 @@ def li_bound(li: Tensor) -> Tensor:
     >>> li_bound(torch.tensor([0.5]))
     tensor(2.)
     """
-    return ESTIMATORS["bound/li"](li)
+    return (8 * li.mean(-1)).sqrt()

@@ -21,7 +21,7 @@ def domain_adaptation_bound(total: Tensor, n: int, domain_kl: float) -> Tensor:
     return dispersion_bound(total, n) + (domain_kl / 2) ** 0.5
 
 
-def trajectory_flatness(total: Tensor, hessian_trace: Tensor, steps: int, n: int, subgaussian: float) -> Tensor:
+def trajectory_flatness(total: Tensor, hessian_trace: Tensor, steps: Tensor, n: int, subgaussian: float) -> Tensor:
     """(3/2)(R² (T/n) Σ η²V · tr H)^(1/3). It is NaN where the trace is negative, away from any minimum."""
     return 1.5 * (subgaussian**2 * steps / n * total * hessian_trace) ** (1 / 3)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cmi._errors import UnsupportedSetupError
+from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi.functional._closed_forms import cmi_bound
 
 MAX_SIZE = 10**7

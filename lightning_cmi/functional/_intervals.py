@@ -1,4 +1,4 @@
-"""A 95% interval for the mean of skewed values that are not negative, over pairs that share their noise."""
+"""95% intervals: for skewed values over pairs that share their noise, and Student's over runs."""
 
 import math
 
@@ -73,3 +73,19 @@ def _quantile(z: float, added: float, count: int, squares: float, cubes: float) 
     step = z / 6 - skewness / 36
     bend = skewness * step
     return centre + std * 2 * step * (3 + 3 * bend + bend**2)  # std · 2 ((1 + bend)³ - 1) / skewness
+
+
+def standard_error(values: Tensor) -> Tensor:
+    """That of the mean of independent values. NaN for a single one."""
+    return ((values - values.mean()).square().mean() / (len(values) - 1)).sqrt()
+
+
+def student_reach(values: Tensor) -> Tensor:
+    """How far Student's 95% interval for the mean of independent values reaches to each side. NaN for a single one."""
+    if len(values) == 1:
+        return values.new_tensor(math.nan)
+    try:
+        from scipy.special import stdtrit
+    except ImportError as error:
+        raise ImportError("Pooling several runs needs SciPy: pip install scipy") from error
+    return float(stdtrit(len(values) - 1, 0.975)) * standard_error(values)

@@ -64,12 +64,10 @@ def kl_grid_increment(squared_shift: Tensor, llr: Tensor, scales: Tensor) -> Ten
     return torch.cat([kl_increment(squared_shift, scaled, family) for family in OPT_FAMILIES], 1)
 
 
-def hidden_llr_increment(member_evidence: Tensor, twin_evidence: Tensor, rate: float) -> Tensor:
-    """The step's log-likelihood ratio when the test is not told who was in the Poisson batch.
+def hidden_log_ratio(evidence: Tensor, rate: float) -> Tensor:
+    """ln(1 - q + q e^a): a step's log-likelihood ratio of "trained on" against "not", if its Poisson batch is hidden.
 
-    It is ln(1 - q + q e^a_member) - ln(1 - q + q e^a_twin), where a candidate's evidence a is the log-likelihood
-    ratio of "in this batch" against "neither is".
+    The candidate's evidence a is the log-likelihood ratio of "in this batch" against "not in it".
     """
-    absent = member_evidence.new_full((), math.log1p(-rate) if rate < 1 else -math.inf)
-    member, twin = (torch.logaddexp(absent, a + math.log(rate)) for a in (member_evidence, twin_evidence))
-    return member - twin
+    absent = evidence.new_full((), math.log1p(-rate) if rate < 1 else -math.inf)
+    return torch.logaddexp(absent, evidence + math.log(rate))

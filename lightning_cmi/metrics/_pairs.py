@@ -1,27 +1,36 @@
 """One metric per bound. Each keeps a few sums per pair, however long the run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_cmi._precision import wide_dtype
-from lightning_cmi._settings import count_setting
-from lightning_cmi.functional._bounds import ESTIMATORS, held_out_kl
+from lightning_cmi._base.arguments import count_setting
+from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi.functional._bounds import (
+    exposure,
+    held_out_kl,
+    information,
+    li_bound,
+    negrea_bound,
+    trajectory_cmi_bound,
+)
 from lightning_cmi.functional._sums import (
     OPT_FAMILIES,
     OPT_SCALES,
     check_decision,
+    decision_function,
     kl_grid_increment,
     kl_increment,
     llr_increment,
 )
+from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums
 
 
-class _PairMetric(Metric):
+class PairMetric(KeyedMetric):
     """``update`` takes one step, as one number per pair: 0 for a pair whose member was not in the batch.
 
     Across processes the pairs are joined, so each process follows ``num_pairs`` pairs of its own. If all follow the
@@ -29,43 +38,28 @@ class _PairMetric(Metric):
     every epoch: log ``compute()``.
     """
 
-    is_differentiable = False
-    higher_is_better = False
-    full_state_update = True
-    _key: ClassVar[str]
+    #: The states with one number per pair.
+    _per_pair: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.num_pairs = count_setting("num_pairs", num_pairs)
+        for name in self._per_pair:
+            self._add_sum(name, self.num_pairs)
 
-    def _add_sum(self, name: str, *shape: int) -> None:
-        zeros = torch.zeros(self.num_pairs, *shape, dtype=torch.float64)
-        self.add_state(name, zeros, dist_reduce_fx=_join, persistent=True)
-
-    def _per_pair(self, name: str, values: Tensor) -> Tensor:
+    def _term(self, name: str, values: Tensor) -> Tensor:
         if values.shape != (self.num_pairs,):
             raise ValueError(
                 f"`{name}` has shape {tuple(values.shape)}. Pass one number per pair, shape ({self.num_pairs},), "
                 "with 0 for members that were not in the batch."
             )
-        return values.detach().to(wide_dtype(values.device))
-
-    def _sums(self) -> Tensor:
-        return getattr(self, ESTIMATORS[self._key].source)
-
-    def _sums_or_nan(self) -> Tensor:
-        """One pair that has diverged spoils all, also where the estimator would clamp it or leave it out."""
-        is_finite = torch.stack([getattr(self, name).isfinite().all() for name in self._defaults]).all()
-        return torch.where(is_finite, self._sums(), math.nan)
-
-    def compute(self) -> Tensor:
-        """The estimate over the steps so far. It is NaN once any sum is not finite."""
-        return ESTIMATORS[self._key](self._sums_or_nan())
+        is_ready = values.dtype == torch.float64 and not values.requires_grad
+        return values if is_ready else values.detach().to(wide_dtype(values.device))
 
     def interval(self) -> Tensor:
         """The two ends of the estimate's 95% interval, for this run."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return ESTIMATORS[self._key].interval(self._sums_or_nan(), getattr(self, "llr", None))
+            return self.keys[0].interval(self._sums(), getattr(self, "llr", None))
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""
@@ -74,7 +68,7 @@ class _PairMetric(Metric):
         ax = plt.subplots()[1] if ax is None else ax
         shown = self.compute() if val is None else val
         values = shown.reshape(-1).tolist() if isinstance(shown, Tensor) else [float(value) for value in shown]
-        (line,) = ax.plot(values, marker="o" if len(values) <= 30 else None, label=self._key)
+        (line,) = ax.plot(values, marker="o" if len(values) <= 30 else None, label=self.keys[0].name)
         if val is None:
             ax.vlines(0, *self.interval().tolist(), color=line.get_color())
         ax.xaxis.set_major_locator(plt.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
@@ -86,31 +80,8 @@ class _PairMetric(Metric):
         ax.legend()
         return ax.figure, ax
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
-        """Follow a model to its device, but not to its dtype."""
-        device = fn(torch.zeros((), dtype=torch.float32, device=self.device)).device
-        return super()._apply(lambda tensor: tensor.to(device, wide_dtype(device)), exclude_state)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
-        for name in self._defaults:
-            if (saved := state_dict.get(prefix + name)) is not None:
-                own = getattr(self, name)
-                if saved.shape != own.shape:
-                    raise ValueError(
-                        f"The saved `{name}` has shape {tuple(saved.shape)}, not {tuple(own.shape)}. "
-                        "Load it into a metric of the same class and `num_pairs`."
-                    )
-                state_dict[prefix + name] = saved.to(own, copy=True)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._computed, self._update_count = None, max(self._update_count, 1)
-
-
-def _join(per_process: Tensor) -> Tensor:
-    return per_process.flatten(0, 1)
-
-
-class TotalVariation(_PairMetric):
+class TotalVariation(PairMetric):
     """``bound/tv``: mean ``|tanh(llr/2)|``.
 
     >>> metric = TotalVariation(num_pairs=1)
@@ -119,27 +90,44 @@ class TotalVariation(_PairMetric):
     0.7616
     """
 
-    _key = "bound/tv"
+    keys: Sequence[Key] = (
+        Key("bound/tv", "Total variation", lambda s: exposure(s.llr), ceiling=1.0, source="total variation", row=8),
+        Key("diagnostics/information", "Information", lambda s: information(s.llr), ceiling=math.log(2)),
+    )
+    _per_pair = ("llr",)
     llr: Tensor
-
-    def __init__(self, num_pairs: int, **kwargs: Any) -> None:
-        super().__init__(num_pairs, **kwargs)
-        self._add_sum("llr")
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
         """Add one step: ‖δ‖² and ⟨ε, δ⟩ per pair."""
-        squared_shift = self._per_pair("squared_shift", squared_shift)
-        self.llr = self.llr + llr_increment(squared_shift, self._per_pair("noise_product", noise_product))
+        squared_shift = self._term("squared_shift", squared_shift)
+        self.llr = self.llr + llr_increment(squared_shift, self._term("noise_product", noise_product))
 
 
-class _DiscountedMetric(_PairMetric):
+class HiddenTotalVariation(PairMetric):
+    """The keys of ``TotalVariation``, for a test that is not told the batches."""
+
+    keys = TotalVariation.keys
+    _per_pair, _stored_as = ("llr",), {"llr": "hidden_llr"}
+    llr: Tensor
+
+    def update(self, hidden_llr_increment: Tensor) -> None:
+        self.llr = self.llr + hidden_llr_increment
+
+
+class KnownTotalVariation(TotalVariation):
+    """What ``bound/tv`` would be if the batches were not hidden."""
+
+    keys = (replace(TotalVariation.keys[0], name="diagnostics/tv_known_batches", pooled=False, row=None),)
+
+
+class _DiscountedMetric(PairMetric):
     llr: Tensor
     kl: Tensor
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
         """Add one step: ‖δ‖² and ⟨ε, δ⟩ per pair."""
-        squared_shift = self._per_pair("squared_shift", squared_shift)
-        noise_product = self._per_pair("noise_product", noise_product)
+        squared_shift = self._term("squared_shift", squared_shift)
+        noise_product = self._term("noise_product", noise_product)
         self.kl = self.kl + self._kl_increment(squared_shift)
         self.llr = self.llr + llr_increment(squared_shift, noise_product)
 
@@ -156,19 +144,34 @@ class CMI(_DiscountedMetric):
     1.0
     """
 
-    _key = "bound/cmi"
+    keys = (
+        Key(
+            "bound/cmi",
+            "CMI as a bound, {}",
+            lambda s: s.kl,
+            trajectory_cmi_bound,
+            source="Haghifam et al. 2020",
+            row=6,
+        ),
+        Key("pathwise/cmi", "CMI, {}", lambda s: (2 * s.kl).sqrt(), row=3),
+        Key("diagnostics/squared_decision_error", "Squared error of the test", lambda s: s.error**2, pooled=False),
+    )
+    _per_pair = ("llr", "kl")
 
     def __init__(self, num_pairs: int, decision: str = "bayes", **kwargs: Any) -> None:
         super().__init__(num_pairs, **kwargs)
         self.decision = check_decision(decision)
-        self._add_sum("llr")
-        self._add_sum("kl")
         # Only its name matters. Without it a MetricCollection would take two decisions for one metric, since their
         # sums agree after the first step, and one decision's saved sums would load into another.
         self.add_state(f"decision_{decision}", torch.zeros(1), dist_reduce_fx="sum", persistent=True)
+        self._stored_as = {f"decision_{decision}": None}
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
         return kl_increment(squared_shift, self.llr, self.decision)
+
+    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
+        sums = super()._sums(on_host, diverged)
+        return Sums(**vars(sums), error=decision_function(-sums.llr, self.decision))
 
 
 class OptimizedCMI(_DiscountedMetric):
@@ -178,55 +181,66 @@ class OptimizedCMI(_DiscountedMetric):
     choose θ and a, and the odd pairs give the value, mean √(2 kl).
     """
 
-    _key = "pathwise/cmi_opt"
+    _per_pair, _stored_as = ("llr",), {"kl": "kl_grid"}
+    key = Key("pathwise/cmi_opt", "CMI-OPT", lambda s: (2 * held_out_kl(s.kl)).sqrt(), row=4)
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
         super().__init__(num_pairs, **kwargs)
-        self._add_sum("llr")
-        self._add_sum("kl", len(OPT_FAMILIES) * len(OPT_SCALES))
+        self._add_sum("kl", self.num_pairs, len(OPT_FAMILIES) * len(OPT_SCALES))
         self.scales: Tensor
         self.register_buffer("scales", torch.tensor(OPT_SCALES, dtype=torch.float64), persistent=False)
+
+    @property
+    def keys(self) -> Sequence[Key]:  # type: ignore[override]
+        return (self.key,) if len(self.kl) > 1 else ()
+
+    def compute(self) -> Tensor:
+        """The estimate over the steps so far. It is NaN once any sum is not finite."""
+        if not self.keys:
+            raise ValueError("CMI-OPT splits the pairs in two halves. Follow at least 2 pairs.")
+        return super().compute()
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
         return kl_grid_increment(squared_shift, self.llr, self.scales)
 
-    def _sums(self) -> Tensor:
-        if len(self.kl) < 2:
-            raise ValueError("CMI-OPT splits the pairs in two halves. Follow at least 2 pairs.")
-        return held_out_kl(self.kl)
 
-
-class _BaselineMetric(_PairMetric):
-    def __init__(self, num_pairs: int, **kwargs: Any) -> None:
-        super().__init__(num_pairs, **kwargs)
-        self._add_sum(ESTIMATORS[self._key].source)
-
-
-class Li(_BaselineMetric):
+class Li(PairMetric):
     """``bound/li``: Li et al. (2020), Theorem 9.
 
     >>> Li(num_pairs=1)(torch.tensor([1.0])).item()
     2.0
     """
 
-    _key = "bound/li"
+    keys = (Key("bound/li", "Li et al.", lambda s: s.li, li_bound, source="Li et al. 2020", row=2),)
+    _per_pair = ("li",)
     li: Tensor
 
     def update(self, squared_gradient: Tensor) -> None:
         """Add one step: ‖(η/σ) w g_member‖² per pair."""
-        self.li = self.li + self._per_pair("squared_gradient", squared_gradient) / 2
+        self.li = self.li.add(self._term("squared_gradient", squared_gradient), alpha=0.5)
 
 
-class Negrea(_BaselineMetric):
+class Negrea(PairMetric):
     """``bound/negrea``: Negrea et al. (2019).
 
     >>> Negrea(num_pairs=1)(torch.tensor([1.0])).item()
     0.5
     """
 
-    _key = "bound/negrea"
+    keys = (
+        Key(
+            "bound/negrea",
+            "Negrea et al., as a bound",
+            lambda s: s.negrea,
+            negrea_bound,
+            source="Negrea et al. 2019",
+            row=5,
+        ),
+        Key("pathwise/negrea", "Negrea et al.", lambda s: (s.negrea / 2).sqrt(), row=1),
+    )
+    _per_pair = ("negrea",)
     negrea: Tensor
 
     def update(self, squared_incoherence: Tensor) -> None:
         """Add one step: ‖(η/σ) w (g_member - mean gradient of the step's other examples)‖² per pair."""
-        self.negrea = self.negrea + self._per_pair("squared_incoherence", squared_incoherence) / 2
+        self.negrea = self.negrea.add(self._term("squared_incoherence", squared_incoherence), alpha=0.5)

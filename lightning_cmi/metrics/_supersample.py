@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_cmi._settings import count_setting
+from lightning_cmi._base.arguments import count_setting
 from lightning_cmi.functional import _supersample_checks as checks
 from lightning_cmi.functional._supersample_counts import (
     TOLERANCE,

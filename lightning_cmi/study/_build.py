@@ -10,7 +10,7 @@ import numpy as np
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
-from lightning_cmi._errors import UnsupportedSetupError
+from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi.study._design import Design
 
 _built: dict[str, tuple[Any, Any]] = {}

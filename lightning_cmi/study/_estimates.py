@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_cmi._pooling import student_quantile
+from lightning_cmi.functional._intervals import student_reach
 from lightning_cmi.functional._supersample import pair_means
 from lightning_cmi.functional._supersample_formulas import bounds_by_supersample
 from lightning_cmi.study._live import pooled_bounds
@@ -62,5 +62,5 @@ def _interval(values: torch.Tensor, least: float, most: float) -> tuple[float, f
     mean = values.mean().item()
     if len(values) == 1:
         return mean, None, None
-    half = student_quantile(len(values)) * values.std().item() / math.sqrt(len(values))
+    half = float(student_reach(values))
     return mean, max(least, mean - half), min(most, mean + half)

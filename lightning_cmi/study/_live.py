@@ -1,16 +1,15 @@
 """The live bounds of runs that carry `CMIBound`."""
 
-import dataclasses
 import json
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
-from lightning_cmi._callback import CMIBound
-from lightning_cmi._pooling import pool_runs
-from lightning_cmi._stored import state_as_json
-from lightning_cmi.functional._bounds import interval_keys
+from lightning_cmi._base.stored import as_json
+from lightning_cmi._callbacks.cmi_bound import CMIBound
+from lightning_cmi._report.pooling import pool_runs
+from lightning_cmi.metrics._keyed import interval_keys
 
 
 def _find(trainer: Any) -> CMIBound | None:
@@ -22,20 +21,22 @@ def _find(trainer: Any) -> CMIBound | None:
 
 def supply_twins(trainer: Any, dataset: Any, unchosen: np.ndarray) -> None:
     """Give a `CMIBound` without twins the run's unchosen examples, with the training transforms."""
-    if (callback := _find(trainer)) is not None and callback._settings.twins is None:
-        callback._settings = dataclasses.replace(callback._settings, twins=Subset(dataset, unchosen.tolist()))
+    if (callback := _find(trainer)) is not None and callback._twins is None:
+        callback._twins = Subset(dataset, unchosen.tolist())
 
 
 def live_settings(trainer: Any) -> dict[str, Any]:
     """The arguments of the Trainer's `CMIBound`, if it has one."""
-    return {} if (callback := _find(trainer)) is None else vars(callback._settings)
+    if (x := _find(trainer)) is None:
+        return {}
+    return {"twins": x._twins, "num_pairs": x._num_pairs, "engine": x._engine, "seed": x._given_seed, **x._settings}
 
 
 def live_state(trainer: Any) -> str | None:
     """The state of the Trainer's `CMIBound` as JSON, if it has one."""
     if (callback := _find(trainer)) is None:
         return None
-    return state_as_json(callback.state_dict())
+    return as_json(callback.state_dict())
 
 
 def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:

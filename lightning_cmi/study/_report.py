@@ -1,14 +1,13 @@
 """What a study found: as rows, a table, a CSV file and a figure."""
 
-import csv
 import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from lightning_cmi._report.files import new_file, write_csv
 from lightning_cmi.functional._supersample_checks import MIN_RUNS
 from lightning_cmi.study._design import RunKey
 from lightning_cmi.study._estimates import COLUMNS, Row, estimate
@@ -59,10 +58,7 @@ class Report:
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """Write ``rows``, with empty cells for None."""
-        with _new_file(path).open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, COLUMNS)
-            writer.writeheader()
-            writer.writerows(self.rows)
+        write_csv(path, COLUMNS, ([row[name] for name in COLUMNS] for row in self.rows))
 
     def write_figure(
         self, path: str | os.PathLike[str], *, against: str | None = None, bounds: Sequence[str] | None = None
@@ -76,7 +72,7 @@ class Report:
         """
         from lightning_cmi.study._figure import draw
 
-        draw(self.rows, against, bounds).savefig(_new_file(path), dpi=150)
+        draw(self.rows, against, bounds).savefig(new_file(path), dpi=150)
 
 
 def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> Report:
@@ -116,9 +112,3 @@ def _complete_block(grid: list[list[Run | None]]) -> list[list[Run]]:
     widths = sorted({len(start) for start in starts if len(start) >= MIN_RUNS})
     blocks = [[start[:k2] for start in starts if len(start) >= k2] for k2 in widths]
     return max(blocks, key=lambda block: len(block) * len(block[0]), default=[])
-
-
-def _new_file(path: str | os.PathLike[str]) -> Path:
-    file = Path(path).expanduser()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file

@@ -12,9 +12,8 @@ from uuid import uuid4
 
 import numpy as np
 
+from lightning_cmi._base.stored import STUDY, read_json
 from lightning_cmi.study._design import RunKey
-
-VERSION = 1
 
 
 @dataclass
@@ -41,20 +40,14 @@ class Folder:
         """Return the ``settings`` that all runs share, and the ``plan``: k1 and k2 for each n."""
         if not self.manifest.is_file():
             raise FileNotFoundError(f"{self.path} is not a study folder: it has no study.json.")
+        manifest = read_json(self.manifest, "Restore it, or use another folder.")
         try:
-            manifest = json.loads(self.manifest.read_bytes())
-            version = manifest["version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.manifest} is damaged ({error!r}). Restore it, or use another folder.") from error
-        if version != VERSION:
-            raise ValueError(
-                f"{self.path} has format version {version}, but this lightning-cmi reads version {VERSION}. "
-                "Use the release that wrote it, or another folder."
-            )
-        return manifest
+            return STUDY.read(manifest)
+        except ValueError as error:
+            raise ValueError(f"{self.manifest} cannot be read. {error}") from error
 
     def write_manifest(self, settings: dict[str, Any], plan: dict[str, dict[str, int]]) -> None:
-        manifest = {"version": VERSION, "plan": plan, "settings": settings}
+        manifest = STUDY.write(plan=plan, settings=settings)
         _write_atomically(self.manifest, json.dumps(manifest, indent=2).encode())
 
     def has_runs(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lightning_cmi._settings import count_setting, seed_setting
+from lightning_cmi._base.arguments import count_setting, seed_setting
 from lightning_cmi.functional._supersample_checks import check_runs
 from lightning_cmi.study._design import Design, RunKey
 from lightning_cmi.study._executors import InProcess, LocalProcesses, default_workers

@@ -13,7 +13,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from lightning_cmi._errors import AssumptionWarning
+from lightning_cmi._base.errors import AssumptionWarning
 from lightning_cmi._lightning.namespaces import Callback
 from lightning_cmi.study._build import build_datasets, build_module, build_trainer, evaluation_loader, training_loader
 from lightning_cmi.study._design import Design, RunKey

@@ -155,5 +155,5 @@ def test_the_callback_can_be_copied_and_pickled():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match=r"format version 2\. Upgrade"):
-        CMIBound().load_state_dict({"version": 2, "sums": {}})
+    with pytest.raises(ValueError, match=r"format version 99\. Upgrade"):
+        CMIBound().load_state_dict({"version": 99, "sums": {}})

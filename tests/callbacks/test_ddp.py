@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, LangevinDynamics
 from tests.helpers.ddp_cases import CASES
+from tests.helpers.own_metrics import Divergence
 from tests.helpers.setups import QUIET, cross_entropies, mlp, vectors
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -40,7 +41,7 @@ def test_two_processes(tmp_path):
         for process in processes:
             process.kill()
     assert codes == [0, 0], "\n".join(log.read_text()[-2500:] for log in logs)
-    assert logs[0].read_text().count("passed: ") == len(CASES) + 4
+    assert logs[0].read_text().count("passed: ") == len(CASES) + 5
 
 
 class Picklable(pl.LightningModule):
@@ -62,7 +63,7 @@ def test_ddp_spawn_brings_the_sums_home(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     results = []
     for options in ({}, {"strategy": "ddp_spawn", "devices": 2}):
-        module, callback = Picklable(), CMIBound(seed=0)
+        module, callback = Picklable(), CMIBound(num_pairs=8, seed=0, metrics={"mine": Divergence(8)})
         trainer = pl.Trainer(**QUIET, **options, callbacks=[callback], max_epochs=3, precision="64-true")
         trainer.fit(module, DataLoader(module.train_set, 12), DataLoader(module.held_out))
         assert trainer.callback_metrics["bound/tv"] == pytest.approx(callback.compute()["bound/tv"])

@@ -120,7 +120,7 @@ def test_batches_that_are_laid_out_time_first():
 def test_a_random_loss_is_weighed_rightly(seed, reduce):
     class Spy(GradientDispersion):
         def on_train_batch_end(self, *_):
-            self.is_mean = self._fit._is_mean
+            self.is_mean = self._pipeline._is_mean
 
     def losses(net, batch):
         return cross_entropies(net, batch) * (2 * torch.randn(batch[1].shape)).exp()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lightning_cmi import _ledger
+from lightning_cmi.metrics import _pairs
 from tests.validation import random_labels, reference
 from tests.validation.random_labels import Case, estimate, study, violations
 
@@ -39,7 +39,7 @@ def test_the_bounds_stand_above_the_true_gap_and_the_identities_hold(name):
     ],
 )
 def test_the_study_catches_a_wrong_likelihood_ratio(monkeypatch, wrong, caught):
-    monkeypatch.setattr(_ledger, "llr_increment", wrong)
+    monkeypatch.setattr(_pairs, "llr_increment", wrong)
     assert caught in violations(study(replace(SMALL, n=256, dimensions=640, steps=1, beta=100_000)))
 
 

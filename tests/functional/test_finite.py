@@ -9,7 +9,7 @@ import torch
 from scipy.special import rel_entr
 from scipy.stats import binom
 
-from lightning_cmi._errors import UnsupportedSetupError
+from lightning_cmi import UnsupportedSetupError
 from lightning_cmi.functional._closed_forms import cmi_bound, cmi_k_bound, fano_error, iomi_bound
 from lightning_cmi.functional._finite import exact_information
 

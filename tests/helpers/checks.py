@@ -12,7 +12,7 @@ from tests.helpers.oracle import Oracle
 from tests.helpers.recording import footprint, record
 
 
-def compare(setup, callback, recording):
+def compare(setup, callback, recording, engine=None):
     """Assert that the callback's sums are the oracle's, pair by pair."""
     oracle = Oracle(setup, recording.steps, setup.callback.get("decision", "bayes"))
     pairs, sums = callback.pairs(), callback.state_dict()["sums"]
@@ -30,7 +30,8 @@ def compare(setup, callback, recording):
         rate = setup.loader(oracle.train)["batch_sampler"].rate
         assert_close(pairs["llr"], [oracle.hidden_llr(*pair, rate) for pair in indices])
     assert setup.baselines is None or ("bound/li" in callback.compute()) == setup.baselines
-    if "bound/li" in callback.compute() and setup.loss is None:
+    # A penalty may count as part of the member's gradient. It does where that is written out, but not in the oracle.
+    if "bound/li" in callback.compute() and setup.loss is None and not (setup.penalty and engine == "per_example"):
         li, negrea = zip(*(oracle.baselines(member) for member, _ in indices), strict=True)
         assert_close(sums["li"], li)
         assert_close(sums["negrea"], negrea)
@@ -39,7 +40,7 @@ def compare(setup, callback, recording):
 
 class EngineName(pl.Callback):
     def on_train_batch_end(self, trainer, *_):
-        self.engines = next(c for c in trainer.callbacks if isinstance(c, CMIBound))._fit.engines
+        self.engines = next(c for c in trainer.callbacks if isinstance(c, CMIBound))._pipeline.engine
 
 
 def check(setup, fits=1, **trainer_options):
@@ -54,7 +55,7 @@ def check(setup, fits=1, **trainer_options):
             trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate))
     torch.testing.assert_close(footprint(trainer), expected, rtol=0, atol=0)
     assert setup.engine in (None, spy.engines.name), (spy.engines.name, spy.engines.obstacle)
-    assert compare(setup, callback, recording) > 0 or setup.engine is None
+    assert compare(setup, callback, recording, spy.engines.name) > 0 or setup.engine is None
     return callback
 
 

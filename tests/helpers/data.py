@@ -105,7 +105,14 @@ DATA = {
     "padding without a mask": Setup(
         data=sequences, collate=pad, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1]), **REPLAY
     ),
-    "padding and dropout": Setup(lambda: mlp(nn.Dropout()), sequences, masked_pooling, collate=pad, **REPLAY),
+    "padding and dropout, replayed": Setup(
+        lambda: mlp(nn.Dropout()),
+        sequences,
+        collate=pad,
+        loss=lambda *x: masked_pooling(*x).mean(),
+        callback={"engine": "replay"},
+        engine="replay",
+    ),
     "collate that sorts": Setup(
         data=sequences, collate=sort_and_pad, loss=lambda *x: masked_pooling(*x).mean(), engine=None, baselines=None
     ),

@@ -17,6 +17,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
 from tests.helpers.checks import check, compare
 from tests.helpers.losses import Busy, l2
+from tests.helpers.own_metrics import Divergence
 from tests.helpers.recording import record
 from tests.helpers.setups import Setup, cross_entropies, fit, mlp
 from tests.helpers.trainers import HIDDEN, noisy_adam
@@ -79,6 +80,12 @@ def main(folder):
     fit(whole, one), fit(whole, two, **TWO)
     torch.testing.assert_close(one.compute(), two.compute())
     print("passed: dispersion", flush=True)
+
+    one, two = (CMIBound(num_pairs=4, seed=0, metrics={"mine": Divergence(4)}) for _ in range(2))
+    fit(whole, one), fit(whole, two, **TWO)
+    torch.testing.assert_close(one.compute(), two.compute())
+    assert two.metrics["mine"].compute() == two.compute()["mine"] > 0  # not summed over the processes
+    print("passed: a user's metric", flush=True)
 
     with pytest.raises(UnsupportedSetupError, match="exchanges tensors between processes"):
         fit(Setup(losses=gathering), CMIBound(), **TWO)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi import CMIBound, NoisyOptimizer, PoissonSampler, UnsupportedSetupError
-from lightning_cmi._engines.verdicts import Verdicts
+from lightning_cmi._measure.checks import Checks
 from tests.helpers.checks import check
 from tests.helpers.losses import LOSSES
 from tests.helpers.models import MODELS
@@ -62,13 +62,13 @@ def watcher(setup):
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     """On the CPU, verdicts are read at once, since that costs nothing."""
-    real = Verdicts.__init__
+    real = Checks.__init__
 
-    def init(self, device):
-        real(self, device)
+    def init(self, *arguments):
+        real(self, *arguments)
         self._on_host = False
 
-    monkeypatch.setattr(Verdicts, "__init__", init)
+    monkeypatch.setattr(Checks, "__init__", init)
 
 
 class Reads(TorchDispatchMode):

@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -18,29 +19,33 @@ from tests.helpers.models import Net
 from tests.helpers.setups import Module, Setup, cross_entropies, langevin, vectors
 from tests.helpers.trainers import noisy_adam, staircases, warm_up
 
-LAYERS = [
+#: With these, a plain sum or mean must be measured layer-wise.
+FAST_LAYERS = [
     partial(nn.Linear, 4, 4),
     partial(nn.Linear, 4, 4, bias=False),
     lambda: nn.Linear(4, 4).requires_grad_(False),
     lambda: nn.Sequential(*[nn.Linear(4, 4), nn.Tanh()] * 2),
     lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
     lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 3, batch_first=True), nn.Flatten()),
-    # Attention across the batch: the usual slip of leaving out batch_first.
-    lambda: nn.Sequential(nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 3), nn.Flatten()),
     lambda: Net(lambda net, x: net.layer(torch.stack([x, x.flip(1)])).sum(0), layer=nn.Linear(4, 4)),
-    lambda: Net(lambda net, x: net.layer(x.flip(0)).flip(0), layer=nn.Linear(4, 4)),
-    lambda: Net(lambda net, x: x * net.gate.sigmoid(), gate=torch.randn(4)),
     lambda: Net(lambda net, x: x * net.gain + net.gain, gain=torch.randn(())),
-    lambda: Net(lambda net, x: x / x.detach().abs().max().clamp_min(1.5)),
-    lambda: Net(lambda net, x: x + net.layer(x) if torch.rand(()) < 0.6 else x, layer=nn.Linear(4, 4)),
     partial(nn.LayerNorm, 4),
     partial(nn.GroupNorm, 1, 4),
     partial(nn.Dropout, 0.3),
     partial(nn.AlphaDropout, 0.3),
-    nn.PReLU,
-    nn.RReLU,
     nn.ReLU,
     nn.Tanh,
+]
+LAYERS = [
+    *FAST_LAYERS,
+    # Attention across the batch: the usual slip of leaving out batch_first.
+    lambda: nn.Sequential(nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 3), nn.Flatten()),
+    lambda: Net(lambda net, x: net.layer(x.flip(0)).flip(0), layer=nn.Linear(4, 4)),
+    lambda: Net(lambda net, x: x * net.gate.sigmoid(), gate=torch.randn(4)),
+    lambda: Net(lambda net, x: x / x.detach().abs().max().clamp_min(1.5)),
+    lambda: Net(lambda net, x: x + net.layer(x) if torch.rand(()) < 0.6 else x, layer=nn.Linear(4, 4)),
+    nn.PReLU,
+    nn.RReLU,
 ]
 BATCH_LOSSES = [
     weighted_mean,
@@ -57,7 +62,7 @@ def random_setup(seed):
     layers = dice.choices(LAYERS, k=dice.randint(0, 3))
     loader = {"batch_size": dice.choice([1, 2, 3, 5, 9]), "drop_last": dice.random() < 0.3}
     sampler = dice.choice([lambda data: None, RandomSampler, partial(RandomSampler, replacement=True)])
-    return Setup(
+    setup = Setup(
         net=lambda: nn.Sequential(*(layer() for layer in layers), nn.Linear(4, 3)),
         data=dice.choice([vectors, rare_class]),
         reduce=dice.choice([torch.mean, torch.sum]),
@@ -72,6 +77,9 @@ def random_setup(seed):
         engine=None,
         baselines=None,
     )
+    choice, is_fast = setup.callback["engine"], setup.loss is None and set(layers) <= set(FAST_LAYERS)
+    is_fast &= choice != "per_example" or setup.penalty is None  # it would count a penalty once for each example
+    return replace(setup, engine={"auto": "layerwise"}.get(choice, choice)) if is_fast else setup
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", 40))))
@@ -83,4 +91,4 @@ def test_exact_or_refused(seed):
             check(setup)
         except UnsupportedSetupError as refusal:
             # Only an engine that was insisted on may refuse any of these.
-            assert f"`engine={setup.callback['engine']!r}` would not be exact" in str(refusal)
+            assert setup.engine is None and f"`engine={setup.callback['engine']!r}` would not be exact" in str(refusal)

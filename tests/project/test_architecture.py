@@ -1,25 +1,18 @@
 """Imports point one way, and the callback needs only the required packages."""
 
 import ast
+import graphlib
+import os
+import re
 import sys
 from pathlib import Path
 
 import lightning_cmi
 
 ROOT = Path(lightning_cmi.__file__).parent
-#: A part of the package may import itself, and the parts on earlier lines.
-LAYERS = [
-    ("_errors", "_precision", "_seeds", "_settings"),
-    ("functional", "schedules", "_state", "_stored", "_ranks"),
-    ("metrics", "_optim", "_data", "_ledger", "_dispersion_ledger"),
-    ("_engines", "_pooling"),
-    ("_accountant", "_table"),
-    ("_lightning",),
-    ("_callback", "_dispersion_callback"),
-    ("study",),
-    ("_cli", "__init__"),
-]
-LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+#: A part of the package may import itself, and the parts before it.
+ORDER = "_base functional schedules metrics _optim _state _data _per_example _measure _lightning _callbacks _report"
+LEVEL = {part: level for level, part in enumerate([*ORDER.split(), "study", "_cli", "__init__"])}
 FILES = sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.py"))
 
 
@@ -42,6 +35,27 @@ def test_imports_point_one_way():
                 assert LEVEL[part] >= LEVEL["_lightning"], f"{file} imports Lightning"
 
 
+def test_no_two_modules_depend_on_each_other():
+    modules = {file.removesuffix(".py").replace(os.sep, "."): file for file in FILES}
+    needs = {
+        module: {".".join(path[1:end]) for path in imports(file) for end in (-1, None)} & modules.keys()
+        for module, file in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(FILES)  # a cycle raises
+
+
+def test_per_example_gradients_need_nothing_but_the_base():
+    for file in [file for file in FILES if file.startswith("_per_example")]:
+        assert {path[1] for path in imports(file) if path[0] == "lightning_cmi"} <= {"_base", "_per_example"}, file
+
+
+def test_no_error_is_swallowed_whatever_its_kind():
+    """A study's executors hand any error on to the caller. Everything else names what it catches."""
+    for file in [file for file in FILES if not file.startswith("study")]:
+        text = (ROOT / file).read_text(encoding="utf-8")
+        assert not re.search(r"(except|suppress)\W*(Base)?Exception|except:", text), file
+
+
 def test_only_one_module_touches_private_parts_of_the_trainer():
     for file in set(FILES) - {str(Path("_lightning/internals.py"))}:
         for node in ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8"))):
@@ -54,6 +68,6 @@ def test_importing_the_callback_needs_no_extra():
     required = {"torch", "pytorch_lightning", "torchmetrics"}
     required |= {"numpy", "fsspec", "lightning_utilities", "typing_extensions"}  # which those require
     for file in FILES:
-        if Path(file).parts[0] not in ("study", "_cli", "_table"):
+        if Path(file).parts[0] not in ("study", "_cli") and Path(file).name not in ("figure.py", "logs.py"):
             packages = {package for package, *_ in imports(file, lambda tree: tree.body)}
             assert packages <= {"lightning_cmi", *required, *sys.stdlib_module_names}, file

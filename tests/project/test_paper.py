@@ -10,7 +10,7 @@ import torch
 
 from examples.paper import train
 from lightning_cmi import LangevinDynamics
-from lightning_cmi._table.logs import read_curves
+from lightning_cmi._report.logs import read_curves
 from tests.helpers.idx import write_idx
 
 CONFIGS = Path(train.__file__).parent

@@ -8,7 +8,6 @@ from pytorch_lightning.loggers import CSVLogger
 from scipy import stats
 
 from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError, pool_runs
-from lightning_cmi._ledger import Ledger, Run
 from lightning_cmi.functional._intervals import mean_interval
 from tests.helpers.setups import Setup, fit
 
@@ -17,11 +16,11 @@ def state(kl, data=0, size=100, **facts):
     """A run in which every sum is ``kl``. Runs with equal ``data`` share their data and pairs."""
     kl = torch.as_tensor(kl, dtype=torch.float64)
     pairs = list(range(len(kl)))
-    run = Run(0, pairs, pairs, [f"{size}:{data}", f"50:{data}"], "bayes", False, updates=5)
-    made = Ledger(run).state_dict()
-    made["run"].update(facts)
-    made["sums"].update(kl=kl, li=kl, negrea=kl, llr=kl, kl_grid=kl[:, None] + made["sums"]["kl_grid"])
-    return made
+    run = {"seed": 0, "member": pairs, "twin": pairs, "data": [f"{size}:{data}", f"50:{data}"], "updates": 5}
+    run |= {"decision": "bayes", "hide_batches": False, "baselines": True, "diverged": False, **facts}
+    sums = {**dict.fromkeys(("kl", "li", "negrea", "llr", "hidden_llr"), kl), "kl_grid": kl[:, None].repeat(1, 42)}
+    sums |= {"occurrences": torch.ones(len(kl)), "latest": torch.zeros(3, len(kl))}
+    return {"version": 1, "run": run, "sums": sums}
 
 
 def interval(pooled, name="cmi"):

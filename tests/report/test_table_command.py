@@ -10,8 +10,8 @@ from scipy import stats
 
 from lightning_cmi import CMIBound, pool_runs
 from lightning_cmi._cli import main
-from lightning_cmi._table.columns import read_column
-from lightning_cmi._table.figure import draw
+from lightning_cmi._report.columns import read_column
+from lightning_cmi._report.figure import draw
 from tests.helpers.setups import Module, Setup, fit
 
 KEYS = {key: key for key in ("gap", "error/train", "error/test")}

@@ -15,12 +15,15 @@ from torch.utils.data import DataLoader
 
 from examples.quickstart import Classifier, digits
 from lightning_cmi import CMIBound
-from lightning_cmi._pooling import estimates, load_ledger, standard_error
-from lightning_cmi._stored import write_state
-from lightning_cmi.functional._bounds import ESTIMATORS
+from lightning_cmi._base.stored import write_json
+from lightning_cmi._report.pooling import estimates
+from lightning_cmi._report.runs import load_run
+from lightning_cmi.functional._intervals import standard_error
+from lightning_cmi.metrics import CMI, Li, Negrea, TotalVariation
+from lightning_cmi.metrics._keyed import Sums
 from tests.helpers.setups import QUIET
 
-BOUNDS = [key for key in ESTIMATORS if key.startswith("bound/")]
+BOUNDS = [metric.keys[0].name for metric in (CMI, TotalVariation, Negrea, Li)]
 
 
 class Keeper(pl.Callback):
@@ -31,7 +34,7 @@ class Keeper(pl.Callback):
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step in self.files:
-            write_state(self.bound.state_dict(), str(self.files[trainer.global_step]))
+            write_json(self.bound.state_dict(), str(self.files[trainer.global_step]))
 
 
 def train(seed, files):
@@ -46,19 +49,26 @@ def train(seed, files):
 
 def pooled(runs):
     """The product's estimates, from the sums of runs that share nothing."""
-    return estimates([[sums] for sums in runs])
+    return {key.name: found for key, found in estimates([[readings] for readings in runs]).items()}
 
 
 def over_pairs(key, sums):
     """The interval that takes the pairs to be independent."""
-    return ESTIMATORS[key].interval(sums[ESTIMATORS[key].source]).tolist()
+    return sums[key].key.interval(sums[key].sums, None).tolist()
 
 
 def normal_interval(key, sums):
     """The mean ± 1.96 standard errors, for comparison."""
-    estimator = ESTIMATORS[key]
-    values = estimator.inner(sums[estimator.source])
-    return estimator.outer((values.mean() + standard_error(values) * torch.tensor([-1.96, 1.96])).clamp_min(0)).tolist()
+    estimator = sums[key].key
+    values = estimator.values(sums[key].sums)
+    return estimator.of_means(
+        (values.mean() + standard_error(values) * torch.tensor([-1.96, 1.96])).clamp_min(0)
+    ).tolist()
+
+
+def quarter(reading, start):
+    sums = Sums(**{name: values[start::4] for name, values in vars(reading.sums).items()})
+    return reading._replace(sums=sums, llr=getattr(sums, "llr", None))
 
 
 def trials(runs):
@@ -67,13 +77,13 @@ def trials(runs):
     def ends(used):
         return {key: (found.low, found.high) for key, found in pooled(used).items()}
 
-    count, rng = len(runs[0]["kl"]), random.Random(0)
+    count, rng = len(runs[0]["bound/cmi"].sums.kl), random.Random(0)
     yield f"1 run, {count} pairs", [([i], ends([sums])) for i, sums in enumerate(runs)]
     tails = [([i], {key: over_pairs(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
     yield f"1 run, {count} pairs, without the allowance for shared noise", tails
     normal = [([i], {key: normal_interval(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
     yield f"1 run, {count} pairs, normal interval", normal
-    quarters = [(i, {name: x[j::4] for name, x in sums.items()}) for i, sums in enumerate(runs) for j in range(4)]
+    quarters = [(i, {key: quarter(sums[key], j) for key in BOUNDS}) for i, sums in enumerate(runs) for j in range(4)]
     yield f"1 run, {count // 4} pairs", [([i], ends([sums])) for i, sums in quarters]
     for size in (size for size in (2, 3, 10) if size < len(runs)):
         choices = [rng.sample(range(len(runs)), size) for _ in range(3 * len(runs))]
@@ -86,12 +96,12 @@ def report(step, runs):
     print("", *BOUNDS, sep=" | ")
     found = pooled(runs)
     print(f"{len(runs)} runs", *(f"{found[key].value:.3f} ± {found[key].error:.3f}" for key in BOUNDS), sep=" | ")
-    sums = {key: torch.stack([run[ESTIMATORS[key].source] for run in runs]) for key in BOUNDS}
+    sums = {key: torch.stack([run[key].key.values(run[key].sums) for run in runs]) for key in BOUNDS}
     for name, made in trials(runs):
         others = [[i for i in range(len(runs)) if i not in used] for used, _ in made]
         cells = []
         for key in BOUNDS:
-            truth = torch.stack([ESTIMATORS[key](sums[key][rest].flatten()) for rest in others])
+            truth = torch.stack([runs[0][key].key.combine(sums[key][rest].flatten()) for rest in others])
             low, high = torch.tensor([ends[key] for _, ends in made]).T
             under, over = (high < truth).double().mean(), (low > truth).double().mean()
             cells.append(f"{1 - under - over:.1%} ({under:.1%}, {over:.1%}), {((high - low) / truth).median():.2f}")
@@ -113,7 +123,7 @@ def main(arguments=None):
         if not all(path.exists() for path in files.values()):
             train(seed, files)
     for step in options.steps:
-        report(step, [load_ledger(files[step]).sums() for files in runs])
+        report(step, [load_run(files[step]).readings for files in runs])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,55 @@
+"""What a callback's sums belong to."""
+
+import copy
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Run:
+    """The part of a callback's state that is no sum. Plain values only."""
+
+    seed: int
+    #: The callback's arguments that the sums depend on.
+    settings: dict[str, Any]
+    #: The fingerprint of the training set, and that of the held-out set if there is one.
+    data: list[str]
+    member: list[int] = field(default_factory=list)
+    twin: list[int] = field(default_factory=list)
+    updates: int = 0
+    #: Why the sums cannot be trusted, if a check failed after they had been added to.
+    problem: str | None = None
+    #: A hash of the weights at the end of the last fit.
+    weights: int | None = None
+    #: How many draws of the PoissonSampler have been used.
+    draws: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Run":
+        """The reverse of ``as_stored``."""
+        rest = {name: copy.deepcopy(x) for name, x in stored.items() if name not in ("baselines", "diverged")}
+        own = {x.name: rest.pop(x.name) for x in fields(cls) if x.name in rest}
+        return cls(settings=rest, **own)
+
+    def as_stored(self, baselines: bool, diverged: bool) -> dict[str, Any]:
+        """Flat, and with two facts that follow from the sums, for those who read the file."""
+        own = {name: copy.copy(value) for name, value in vars(self).items() if name != "settings"}
+        return {**own, **self.settings, "baselines": baselines, "diverged": diverged}
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many examples each set of ``data`` has."""
+        return [int(fingerprint.split(":")[0]) for fingerprint in self.data]
+
+    def differences(self, other: "Run") -> list[str]:
+        """The names of whatever stops one run from continuing the other."""
+        names = [f"`{name}`" for name, value in self.settings.items() if other.settings[name] != value]
+        same = (self.member == other.member, self.twin == other.twin)
+        if not all(same):
+            names.append("pairs (their number or `seed`)")
+        for k, name in enumerate(("training data", "held-out data")[: len(self.data)]):
+            # A fingerprint covers the followed examples, so with other pairs only its size says anything.
+            if self.data[k] != other.data[k] and (same[k] or self.sizes[k] != other.sizes[k]):
+                names.append(name)
+        return names

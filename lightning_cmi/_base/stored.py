@@ -1,0 +1,88 @@
+"""Every stored format, with its version and its migrations. Whatever is read back passes through here."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+
+#: The final state of a fit is written to this file, in the logger's folder.
+STATE_FILE = "cmi_bound.json"
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored data. To change it, append a migration: the k-th turns version k into version k + 1."""
+
+    name: str
+    migrations: tuple[Callable[[State], State], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def write(self, **content: Any) -> State:
+        """The content, marked with the current version."""
+        return {"version": self.version, **content}
+
+    def read(self, stored: Any) -> State:
+        """What any release stored, in the current format. ``stored`` is left as it is."""
+        if not isinstance(stored, Mapping) or not isinstance(version := stored.get("version"), int) or version < 1:
+            raise ValueError(f"This is not a {self.name}: it has no format version. Pass that of one that has trained.")
+        if version > self.version:
+            raise ValueError(f"This {self.name} has format version {version}. Upgrade lightning-cmi to read it.")
+        state = dict(stored)
+        for migrate in self.migrations[version - 1 :]:
+            state = migrate(state)
+        return {**state, "version": self.version}
+
+
+def _callback_state_2(run: State, sums: State, counts: tuple[str, ...]) -> State:
+    """Version 2 has the user's metrics, and holds in the sums what version 1 held in flags."""
+    sums = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in sums.items()}
+    if run["diverged"]:
+        sums = {name: values if name in counts else values * math.nan for name, values in sums.items()}
+    return {"run": run, "sums": sums, "metrics": {}}
+
+
+def _cmi_bound_2(state: State) -> State:
+    sums = {**state["sums"], "inseparable": [not state["run"]["baselines"]] * len(state["run"]["member"])}
+    return _callback_state_2(state["run"], sums, counts=("occurrences", "inseparable"))
+
+
+def _dispersion_2(state: State) -> State:
+    run = {name: value for name, value in state["run"].items() if name not in ("num_examples", "num_probes")}
+    trace, steps = run.pop("hessian_trace"), run["updates"]
+    sums = dict(zip(("total", "logarithmic", "latest"), state["sums"], strict=True))
+    sums |= {"steps": steps, "hessian_trace": trace or 0, "trace_step": 0 if trace is None else steps}
+    return _callback_state_2(run, sums, counts=("steps", "trace_step"))
+
+
+CMI_BOUND = Format("CMIBound state", (_cmi_bound_2,))
+DISPERSION = Format("GradientDispersion state", (_dispersion_2,))
+NOISE = Format("optimizer state")
+STUDY = Format("study folder")
+
+
+def as_json(state: State) -> str:
+    """A state, with its tensors as lists. Floats come back exactly."""
+    return json.dumps(state, default=lambda tensor: tensor.tolist())
+
+
+def write_json(state: State, path: str) -> None:
+    """Write a state to a local or remote path."""
+    with fsspec.open(path, "w") as file:
+        file.write(as_json(state))
+
+
+def read_json(path: Path, remedy: str = "Use the run's last checkpoint instead.") -> State:
+    """Read what ``write_json`` wrote."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). {remedy}") from error

@@ -1,0 +1,1 @@
+"""The callbacks. They connect the other parts, and compute nothing."""

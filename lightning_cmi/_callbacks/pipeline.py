@@ -1,0 +1,127 @@
+"""The way of one update, from the optimizer to the metrics. The callbacks of one Trainer share it."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_cmi._base.errors import UnsupportedSetupError, refuse
+from lightning_cmi._base.ranks import Ranks
+from lightning_cmi._data.held_out import augmentation_problem
+from lightning_cmi._data.sample import Sample
+from lightning_cmi._data.tracking import Collator
+from lightning_cmi._lightning import problems, sources
+from lightning_cmi._lightning.recorder import UNTRACKED, Recorder
+from lightning_cmi._lightning.runner import LightningRunner
+from lightning_cmi._lightning.watched_loaders import WatchedLoaders
+from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.comparison import Comparison
+from lightning_cmi._measure.engine import Engine
+from lightning_cmi._optim.base import Update
+from lightning_cmi._optim.langevin import LangevinDynamics
+from lightning_cmi.metrics._collection import RunMetrics
+
+_MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_COSTS = {
+    "layerwise": "",
+    "per_example": " That costs two passes over one example for each followed member in a batch.",
+    "replay": " That costs one more pass over the batch for each followed member in it, about {:.2g} per batch; "
+    "following fewer is cheaper.",
+}
+
+
+class Pipeline:
+    """Lives from ``on_train_start`` until the stack is closed. ``owner`` names the callback that made it."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        ranks: Ranks,
+        owner: str,
+        choice: str,
+        loaders: WatchedLoaders,
+        say: Callable[[str], None],
+        stack: ExitStack,
+    ) -> None:
+        self._trainer, self._ranks, self._owner, self._loaders, self._say = trainer, ranks, owner, loaders, say
+        self._comparisons: list[Comparison] = []
+        self._metrics: list[RunMetrics] = []
+        self._tracker, self._epochs, self._checked_noise = loaders.tracker, 0, math.inf
+        module = trainer.lightning_module
+        narrowest = min((p.dtype for p in module.parameters() if p.requires_grad), key=lambda dtype: dtype.itemsize)
+        dtype = _MIXED.get(trainer.precision, narrowest)
+        self._runner, self._checks = LightningRunner(trainer), Checks(dtype, module.device)
+        self.engine = Engine(self._runner, choice, dtype, self._checks, ranks, self._announce)
+        self.recorder = Recorder(trainer, self._runner, self._checks, self.engine.listen)
+        self.recorder.attach(stack)
+        stack.callback(trainer.optimizers[0].register_observer(self.on_update).remove)
+
+    def on_update(self, update: Update) -> None:
+        """The optimizer calls this once the gradient is final, and before the weights move."""
+        refuse(self._owner, self._update_problems(update))
+        step = self.recorder.finish(update)
+        for terms, metrics in zip(self.engine.measure(step, self._comparisons), self._metrics, strict=True):
+            metrics.update(**terms)
+
+    def add(self, comparison: Comparison, metrics: RunMetrics) -> None:
+        """From now on, give these metrics the terms of this comparison."""
+        self._comparisons.append(comparison)
+        self._metrics.append(metrics)
+        self._follow()
+
+    def problem(self) -> str | None:
+        """Wait for the device, and say if a check has failed there."""
+        return self._checks.problem() or self._runner.problem()
+
+    def epoch_starts(self) -> None:
+        """Loaders may have been reloaded, and augmentation may have been switched on."""
+        self._epochs += 1
+        if self._loaders.tracker is not self._tracker:
+            self._comparisons = [replace(x, members=self._reloaded(x.members)) for x in self._comparisons]
+            self._follow()
+        for train, held_out in [(c.members.source, x.source) for c in self._comparisons for x in c.stand_ins]:
+            if self._epochs > 1 and not (train.is_plain and held_out.is_plain):
+                refuse(self._owner, [augmentation_problem(train, held_out)])
+
+    def _reloaded(self, members: Sample) -> Sample:
+        train, problem = sources.training_source(self._trainer, self._ranks)
+        refuse(self._owner, [problem])
+        assert train is not None
+        now, before = Sample(train, members.indices), members.source
+        if list(train.indices) != list(before.indices) or (
+            train.dataset is not before.dataset and now.fingerprint != members.fingerprint
+        ):
+            raise UnsupportedSetupError(
+                "The reloaded training loader holds other examples, or other transforms, than the first one. "
+                "Split the data once, in `setup`, and build every loader on that same dataset."
+            )
+        return now
+
+    def _follow(self) -> None:
+        self._tracker, comparisons = self._loaders.tracker, self._comparisons
+        if self._tracker is None:
+            raise UnsupportedSetupError(UNTRACKED)
+        self._runner.collator = Collator(self._tracker.loader.collate_fn)
+        members = {index for comparison in comparisons for index in comparison.members.indices}
+        self.recorder.follow(
+            self._tracker, comparisons[0].members.source, members, any(x.hide_batches for x in comparisons)
+        )
+
+    def _update_problems(self, update: Update) -> list[str | None]:
+        """Parameters may be unfrozen during the run, the noise may shrink, and accumulation may set in."""
+        found = [problems.hiding_problem(self._trainer)] if any(x.hide_batches for x in self._comparisons) else []
+        if sum(p.requires_grad for p in self.recorder.params) != len(update.params):
+            found.append(problems.noise_problem(self._trainer.lightning_module, update.params))
+        smallest = min((std for std in update.noise_stds if std), default=math.inf)
+        if smallest < self._checked_noise / 4 and isinstance(self._trainer.optimizers[0], LangevinDynamics):
+            self._checked_noise = smallest
+            found.append(problems.rounding_problem(update))
+        return found
+
+    def _announce(self, engine: str, because: str) -> None:
+        batches = max(self._trainer.num_training_batches * self._trainer.world_size, 1)
+        cost = _COSTS[engine].format(sum(len(x.members.indices) for x in self._comparisons) / batches)
+        self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}")

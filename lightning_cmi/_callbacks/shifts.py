@@ -1,0 +1,111 @@
+"""The base of the callbacks that follow members, and measure their shifts."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_cmi._base.arguments import seed_setting
+from lightning_cmi._base.stored import write_json
+from lightning_cmi._callbacks.base import Fit, WatchingCallback
+from lightning_cmi._callbacks.pipeline import Pipeline
+from lightning_cmi._data.sample import Sample
+from lightning_cmi._lightning import assumptions, problems
+from lightning_cmi._lightning.watched_loaders import WatchedLoaders
+from lightning_cmi._measure.comparison import Comparison
+from lightning_cmi._measure.engine import ENGINES
+from lightning_cmi.metrics._collection import RunMetrics
+
+
+class ShiftCallback(WatchingCallback):
+    """The first one of a Trainer makes the pipeline and hands Lightning's hooks on to it. The others join it."""
+
+    def __init__(self, metrics: RunMetrics, engine: str, seed: int | None, hide_batches: bool) -> None:
+        super().__init__(metrics, seed_setting(seed))
+        if engine not in ENGINES:
+            raise ValueError(f"`engine` is {engine!r}. Choose one of: {', '.join(ENGINES)}.")
+        if hide_batches and engine == "replay":
+            raise ValueError("`hide_batches=True` needs each example's own gradient. Use `engine='auto'`.")
+        self._engine, self._hide_batches, self._is_first = engine, hide_batches, True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._is_first = self is _all_of(trainer)[0]
+        if stage == "fit" and self._is_first:
+            self._loaders = WatchedLoaders(trainer, self._stack, partial(_used_draws, trainer))
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._is_first:
+            self._pipeline.epoch_starts()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_first:
+            self._pipeline.recorder.batch_starts(batch_idx)
+
+    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._is_first and self._pipeline.recorder.gradients_zeroed():
+            for fit in filter(None, (callback._fit for callback in _all_of(trainer))):
+                fit.dashboard.warn(assumptions.SKIPPED_STEP)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if self._is_first:
+            self._pipeline.recorder.backward_starts()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._pipeline.recorder.keep_raw_gradient()  # in case the last micro-batch had no backward pass
+
+    def _setup_problems(self, trainer: Any) -> list[str | None]:
+        found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
+        if len({callback._engine for callback in _all_of(trainer)}) > 1:
+            found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
+        if self._hide_batches and self._engine == "auto" and trainer.precision.endswith("mixed"):
+            found.append(
+                "Mixed precision rounds the gradient. Only replay follows that exactly, and it cannot hide batches. "
+                "Use `precision='32-true'`, or accept that rounding with `engine='layerwise'`."
+            )
+        return found
+
+    def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
+        assert self._run is not None
+        first = _all_of(fit.trainer)[0]
+        self._pipeline: Pipeline = (
+            Pipeline(fit.trainer, fit.ranks, self._name, self._engine, self._loaders, fit.dashboard.say, self._stack)
+            if self._is_first
+            else first._pipeline
+        )
+        members, *stand_ins = samples
+        self._pipeline.add(
+            Comparison(members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates), self._metrics
+        )
+
+    def _progress(self) -> dict[str, Any]:
+        assert self._run is not None
+        return {"problem": self._pipeline.problem(), "draws": max(self._run.draws, self._pipeline.recorder.draws)}
+
+    def _publish(self, fit: Fit) -> None:
+        if self._pipeline.engine.step_checks.carries_examples:
+            fit.dashboard.warn(assumptions.CARRIED)
+        if undefined := ", ".join(f"`{key}`" for key in sorted(self._metrics.undefined())):
+            fit.dashboard.say(
+                f"{self._name} leaves out {undefined}: they need each example's own "
+                "gradient, which a clipped or otherwise inseparable step does not have."
+            )
+        fit.dashboard.publish(self._metrics.compute(), self._exposure())
+
+    def _exposure(self) -> Tensor | None:
+        """For TensorBoard's histogram: how far the run gives each member away, from 0 to 1."""
+        return None
+
+    def _leave_state(self, fit: Fit, file: str) -> None:
+        """Write the state into the logger's folder."""
+        if fit.trainer.is_global_zero and (folder := fit.trainer.logger and fit.trainer.logger.log_dir):
+            write_json(self.state_dict(), f"{folder}/{file}")
+
+
+def _used_draws(trainer: Any) -> int:
+    return max((run.draws for callback in _all_of(trainer) if (run := callback._current_run())), default=0)
+
+
+def _all_of(trainer: Any) -> list[ShiftCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, ShiftCallback)]

@@ -1,0 +1,209 @@
+"""Runs the user's training step on the side, and leaves no trace of it."""
+
+import inspect
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+
+from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.tensors import filled
+from lightning_cmi._data.tracking import Collator
+from lightning_cmi._lightning import internals
+from lightning_cmi._lightning.namespaces import classes, overrides
+from lightning_cmi._lightning.patches import patched
+from lightning_cmi._measure.step import MicroBatch
+from lightning_cmi._state.randomness import Streams
+from lightning_cmi._state.snapshot import Snapshot
+
+_NOT_STATE = (*classes("Trainer"), *classes("loggers.Logger"), DataLoader, Dataset, Optimizer)
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_COLLECTIVES = [
+    name
+    for name in dir(dist)
+    if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier")) and name != "reduce_op"
+]
+WEIGHTS_MOVED = (
+    "Parameters change inside `training_step` or a hook beside it, as with `max_norm` in an Embedding or a moving "
+    "average of the weights. Such a change gets no noise, and cannot be undone after a side pass. Remove it, or, if it "
+    "does not read the data, move it to `on_train_batch_end`."
+)
+
+
+@dataclass(frozen=True)
+class Context:
+    """How a real micro-batch came about: the module's state before it, and the random state at each stage."""
+
+    collator: Collator
+    batch_index: int = 0
+    arguments: tuple[Any, ...] = ()  # of ``training_step``, after the batch
+    state: Snapshot | None = None
+    at_collate: list[Any] | None = None
+    at_transfer: list[Any] | None = None
+    at_start: list[Any] | None = None
+    at_step: list[Any] | None = None
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in whatever ``training_step`` returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) else None
+
+
+class LightningRunner:
+    """The engines' view of a Trainer and its module. Use it only inside ``isolated``."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self.module = trainer, trainer.lightning_module
+        plugin = trainer.precision_plugin
+        self._convert_input = partial(type(plugin).convert_input, plugin)  # not the recorder's wrapper
+        owners = (self.module, trainer.datamodule)
+        self.transforms_batches = any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS)
+        self.has_start_hook = overrides(self.module, "on_train_batch_start")
+        self.collator = Collator(trainer.train_dataloader.collate_fn)
+        self.streams = Streams(self.snapshot().generators, self.module.device)
+        self._silenced = [(module, _silencers(module, trainer.world_size)) for module in self.module.modules()]
+        self._silenced = [(module, attributes) for module, attributes in self._silenced if attributes]
+        self.scale: Tensor | float = 1.0
+        self._frozen_moved: Tensor | bool = False
+
+    @property
+    def weight(self) -> float:
+        return 1 / (self._trainer.accumulate_grad_batches * self._trainer.world_size)
+
+    def context(self, batch_index: int) -> Context:
+        """For a batch that is made on the side alone, from the module's current state."""
+        takes_index = len(inspect.signature(self.module.training_step).parameters) > 1
+        return Context(self.collator, batch_index, (batch_index,) * takes_index)
+
+    def real_scale(self) -> Tensor | float:
+        """What a GradScaler multiplies the real loss by."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
+
+    def snapshot(self) -> Snapshot:
+        """The state of the module, and of what else a training step may touch."""
+        trainer = self._trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        others = [trainer.datamodule if self.transforms_batches else None, self.collator.collate_fn, *schedulers]
+        return Snapshot([self.module], _NOT_STATE).extend([*others, *trainer.optimizers[0].param_groups])
+
+    @contextmanager
+    def isolated(self, thorough: bool) -> Iterator[None]:
+        """Undo, afterwards, whatever the side passes did. ``thorough`` also keeps a copy of the parameters."""
+        trainer, params, scale = self._trainer, list(self.module.parameters()), self.real_scale()
+        # A GradScaler keeps the real pass just below overflow. A twin's gradient needs room above it.
+        self.scale = scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
+        versions, copies = [p._version for p in params], [p.detach().clone() for p in params if thorough]
+        frozen = [p for p in params if not p.requires_grad and p.is_floating_point()]
+        sizes = _sizes(frozen)
+        with ExitStack() as stack:
+            # The training step may call `zero_grad` or `backward` itself.
+            stack.callback(_set_grads, params, [p.grad for p in params])
+            _set_grads(params, [None] * len(params))
+            stack.enter_context(self.streams.forked())
+            stack.callback(self.snapshot().restore)
+            stack.enter_context(internals.loggers_muted(trainer))
+            stack.enter_context(patched(trainer, should_stop=trainer.should_stop))
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(torch.enable_grad())
+            if trainer.world_size > 1:
+                stack.enter_context(patched(dist, **dict.fromkeys(_COLLECTIVES, _refuse_collective)))
+            self._silence()
+            try:
+                yield
+            finally:
+                moved = versions != [p._version for p in params]
+                for param, saved in zip(params, copies, strict=False):
+                    if not torch.allclose(param, saved, rtol=0, atol=0, equal_nan=True):
+                        param.data.copy_(saved)
+                        moved = True
+                if moved:
+                    raise UnsupportedSetupError(WEIGHTS_MOVED)
+                if frozen:  # an average kept through `.data` moves no version counter
+                    self._frozen_moved = ((_sizes(frozen) - sizes).abs() > 0).any() | self._frozen_moved
+
+    def problem(self) -> str | None:
+        """Wait for the device, and say if a side pass has changed a frozen parameter."""
+        return WEIGHTS_MOVED if self._frozen_moved else None
+
+    def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
+        context: Context = micro.context
+        if rewind and context.state is not None:
+            context.state.restore()
+            self._silence()
+        batch = context.collator(examples, context.at_collate)
+        self._load(context.at_transfer)
+        batch = internals.before_transfer(self.module, self._convert_input(batch))
+        batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        if self.has_start_hook:
+            self._load(context.at_start)
+            self.module.on_train_batch_start(batch, context.batch_index)
+        return batch
+
+    def loss(self, micro: MicroBatch, batch: Any) -> Tensor | None:
+        self._load(micro.context.at_step)
+        with self._trainer.precision_plugin.train_step_context():
+            loss = loss_of(self.module.training_step(batch, *micro.context.arguments))
+        return loss if loss is None or self.weight == 1 else loss * self.weight
+
+    def edit_gradient(self, params: list[Tensor], raw: list[Tensor]) -> list[Tensor]:
+        trainer, real = self._trainer, [p.grad for p in params]
+        try:
+            _set_grads(params, [grad.clone() for grad in raw])
+            self.module.on_after_backward()
+            self.module.on_before_optimizer_step(trainer.optimizers[0])
+            self.module.configure_gradient_clipping(
+                trainer.optimizers[0],
+                gradient_clip_val=trainer.gradient_clip_val,
+                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+            )
+            return filled(params, [p.grad for p in params])
+        finally:
+            _set_grads(params, real)
+
+    def _load(self, state: list[Any] | None) -> None:
+        if state is not None:
+            self.streams.load(state)
+
+    def _silence(self) -> None:
+        """Restoring a snapshot undoes this."""
+        for module, attributes in self._silenced:
+            vars(module).update(attributes)
+
+
+def _set_grads(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+
+
+def _sizes(params: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(params)) if params else torch.empty(0)
+
+
+def _silencers(module: Any, world_size: int) -> dict[str, Any]:
+    if hasattr(module, "log_dict"):
+        return {"log": _ignore, "log_dict": _ignore}
+    if isinstance(module, Metric) and world_size > 1:
+        return {"_to_sync": False, "sync_on_compute": False, "dist_sync_on_step": False}
+    return {}
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _refuse_collective(*args: Any, **kwargs: Any) -> None:
+    raise UnsupportedSetupError(
+        "The training step exchanges tensors between processes, so one process cannot repeat it alone. Compute the "
+        "loss from the local batch (`self.log(..., sync_dist=True)` is fine), or train in one process."
+    )

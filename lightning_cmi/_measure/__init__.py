@@ -1,0 +1,1 @@
+"""From a step to its terms: the engines, their checks, the choice between them, and combining processes."""

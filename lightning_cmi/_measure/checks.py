@@ -1,0 +1,94 @@
+"""Tolerances, and the outcomes of checks, which can wait on the device."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from lightning_cmi._base.errors import UnsupportedSetupError
+
+COUPLED = (
+    "an example's gradient depends on the rest of its batch or on its size, as it does with weighted means, means over "
+    "tokens, padding that is not masked, and losses that compare examples (a plain sum or mean of per-example losses "
+    "is fast)"
+)
+NOT_SEPARABLE = (
+    "The training step has turned out not to be a plain sum or mean over examples, and earlier steps were measured as "
+    "if it were. Start again with `engine='replay'`."
+)
+NOT_REPEATABLE = (
+    "Running the training step again on the same examples, with the same module state and random state, gives "
+    "another loss or gradient than training used. Usual causes: a random generator or other state that lives outside "
+    "the LightningModule, a callback that edits the batch, an overridden `backward`, or gradients that are not zeroed "
+    "between updates. Keep such state in attributes of the module, and edit batches in `collate_fn` or in its hooks."
+)
+GRADIENT_EDITED = (
+    "The gradient is changed between the backward pass and the update in a way that cannot be repeated for a twin. "
+    "Make such changes without randomness, in the module's `configure_gradient_clipping` or "
+    "`on_before_optimizer_step`, and not in a callback."
+)
+_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Relative errors that rounding can explain.
+
+    ``smooth`` is for quantities that are continuous in the input. ``kinked`` is for gradients behind a ReLU or a
+    maximum, where rounding can flip a unit. ``unit`` is the rounding error of one operation.
+    """
+
+    smooth: float
+    kinked: float
+    unit: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, device: torch.device) -> "Tolerance":
+        """For arithmetic in ``dtype``. CUDA may round float32 products to ten bits."""
+        if dtype == torch.float64:
+            return cls(1e-8, 1e-8, 2e-16)
+        if dtype == torch.float32:
+            return cls(1e-2, 0.2, 1e-5) if device.type == "cuda" else cls(3e-4, 3e-2, 1e-7)
+        return cls(5e-2, 0.3, 1e-4)
+
+
+class Checks:
+    """Answers at once where that costs no wait, and otherwise keeps the answer on the device until ``problem``."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.tolerance = Tolerance.of(dtype, device)
+        #: Set on the first few steps, for which waiting for the device is worth it.
+        self.may_wait = True
+        self.failures = torch.zeros(len(_PROBLEMS), device=device)
+        self._on_host = device.type == "cpu"
+
+    @property
+    def are_immediate(self) -> bool:
+        """Whether ``read`` may be called."""
+        return self.may_wait or self._on_host
+
+    def read(self, value: Tensor) -> float:
+        """A tensor's value. Past the first steps this goes through NumPy, which cannot touch an accelerator."""
+        return float(value) if self.may_wait else float(value.numpy())
+
+    def fails(self, failed: Tensor, problem: str = NOT_SEPARABLE) -> bool:
+        """True if the check is known to have failed. NaN compares as no failure, and shows as divergence."""
+        if self.are_immediate:
+            return bool(self.read(failed))
+        self.failures[_PROBLEMS.index(problem)] += failed
+        return False
+
+    def refuse_if(self, failed: Tensor, problem: str) -> None:
+        """Raise now, or before the next report."""
+        if self.fails(failed, problem):
+            raise UnsupportedSetupError(problem)
+
+    def stop(self, problem: str) -> NoReturn:
+        """Raise, and remember that the sums so far cannot be trusted."""
+        self.failures[_PROBLEMS.index(problem)] += 1
+        raise UnsupportedSetupError(problem)
+
+    def problem(self) -> str | None:
+        """Wait for the device, and return the first check that failed there."""
+        return next((text for text, count in zip(_PROBLEMS, self.failures.tolist(), strict=True) if count), None)

@@ -1,0 +1,163 @@
+"""Gives the rows of a small side pass the dropout masks, and other random draws, that chosen rows had in the real pass.
+
+Masks are taken from the real pass's graph. Draws that it does not keep are made again, by running the real batch as far
+as the last of them. A twin thus shares its member's masks, as it does under replay. Where a side pass is padded to
+another length, the masks are cut short or go on with fresh values. Operations that are not listed here run as they are;
+if that matters, the checks show it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_cmi._base.seeds import derive_seed
+from lightning_cmi._base.tensors import upload
+from lightning_cmi._measure.plan import Draw
+from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner
+
+_aten = torch.ops.aten
+_BERNOULLI, _FUSED_DROPOUT = _aten.bernoulli_.float, _aten.native_dropout.default
+_IN_PLACE = (_BERNOULLI, _aten.uniform_.default, _aten.normal_.default)
+_FILLS = {
+    _aten.rand: _aten.uniform_.default,
+    _aten.rand_like: _aten.uniform_.default,
+    _aten.randn: _aten.normal_.default,
+    _aten.randn_like: _aten.normal_.default,
+}
+_VARIES = "the random draws of the training step vary in number or shape"
+Fill = Callable[[Tensor, torch.Generator], Tensor]
+
+
+def _is_listed(op: Any) -> bool:
+    return op in _IN_PLACE or op is _FUSED_DROPOUT or op.overloadpacket in _FILLS
+
+
+class _Enough(BaseException):
+    """Ends a pass whose draws have all been seen. The user's code does not catch it."""
+
+
+class DrawRecorder(TorchDispatchMode):
+    """Keeps the random tensors of a pass as they were drawn, up to ``limit``, and notes the shapes of all others."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        super().__init__()
+        self.drawn: list[Tensor] = []
+        self.shapes: set[torch.Size] = set()
+        self._originals: list[tuple[Tensor, bool]] = []
+        self._limit = limit
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result.is_nested:
+            self.shapes.add(result.shape)
+        if _is_listed(op):
+            tensor = result[1] if op is _FUSED_DROPOUT else result
+            self._originals.append((tensor, op in (_BERNOULLI, _FUSED_DROPOUT)))
+            self.drawn.append(tensor.clone())
+            if len(self.drawn) == self._limit:
+                raise _Enough
+        return result
+
+    def layout(self, other: "DrawRecorder", factors: Sequence[Tensor | None]) -> list[Draw]:
+        """From this pass, with its graph's ``factors``, and from a pass of another batch size."""
+        if [x.ndim for x in self.drawn] != [x.ndim for x in other.drawn]:
+            raise NeedsReplay(_VARIES)
+        places = {(x.data_ptr(), x.shape): k for k, x in enumerate(factors) if x is not None}
+        draws = []
+        for drawn, (now, is_mask), second in zip(self.drawn, self._originals, other.drawn, strict=True):
+            is_intact = torch.equal(now != 0, drawn != 0) if is_mask else torch.equal(now, drawn)  # masks get scaled
+            dim = next((dim for dim, size in enumerate(drawn.shape) if size != second.shape[dim]), None)
+            draws.append(Draw(dim, places.get((now.data_ptr(), now.shape)) if is_intact else None))
+        return draws
+
+
+class BatchDraws:
+    """The random tensors of a batch of ``size`` examples. Further rows and positions are drawn from ``seed``."""
+
+    def __init__(self, layout: Sequence[Draw], tensors: Sequence[Tensor], size: int, seed: int) -> None:
+        self._layout, self._seed = layout, seed
+        self._tensors = [_rows_first(x, draw.dim, size) for x, draw in zip(tensors, layout, strict=True)]
+
+    @classmethod
+    def of(
+        cls, runner: Runner, micro: MicroBatch, layout: Sequence[Draw], known: dict[int, Tensor], seed: int
+    ) -> "BatchDraws":
+        """Those of a real micro-batch, of which some are ``known`` from its graph."""
+        missing = [number for number in range(len(layout)) if number not in known]
+        if missing:
+            with suppress(_Enough), DrawRecorder(missing[-1] + 1) as recorder:
+                runner.loss(micro, runner.make_batch(micro, micro.examples))
+            if len(recorder.drawn) <= missing[-1]:
+                raise NeedsReplay(_VARIES)
+            known = known | dict(enumerate(recorder.drawn))
+        return cls(layout, [known[number] for number in range(len(layout))], micro.size, seed)
+
+    def only(self, rows: Sequence[int], seed: int) -> "BatchDraws":
+        """Some of the rows, renumbered from 0. Further ones are fresh."""
+        part = BatchDraws((), (), 1, seed)
+        part._layout = self._layout
+        part._tensors = [
+            x if d.dim is None else _select(x, rows) for x, d in zip(self._tensors, self._layout, strict=True)
+        ]
+        return part
+
+    def mode(self, rows: Sequence[int]) -> TorchDispatchMode | None:
+        """Under it, row i of a pass gets the draws of ``rows[i]``."""
+        return _SharedDraws(self, rows) if self._layout else None
+
+    def take(self, number: int, like: Tensor, rows: Sequence[int], fill: Fill) -> Tensor:
+        """A draw in the shape of ``like``."""
+        if number >= len(self._layout):
+            raise NeedsReplay(_VARIES)
+        dim, have = self._layout[number].dim, self._tensors[number]
+        shape = _rows_first(like, dim, len(rows)).shape
+        if len(shape) != have.ndim:
+            raise NeedsReplay(_VARIES)
+        needed = list(map(max, have.shape, shape if dim is None else (max(rows) + 1, *shape[1:])))
+        if needed != list(have.shape):
+            generator = torch.Generator(have.device).manual_seed(derive_seed(self._seed, number, needed))
+            self._tensors[number] = fill(have.new_empty(needed), generator)
+            self._tensors[number][tuple(map(slice, have.shape))] = have
+        taken = self._tensors[number] if dim is None else _select(self._tensors[number], rows)
+        taken = taken if taken.shape == shape else taken[tuple(map(slice, shape))]
+        return taken if dim is None else taken.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor.index_select(0, upload(rows, tensor.device, torch.long))
+
+
+def _rows_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
+    if dim is None:
+        return tensor
+    if dim >= tensor.ndim or tensor.shape[dim] % count:
+        raise NeedsReplay(_VARIES)
+    return tensor.unflatten(dim, (count, tensor.shape[dim] // count)).movedim(dim, 0)
+
+
+class _SharedDraws(TorchDispatchMode):
+    def __init__(self, draws: BatchDraws, rows: Sequence[int]) -> None:
+        super().__init__()
+        self._draws, self._rows, self._count = draws, rows, 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_listed(op):
+            return op(*args, **(kwargs or {}))
+        if op is _FUSED_DROPOUT:
+            source, p = args[:2]
+            mask = self._take(source, _BERNOULLI, (1 - p,))
+            return source * mask * (1 / (1 - p) if p < 1 else 0), mask
+        if op in _IN_PLACE:
+            return args[0].copy_(self._take(args[0], op, args[1:]))
+        options = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
+        target = (torch.empty_like if isinstance(args[0], Tensor) else torch.empty)(args[0], **options)
+        return target.copy_(self._take(target, _FILLS[op.overloadpacket], ()))
+
+    def _take(self, like: Tensor, op: Any, arguments: Sequence[Any]) -> Tensor:
+        self._count += 1
+        taken = self._draws.take(self._count - 1, like, self._rows, lambda x, g: op(x, *arguments, generator=g))
+        return taken != 0 if op is _BERNOULLI else taken

@@ -1,0 +1,76 @@
+"""The engine for separable steps. Members are read from the real pass, and their stand-ins from a side pass."""
+
+from lightning_cmi._measure.batch_rows import BatchRows
+from lightning_cmi._measure.comparison import Request
+from lightning_cmi._measure.plan import Reading
+from lightning_cmi._measure.row_check import RowCheck
+from lightning_cmi._measure.step import MicroBatch, Runner, Step
+from lightning_cmi._measure.terms import Measurement, Pairs
+from lightning_cmi._per_example.products import Basis
+
+
+class Layerwise:
+    """Measures the pairs of one step, from a reading of each micro-batch that matters.
+
+    Args:
+        thorough: Whether side passes get the full check, rather than the quick one.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        step: Step,
+        readings: dict[MicroBatch, Reading],
+        check: RowCheck,
+        thorough: bool,
+        seed: int,
+    ) -> None:
+        self._step = step
+        self.parts = {m: BatchRows(runner, step, m, reading, check, thorough, seed) for m, reading in readings.items()}
+        self._plan, self._weight = next(iter(readings.values())).plan, runner.weight
+        self._live = sum(micro.loss is not None for micro in step.micro_batches) * step.world_size
+        self._data_gradient = next(iter(self.parts.values())).without_penalties(step.raw, self._live)
+
+    def measure(self, request: Request) -> Measurement:
+        """The terms of the pairs that occur once, and of any absent ones. The others are written out."""
+        step, by_pair = self._step, request.by_pair()
+        skipped = sum(micro.size for micro in step.micro_batches if micro.loss is None)
+        total_weight = self._plan.weighting.total_weight(self._live, request.num_examples - skipped) * self._weight
+        result = Measurement(whole=None if step.clipping else (self._data_gradient, total_weight))
+        # A pair that occurs more than once has cross terms, and one that leaves a batch empty takes the penalty along.
+        apart = {
+            p
+            for p, x in by_pair.items()
+            if len(x) > 1 or p in request.shared or not (x[0].stand_ins or x[0].micro.size > 1)
+        }
+        for micro, part in self.parts.items():
+            swaps = [swap for swap in request.swaps if swap.micro is micro and swap.pair not in apart]
+            if not (swaps or request.absent):
+                continue
+            basis = self._basis(part, request)
+            for chunk in part.chunks(swaps):
+                blocks, counts = part.present(chunk)
+                pairs = Pairs(basis.grams(blocks, len(counts), len(chunk)), part.counts, counts, step.clipping)
+                terms = pairs.shift() | (pairs.hidden(request.rate, present=True) if request.rate else {})
+                if result.whole and chunk[0].stand_ins:
+                    terms |= pairs.baselines(self._weight / part.counts.divisor, total_weight)
+                result.terms.append(([swap.pair for swap in chunk], terms))
+            for absent in part.chunks(list(request.absent)):
+                assert request.rate is not None
+                blocks, counts = part.absent([request.absent[pair] for pair in absent], request.seed + 1 + absent[0])
+                pairs = Pairs(basis.grams(blocks, len(counts), len(absent)), part.counts, counts, step.clipping)
+                result.terms.append((absent, pairs.hidden(request.rate, present=False)))
+        for pair in sorted(apart):
+            grouped = ((part, [x for x in by_pair[pair] if x.micro is micro]) for micro, part in self.parts.items())
+            if found := [part.written_out(swaps) for part, swaps in grouped if swaps]:
+                result.written_out[pair] = sum(found[1:], found[0])
+        return result
+
+    def _basis(self, part: BatchRows, request: Request) -> Basis:
+        step, needs_own = self._step, request.changes_size and part.counts.each != 0
+        vectors = [step.raw if step.clipping else self._data_gradient]
+        if needs_own and (step.clipping or not step.is_one_pass):
+            vectors.append(part.data_gradient())
+        return Basis(
+            step.update.params, step.update.gains, [*vectors, step.update.noise], needs_own or bool(step.clipping)
+        )

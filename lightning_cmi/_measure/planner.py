@@ -1,0 +1,114 @@
+"""Keeps a plan for the layer-wise engine, and makes a new one when the training step outgrows it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from torch import Tensor
+
+from lightning_cmi._base.tensors import scaled
+from lightning_cmi._measure.calibration import Calibration
+from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.comparison import Request, swapped
+from lightning_cmi._measure.draws import BatchDraws
+from lightning_cmi._measure.layerwise import Layerwise
+from lightning_cmi._measure.plan import PendingReading, Plan, Reading
+from lightning_cmi._measure.replay import losses_differ
+from lightning_cmi._measure.row_check import RowCheck
+from lightning_cmi._measure.step import MicroBatch, NeedsReplay, RareCoupling, Runner, Step, side_loss
+from lightning_cmi._measure.terms import Measurement
+from lightning_cmi._per_example.graph import walk
+
+_MAX_GRAPHS = 16  # that are calibrated on sight. With sequences of many lengths, there can be many more.
+#: A measurement for each request, and the draws that each micro-batch's side passes had.
+Measured = tuple[list[Measurement], dict[MicroBatch, BatchDraws]]
+
+
+class Planner:
+    """Measures separable steps. Without ``use_rules``, every per-example gradient is written out."""
+
+    def __init__(self, runner: Runner, checks: Checks, use_rules: bool) -> None:
+        self._runner, self._checks, self._use_rules = runner, checks, use_rules
+        self._row_check = RowCheck(checks)
+        self._graph_sizes: set[int] = set()
+        self._needs_totals = False
+        self.plan: Plan | None = None
+
+    def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> PendingReading | None:
+        """Read from the real backward pass that follows, if possible. ``is_whole`` if the step has no other."""
+        if self.plan is None or (graph := walk(loss, self.plan.layouts)).is_compiled:
+            return None
+        pending = PendingReading(self.plan, graph, micro.size, micro.member_rows, factor)
+        pending.reader.listen(totals=self._needs_totals and not is_whole)
+        return pending
+
+    def measure(self, step: Step, requests: Sequence[Request], thorough: bool) -> Measured:
+        """Follow the plan. If there is none, or it no longer holds, make a new one."""
+        live = self._live_micro_batches(step, requests)
+        self._needs_totals = any(request.changes_size for request in requests)
+        if not live:
+            return [Measurement() for _ in requests], {}
+        if self.plan is not None and self.plan.covers(step.update.params) and not self._has_new_graph(live):
+            try:
+                return self._follow(self.plan, step, requests, live, thorough)
+            except RareCoupling:
+                with suppress(NeedsReplay):
+                    return self._calibrate(step, requests, live)
+                raise
+            except NeedsReplay:
+                pass
+        return self._calibrate(step, requests, live)
+
+    def _calibrate(self, step: Step, requests: Sequence[Request], live: list[MicroBatch]) -> Measured:
+        self._checks.may_wait, micro = True, live[0]
+        stand_ins = [x for request in requests for swap in request.swaps if swap.micro is micro for x in swap.stand_ins]
+        calibration = Calibration(self._runner, micro, ([*stand_ins[:1], *micro.examples[:3]] * 3)[:3])
+        self.plan = calibration.plan(step.update, self._checks.tolerance, self._use_rules)
+        self._row_check = RowCheck(self._checks)
+        return self._follow(self.plan, step, requests, live, thorough=True)
+
+    def _follow(
+        self, plan: Plan, step: Step, requests: Sequence[Request], live: list[MicroBatch], thorough: bool
+    ) -> Measured:
+        readings = {micro: self._reading(plan, step, requests, micro) for micro in live}
+        for reading in readings.values():
+            if reading.obstacle:
+                raise NeedsReplay(reading.obstacle)
+        engine = Layerwise(self._runner, step, readings, self._row_check, thorough, requests[0].seed)
+        return [engine.measure(x) for x in requests], {micro: part.draws for micro, part in engine.parts.items()}
+
+    def _reading(self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Reading:
+        """That of the real pass, or else of a second pass over the whole micro-batch."""
+        if micro.reading is not None and micro.reading.plan is plan:
+            return micro.reading
+        runner = self._runner
+        loss = runner.loss(micro, runner.make_batch(micro, micro.examples))
+        if loss is None or self._checks.fails(losses_differ(loss, micro.loss, self._checks)):
+            raise NeedsReplay(
+                "compiled code does not draw or round as uncompiled code does (without compiling it is fast)"
+            )
+        rows = sorted({swap.row for request in requests for swap in request.swaps if swap.micro is micro})
+        pending = PendingReading(plan, walk(loss, plan.layouts), micro.size, rows, 1 / runner.scale)
+        pending.reader.run(scaled(loss, runner.scale), () if step.is_one_pass else step.update.params)
+        return pending.finish()
+
+    def _has_new_graph(self, live: list[MicroBatch]) -> bool:
+        """Whether the step has a graph unlike the earlier ones, as it has once dropout or pruning sets in."""
+        if len(self._graph_sizes) >= _MAX_GRAPHS:
+            return False
+        sizes = {micro.reading.graph_size for micro in live if micro.reading is not None}
+        is_new = bool(self._graph_sizes) and not sizes <= self._graph_sizes
+        self._graph_sizes |= sizes
+        return is_new
+
+    def _live_micro_batches(self, step: Step, requests: Sequence[Request]) -> list[MicroBatch]:
+        """Those with something to measure. One that returned None must do so after any swap as well."""
+        swaps = [swap for request in requests for swap in request.swaps]
+        is_hidden = any(request.rate is not None for request in requests)
+        needed = [micro for micro in step.micro_batches if is_hidden or any(swap.micro is micro for swap in swaps)]
+        for micro in [micro for micro in needed if micro.loss is None]:
+            batches = (
+                swapped(micro, x)[0] for r in requests for x in r.by_pair().values() if any(s.micro is micro for s in x)
+            )
+            if is_hidden or any(x and side_loss(self._runner, micro, x) is not None for x in batches):
+                raise NeedsReplay("the training step returns None for some batches")
+        return [micro for micro in needed if micro.loss is not None]

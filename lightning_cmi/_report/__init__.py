@@ -1,0 +1,1 @@
+"""Pooling, tables and figures of finished runs."""

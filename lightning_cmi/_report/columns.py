@@ -1,0 +1,126 @@
+"""One experiment's runs, pooled into a column of the table and a row of the figure."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from lightning_cmi._base.stored import STATE_FILE
+from lightning_cmi._report.logs import Curves, find_runs, read_curves
+from lightning_cmi._report.pooling import PATHWISE, Estimate, estimates
+from lightning_cmi._report.runs import Finished, Readings, group_runs, load_run, unequal_lengths
+from lightning_cmi.functional._intervals import standard_error, student_reach
+from lightning_cmi.functional._sums import OPT_FAMILIES, OPT_SCALES
+from lightning_cmi.metrics._keyed import Key, Sums
+from lightning_cmi.metrics._pairs import CMI, OptimizedCMI
+
+#: The family and scale under which CMI-OPT's grid holds these decision functions, whichever one a run used.
+_IN_GRID = {"erf": ("erf", 1.0), "bayes": ("tanh", 2.0)}
+_MEASURED = {"error/train": "Training error", "gap": "Measured gap"}
+
+
+@dataclass
+class Column:
+    """``cells`` is indexed by key and label, ``rows`` has each key's place, and ``curves`` are means over runs."""
+
+    name: str
+    decision: str
+    sizes: dict[str, str]
+    cells: dict[tuple[str, str], Estimate] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=lambda: dict(zip(_MEASURED, (-2, -1), strict=True)))
+    curves: Curves = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_column(name: str, place: str, measured: dict[str, str]) -> Column:
+    """Pool the runs at ``place``. ``measured`` has the user's own names for ``gap`` and the two errors."""
+    folders, unfinished = find_runs(place)
+    finished = [load_run(folder) for folder in folders]
+    try:
+        groups = group_runs(finished)
+    except ValueError as error:
+        raise ValueError(f"{place} holds {len(folders)} runs. {error} For a column each, name each folder.") from error
+    runs = [one.run for one in finished]
+    sizes = {
+        "Runs": str(len(runs)),
+        "Pairs per run": _span([len(run.member) for run in runs]),
+        "Updates": _span([run.updates for run in runs]),
+    }
+    column = Column(name, runs[0].settings["decision"], sizes)
+    column.notes += filter(None, [unequal_lengths(finished), _unequal_settings(folders)])
+    if unfinished:
+        column.notes.append(f"Left out, having no {STATE_FILE}: {', '.join(map(str, unfinished))}")
+    column.notes += dict.fromkeys(warning for run in runs for warning in run.warnings)
+    _add_bounds(column, groups)
+
+    logs = {x: _rename(read_curves(path, x.run.updates), measured) for path, x in zip(folders, finished, strict=True)}
+    for key in _MEASURED:
+        _add_measured(column, key, measured[key], groups, logs)
+    for key in set.intersection(*map(set, logs.values())):
+        is_root = key in (readings := finished[0].readings) and readings[key].key.is_root
+        column.curves[key] = _mean_curve([log[key] for log in logs.values()], 2 if is_root else 1)
+    return column
+
+
+def _add_bounds(column: Column, groups: list[list[Finished]]) -> None:
+    """What the runs logged, then the paper's CMI row and the best bound, whichever decision function they used."""
+
+    def add(found: dict[Key, Estimate], decision: str) -> None:
+        for key, estimate in found.items():
+            if key.row is not None:
+                column.rows[key.name] = key.row
+                column.cells.setdefault((key.name, key.label.format(decision)), estimate)
+
+    add(estimates([[one.readings for one in group] for group in groups]), column.decision)
+    for decision in _IN_GRID:
+        found = estimates([[_with_decision(one.readings, decision) for one in group] for group in groups])
+        add({key: x for key, x in found.items() if (key is PATHWISE) == (decision == "erf")}, decision)
+
+
+def _with_decision(readings: Readings, decision: str) -> Readings:
+    """CMI's keys under another decision function. With a single pair there is no grid to take them from."""
+    family, scale = _IN_GRID[decision]
+    if (grid := readings.get(OptimizedCMI.key.name)) is None:
+        return {}
+    kl = grid.sums.kl[:, OPT_FAMILIES.index(family) * len(OPT_SCALES) + OPT_SCALES.index(scale)]
+    return {key.name: readings[key.name]._replace(sums=Sums(kl=kl)) for key in CMI.keys if key.pooled}
+
+
+def _rename(curves: Curves, measured: dict[str, str]) -> Curves:
+    kept = {key: curve for key, curve in curves.items() if key not in measured}
+    kept.update({key: curves[own] for key, own in measured.items() if own in curves})
+    train, test = kept.get("error/train", {}), kept.get("error/test", {})
+    if "gap" not in kept and (gap := {step: test[step] - train[step] for step in test if step in train}):
+        kept["gap"] = gap
+    return kept
+
+
+def _add_measured(
+    column: Column, key: str, own: str, groups: list[list[Finished]], logs: dict[Finished, Curves]
+) -> None:
+    if missing := sum(key not in log for log in logs.values()):
+        column.notes.append(f"`{own}` is not in the logs of {missing} of {len(logs)} runs, so its row is empty.")
+        return
+    if (early := max(one.run.updates - 1 - max(log[key]) for one, log in logs.items())) > 0:
+        column.notes.append(f"`{own}` was last logged up to {early} updates before the end.")
+    last = [torch.tensor([logs[x][key][max(logs[x][key])] for x in group], dtype=torch.float64) for group in groups]
+    values = torch.stack([group.mean() for group in last]) if len(last) > 1 else last[0]
+    mean, error = float(values.mean()), float(standard_error(values))
+    reach = float(student_reach(values))
+    column.cells[key, _MEASURED[key]] = Estimate(mean, error, mean - reach, mean + reach)
+
+
+def _mean_curve(curves: list[dict[int, float]], power: int) -> dict[int, float]:
+    steps = sorted(set.intersection(*map(set, curves)))
+    table = torch.tensor([[curve[step] for step in steps] for curve in curves], dtype=torch.float64)
+    return dict(zip(steps, table.pow(power).mean(0).pow(1 / power).tolist(), strict=True))
+
+
+def _unequal_settings(folders: list[Path]) -> str | None:
+    if len({file.read_bytes() for folder in folders if (file := folder / "hparams.yaml").is_file()}) > 1:
+        return "The runs differ in their hparams.yaml. Pool only runs of one algorithm."
+    return None
+
+
+def _span(counts: list[int]) -> str:
+    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}"

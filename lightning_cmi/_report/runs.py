@@ -1,0 +1,84 @@
+"""Finished runs: reading them, and telling which may be pooled."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.run import Run
+from lightning_cmi._base.stored import CMI_BOUND, STATE_FILE, read_json
+from lightning_cmi.metrics._collection import Reading, RunMetrics, pair_metrics
+
+#: A run's pooled keys, by name.
+Readings = dict[str, Reading]
+
+
+@dataclass(frozen=True, eq=False)
+class Finished:
+    """One run, with what its metrics hold."""
+
+    run: Run
+    readings: Readings
+
+
+def load_run(given: Any) -> Finished:
+    """From any of the forms that ``pool_runs`` takes."""
+    if not isinstance(given, str | os.PathLike):
+        return _from_state(given.state_dict() if hasattr(given, "state_dict") else given)
+    path = Path(given).expanduser()
+    path = path / STATE_FILE if path.is_dir() else path
+    if path.suffix != ".json" or not path.is_file():
+        raise ValueError(
+            f"{given} is not the log folder of a finished fit, or the {STATE_FILE} in it. For a checkpoint, pass "
+            "`torch.load(path, weights_only=True)['callbacks']['CMIBound']`."
+        )
+    state = read_json(path)
+    try:
+        return _from_state(state)
+    except UnsupportedSetupError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as a run: {error}") from error
+
+
+def _from_state(stored: Any) -> Finished:
+    state, metrics = CMI_BOUND.read(stored), RunMetrics()
+    run = Run.from_stored(state["run"])
+    if run.problem:
+        raise UnsupportedSetupError(run.problem)
+    metrics.restart(pair_metrics(run), state)
+    return Finished(run, {reading.key.name: reading for reading in metrics.readings() if reading.key.pooled})
+
+
+def group_runs(finished: Sequence[Finished]) -> list[list[Finished]]:
+    """Refuse runs that must not be pooled, and put those together that share their data and pairs."""
+    if not finished:
+        raise ValueError("There are no runs to pool. Pass at least one.")
+    for name in finished[0].run.settings:
+        if len(found := {one.run.settings[name] for one in finished}) > 1:
+            raise ValueError(f"The runs differ in `{name}`: {sorted(found)}. Pool only runs of one set-up.")
+    if len(sizes := {one.run.sizes[0] for one in finished}) > 1:
+        raise ValueError(f"The runs differ in the size of the training set: {sorted(sizes)}. Pool only like runs.")
+    llrs = ((one.run.weights, next(iter(one.readings.values())).sums.llr) for one in finished)
+    trained = [(weights, tuple(llr.tolist())) for weights, llr in llrs if llr.nan_to_num().any()]
+    for marks in ([weights for weights, _ in trained if weights is not None], [trace for _, trace in trained]):
+        if len(set(marks)) < len(marks):
+            raise ValueError(
+                "Two of the runs trained identically, which would narrow the interval. Give each run its own seed."
+            )
+    groups: dict[tuple[Any, ...], list[Finished]] = {}
+    for one in finished:
+        groups.setdefault((*one.run.member, *one.run.twin, *one.run.data), []).append(one)
+    return list(groups.values())
+
+
+def unequal_lengths(finished: Sequence[Finished]) -> str | None:
+    """A warning if the runs stopped at different steps, as unfinished or continued ones do."""
+    if len(updates := {one.run.updates for one in finished}) == 1:
+        return None
+    return (
+        f"The runs made {min(updates)} to {max(updates)} updates. Unless the algorithm itself chose when to stop, "
+        "pool only runs of one length."
+    )

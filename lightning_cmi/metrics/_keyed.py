@@ -1,0 +1,115 @@
+"""The base of our metrics: sums in float64, and the keys that are logged from them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi.functional._intervals import mean_interval
+
+#: A metric's states, by attribute.
+Sums = SimpleNamespace
+_mean = partial(torch.mean, dim=-1)
+
+
+@dataclass(frozen=True)
+class Key:
+    """One logged number, ``combine(values(sums))``.
+
+    Attributes:
+        name: The key in the logs. A ``bound/`` key over pairs is logged with its interval.
+        label: Its name in tables. ``{}`` stands for the decision function.
+        values: From the metric's sums to one value per pair, from 0 to ``ceiling``.
+        combine: From those values, along their last dimension, to the number. If ``pooled``, it reads their mean alone.
+        pooled: Whether ``pool_runs`` gives it.
+        source: Who the bound is due to, for the closing table.
+        row: Its place in the table of ``lightning-cmi table``, if it has one.
+    """
+
+    name: str
+    label: str
+    values: Callable[[Sums], Tensor]
+    combine: Callable[[Tensor], Tensor] = _mean
+    ceiling: float = math.inf
+    pooled: bool = True
+    source: str = ""
+    row: int | None = None
+
+    @property
+    def has_interval(self) -> bool:
+        return self.pooled and self.name.startswith("bound/")
+
+    @property
+    def is_root(self) -> bool:
+        """Whether the number is the root of a mean, and not the mean itself."""
+        return self.combine is not _mean
+
+    def of_means(self, means: Tensor) -> Tensor:
+        """The number, for each of some means of the values."""
+        return self.combine(means[..., None])
+
+    def interval(self, sums: Sums, llr: Tensor | None) -> Tensor:
+        """The two ends of the 95% interval. With the run's ``llr`` it allows for the noise that the pairs share."""
+        return self.of_means(mean_interval(self.values(sums), self.ceiling, llr))
+
+
+def interval_keys(key: str) -> tuple[str, str]:
+    """``bound/cmi`` has the interval ``bound_low/cmi`` to ``bound_high/cmi``."""
+    return key.replace("/", "_low/"), key.replace("/", "_high/")
+
+
+class KeyedMetric(Metric):
+    """``compute`` gives the first of ``keys``. A callback logs them all."""
+
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = True
+    keys: Sequence[Key]
+    #: What a state is called in a callback's checkpoint, where that is not its own name. None leaves it out.
+    _stored_as: Mapping[str, str | None] = {}
+    #: The states that count, and so still hold once training has diverged.
+    _counts: ClassVar[tuple[str, ...]] = ()
+
+    def compute(self) -> Tensor:
+        """The estimate over the steps so far. It is NaN once any sum is not finite."""
+        return self.keys[0].combine(self.keys[0].values(self._sums()))
+
+    def _add_sum(self, name: str, *shape: int) -> None:
+        self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx=_join, persistent=True)
+
+    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
+        """One pair that has diverged spoils all, also where a formula would clamp it or leave it out."""
+        states = {name: getattr(self, name) for name in self._defaults}
+        sums = {name: state.cpu().double() for name, state in states.items()} if on_host else states
+        is_sound = torch.stack([state.isfinite().all() for state in sums.values()]).all() & (not diverged)
+        return Sums(**{k: x if k in self._counts else torch.where(is_sound, x, math.nan) for k, x in sums.items()})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
+        """Follow a model to its device, but not to its dtype."""
+        device = fn(torch.zeros((), dtype=torch.float32, device=self.device)).device
+        return super()._apply(lambda tensor: tensor.to(device, wide_dtype(device)), exclude_state)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
+        for name in self._defaults:
+            if (saved := state_dict.get(prefix + name)) is not None:
+                own = getattr(self, name)
+                if saved.shape != own.shape:
+                    raise ValueError(
+                        f"The saved `{name}` has shape {tuple(saved.shape)}, not {tuple(own.shape)}. "
+                        "Load it into a metric of the same class and `num_pairs`."
+                    )
+                state_dict[prefix + name] = saved.to(own, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._computed, self._update_count = None, max(self._update_count, 1)
+
+
+def _join(per_process: Tensor) -> Tensor:
+    return per_process.flatten(0, 1)
