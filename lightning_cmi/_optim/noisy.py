@@ -1,6 +1,8 @@
 """Noise on the gradient, in front of any first-order optimizer."""
 
+import functools
 import inspect
+import pydoc
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +16,10 @@ from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
 
 if TYPE_CHECKING:
+    _Inner = Callable[..., Optimizer] | str
     _Settings = Any
 else:
+    _Inner = type[Optimizer]  # LightningCLI then takes a class's name, and saves it as one
     # LightningCLI rejects `init_args` that the signature does not name, and drops such `dict_kwargs` in silence.
     # So the signature names every setting of torch's optimizers.
     _CLASSES = [c for c in vars(torch.optim).values() if isinstance(c, type) and issubclass(c, Optimizer)]
@@ -31,7 +35,8 @@ class NoisyOptimizer(NoiseOptimizer):
 
     Args:
         params: Parameters, or parameter groups. A group may have its own ``gradient_noise``.
-        optimizer: An optimizer class, such as ``torch.optim.AdamW``.
+        optimizer: An optimizer class, such as ``torch.optim.AdamW``, or its dotted name. Or a function of the
+            parameters that builds an optimizer, such as a ``functools.partial``.
         gradient_noise: The standard deviation s. A number, or a function of the step count from 0.
         seed: As for :class:`LangevinDynamics`.
         **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args``.
@@ -49,14 +54,13 @@ class NoisyOptimizer(NoiseOptimizer):
     def __init__(
         self,
         params: Iterable[Any],
-        optimizer: type[Optimizer],
+        optimizer: _Inner,
         *,
         gradient_noise: float | Callable[[int], float],
         seed: int | None = None,
         **kwargs: _Settings,
     ) -> None:
-        _check_class(optimizer)
-        self._inner = optimizer(params, **_checked(kwargs))
+        self._inner = _build(optimizer, params, kwargs)
         super().__init__(self._inner.param_groups, {**self._inner.defaults, "gradient_noise": gradient_noise}, seed)
         self.state = self._inner.state  # Adagrad fills it when it is built
         self._share()
@@ -105,9 +109,23 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {name: real_setting(name, settings[name]) for name in numbers}
 
 
-def _check_class(optimizer: Any) -> None:
-    if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
-        raise TypeError(f"`optimizer` is {optimizer!r}. Pass the class itself, such as `torch.optim.AdamW`.")
+def _build(recipe: Any, params: Iterable[Any], settings: dict[str, Any]) -> Optimizer:
+    make = pydoc.locate(recipe) if isinstance(recipe, str) else recipe
+    if isinstance(recipe, str) and not isinstance(make, type):
+        raise ValueError(f"`optimizer` is {recipe!r}, which names no class. Write it in full: `torch.optim.AdamW`.")
+    if isinstance(make, functools.partial):
+        settings = make.keywords | settings
+    can_build = issubclass(make, Optimizer) if isinstance(make, type) else callable(make)
+    if not can_build or not isinstance(inner := make(params, **_checked(settings)), Optimizer):  # type: ignore[operator]
+        raise TypeError(
+            f"`optimizer` is {recipe!r}. Pass the class itself, such as `torch.optim.AdamW`, its dotted name, or a "
+            "`functools.partial` of it."
+        )
+    _check_class(type(inner))
+    return inner
+
+
+def _check_class(optimizer: type[Optimizer]) -> None:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise UnsupportedSetupError(

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from torch import optim
 
-from lightning_cmi import LangevinDynamics, UnsupportedSetupError
+from lightning_cmi import LangevinDynamics, NoisyOptimizer, UnsupportedSetupError
 from lightning_cmi.schedules import StepDecay, VarianceDecay
 from tests.helpers.optimizers import assert_same, both, langevin, noisy, train, weight
 
@@ -21,6 +21,20 @@ def test_numbers_as_text_and_schedules_as_mappings():
         assert_same(train(text, 3), train(LangevinDynamics([weight()], 0.1, weight_decay=0.01, seed=0, **numbers), 3))
     text = noisy([{"params": weight(), "weight_decay": "1e-1"}], "1e-2", lr="1e-3", eps="1e-4")
     assert_same(train(text, 3), train(noisy([weight()], 1e-2, lr=1e-3, eps=1e-4, weight_decay=0.1), 3))
+
+
+@pytest.mark.parametrize(
+    ("inner", "settings"),
+    [
+        ("torch.optim.AdamW", {"lr": 0.2, "eps": 0.1}),
+        (partial(optim.AdamW, lr="2e-1", eps=0.1), {}),
+        (partial(optim.AdamW, lr=5.0, eps=0.1), {"lr": 0.2}),
+        (lambda params: optim.AdamW(params, 0.2, eps=0.1), {}),
+    ],
+)
+def test_the_inner_optimizer_as_configs_give_it(inner, settings):
+    make = partial(NoisyOptimizer, gradient_noise=0.1, seed=0)
+    assert_same(train(make([weight()], inner, **settings), 3), train(make([weight()], optim.AdamW, lr=0.2, eps=0.1), 3))
 
 
 @pytest.mark.parametrize("value", [-1.0, math.nan, "1,5", True, math.inf])
@@ -56,6 +70,10 @@ def test_a_bad_number_is_named(make, name, value):
         (UnsupportedSetupError, "LBFGS evaluates the loss itself.*AdamW", partial(noisy, optimizer=optim.LBFGS)),
         (UnsupportedSetupError, "SparseAdam.*Use Adam", partial(noisy, optimizer=optim.SparseAdam)),
         (TypeError, "class itself", lambda params: noisy(params, optimizer=optim.SGD(params, 0.1))),
+        (TypeError, "class itself", partial(noisy, optimizer="torch.nn.Linear")),
+        (TypeError, "class itself", partial(noisy, optimizer=lambda params, **settings: None)),
+        (ValueError, "'AdamW', which names no class", partial(noisy, optimizer="AdamW")),
+        (UnsupportedSetupError, "LBFGS evaluates", partial(noisy, optimizer=partial(optim.LBFGS, max_iter=2))),
     ],
 )
 def test_bad_input_is_refused_at_once(error, message, build):
