@@ -33,7 +33,7 @@ class Classifier(pl.LightningModule):
         # Measure the training error at the same weights, to log the gap that the bounds are about.
         train_error, test_error = self.error(*self.trainer.train_dataloader.dataset.tensors), self.error(*batch)
         self.log_dict({"error/train": train_error, "error/test": test_error})
-        self.log("gap", test_error - train_error, prog_bar=True)
+        self.log("gap", test_error - train_error)
 
     def error(self, images: Tensor, labels: Tensor) -> Tensor:
         return (self.network(images.to(self.device)).argmax(1) != labels.to(self.device)).float().mean()
@@ -59,7 +59,10 @@ def main() -> None:
 
     pl.seed_everything(0)
     train, held_out = digits()
-    trainer = pl.Trainer(callbacks=[CMIBound()], max_epochs=steps, devices=1, enable_checkpointing=False)
+    # Each step is an epoch, so there would be two progress bars a step.
+    trainer = pl.Trainer(
+        callbacks=[CMIBound()], max_epochs=steps, devices=1, enable_checkpointing=False, enable_progress_bar=False
+    )
     trainer.fit(Classifier(), DataLoader(train, len(train)), DataLoader(held_out, len(held_out)))
 
     values = trainer.callback_metrics

@@ -3,6 +3,7 @@
 Each subcommand is a module with a one-line docstring, ``add_arguments(parser)`` and ``run(arguments)``.
 """
 
+import io
 import sys
 
 from lightning_cmi._cli import report, study, table
@@ -12,6 +13,8 @@ SUBCOMMANDS = {"study": study, "report": report, "table": table}
 
 def main(argv: list[str] | None = None) -> None:
     """Run one subcommand. Bad input ends in a message and exit status 1, or 2 for a bad command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the letters of a name or a formula
     try:
         from jsonargparse import ArgumentParser
     except ImportError:
