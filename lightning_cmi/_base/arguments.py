@@ -4,27 +4,31 @@ import math
 import operator
 from typing import Any
 
+#: The most that a count may be: far above real use, and low enough to stop a slip before it fills the memory.
+LIMITS = {"num_pairs": 10**6, "num_twins": 10**6, "num_members": 10**7, "num_probes": 10**5, "max_workers": 1024}
+
 
 def real_setting(name: str, value: Any) -> float:
     """Return ``value`` as a finite float that is not negative. Text is accepted: PyYAML reads ``1e4`` as text."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if isinstance(value, bool) or not 0 <= number < math.inf:
+    if not 0 <= (number := _number(value)) < math.inf:
         raise ValueError(f"`{name}` is {value!r}. Set it to a finite number that is not negative.")
     return number
 
 
 def count_setting(name: str, value: Any) -> int:
-    """Return ``value`` as a whole number of at least 1."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if isinstance(value, bool) or not (number >= 1 and number.is_integer()):
+    """Return ``value`` as a whole number of at least 1, and at most the limit for ``name`` if there is one."""
+    if (number := _number(value)) > LIMITS.get(name, math.inf):
+        raise ValueError(f"`{name}` is {value!r}, which is past its limit. Set it to at most {LIMITS[name]:,}.")
+    if not (number >= 1 and number.is_integer()):
         raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
     return int(number)
+
+
+def _number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def seed_setting(seed: Any) -> int | None:

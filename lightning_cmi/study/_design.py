@@ -7,6 +7,10 @@ from uuid import uuid4
 
 import numpy as np
 
+MAX_SIZES, MAX_RUNS, MAX_PAIRS = 100, 10**5, 10**9
+#: ``k1`` and ``k2`` for each n, which is text since it is a key in JSON.
+Plan = dict[str, dict[str, int]]
+
 
 class RunKey(NamedTuple):
     """Names one run: training-set size, supersample (0 to k1 - 1) and repeat (0 to k2 - 1)."""
@@ -19,25 +23,26 @@ class RunKey(NamedTuple):
         return f"n{self.n}-supersample{self.supersample}-run{self.repeat}"
 
 
-@dataclass(frozen=True)
-class Design:
-    """All that a worker needs for any run. It holds no n, k1 or k2, so raising those changes no run."""
+def check_plan(plan: Plan) -> None:
+    """Refuse a study that is too large even to list, or to report on."""
+    runs = {int(n): counts["k1"] * counts["k2"] for n, counts in plan.items()}
+    for what, found, limit in (
+        ("k1 x k2", sum(runs.values()), MAX_RUNS),
+        ("k1 x k2 x n", sum(n * count for n, count in runs.items()), MAX_PAIRS),
+    ):
+        if found > limit:
+            raise ValueError(f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them.")
 
-    module: Callable[[], Any]
-    trainer: Mapping[str, Any] | Callable[[], Any]
-    dataset: Any
-    eval_dataset: Any
-    loader: Mapping[str, Any]
-    predict: Callable[[Any, Any], Any] | None
-    loss: Callable[[Any, Any], Any] | None
-    every_n_epochs: int | None
+
+@dataclass(frozen=True)
+class Draws:
+    """Every random draw of a study. A run's depend on its key alone, so raising n, k1 or k2 changes no run."""
+
     seed: int
-    #: Lets a worker recognise a design whose data it has built already.
-    token: str = field(default_factory=lambda: uuid4().hex)
 
     def examples(self, key: RunKey, available: int) -> np.ndarray:
         """The supersample: 2n distinct indices into the dataset, shaped (n, 2)."""
-        return self._stream(0, key.n, key.supersample).permutation(available)[: 2 * key.n].reshape(key.n, 2)
+        return self._stream(0, key.n, key.supersample).permutation(available)[: 2 * key.n].reshape(key.n, 2).copy()
 
     def mask(self, key: RunKey) -> np.ndarray:
         """For each pair, the column that the run trains on."""
@@ -50,3 +55,19 @@ class Design:
     def _stream(self, *path: int) -> np.random.RandomState:
         # NumPy freezes the output of RandomState, unlike that of Generator, so a study resumes under any version.
         return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(self.seed, spawn_key=path)))
+
+
+@dataclass(frozen=True)
+class Design(Draws):
+    """All that a worker needs for any run."""
+
+    module: Callable[[], Any]
+    trainer: Mapping[str, Any] | Callable[[], Any]
+    dataset: Any
+    eval_dataset: Any
+    loader: Mapping[str, Any]
+    predict: Callable[[Any, Any], Any] | None
+    loss: Callable[[Any, Any], Any] | None
+    every_n_epochs: int | None
+    #: Lets a worker recognise a design whose data it has built already.
+    token: str = field(default_factory=lambda: uuid4().hex)

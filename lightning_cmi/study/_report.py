@@ -5,14 +5,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from lightning_cmi._report.files import new_file, write_csv
 from lightning_cmi.functional._supersample_checks import MIN_RUNS
 from lightning_cmi.study._design import RunKey
 from lightning_cmi.study._estimates import COLUMNS, Row, estimate
 from lightning_cmi.study._store import Folder, Run
 
+SHOWN_FILES = 10
 LEGEND = (
     "The rows below `gap` estimate bounds on its expectation. The floor is what an estimate reads with the masks\n"
     "permuted, where there is nothing to find; it falls as k2 grows."
@@ -27,7 +26,7 @@ class Report:
         rows: One dict for each n, epoch and key, with the entries ``n``, ``epoch`` (epochs trained; None if the runs
             ended at different ones), ``final``, ``k1``, ``k2``, ``key``, ``value``, ``low`` and ``high`` (a 95%
             interval, or None) and ``floor`` (the value with permuted masks, or None).
-        notes: Runs that are missing, and assumptions that looked broken.
+        notes: Runs that are missing or damaged, and assumptions that looked broken.
     """
 
     rows: list[Row]
@@ -87,23 +86,29 @@ def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> 
     store = Folder(folder)
     rows: list[Row] = []
     notes: list[str] = []
-    for n, plan in sorted((int(n), plan) for n, plan in store.read_manifest()["plan"].items()):
-        grid = [[store.read_run(RunKey(n, i, j)) for j in range(plan["k2"])] for i in range(plan["k1"])]
-        block = _complete_block(grid)
-        if missing := sum(run is None for repeats in grid for run in repeats):
+    damaged: list[str] = []
+    manifest = store.read_manifest()
+    for n, plan in sorted((int(n), plan) for n, plan in manifest.plan.items()):
+        keys = [[RunKey(n, i, j) for j in range(plan["k2"])] for i in range(plan["k1"])]
+        found = dict(store.read_runs(manifest, itertools.chain(*keys)))
+        sound = {key: run for key, run in found.items() if isinstance(run, Run)}
+        damaged += [run for run in found.values() if isinstance(run, str)]
+        block = _complete_block([[sound.get(key) for key in repeats] for repeats in keys])
+        if missing := plan["k1"] * plan["k2"] - len(sound):
             used = f"Reported on {len(block)} x {len(block[0])} runs" if block else "Too few are left to report on"
             notes.append(
                 f"n = {n}: {missing} of {plan['k1']} x {plan['k2']} runs are unfinished, failed or damaged. {used}. "
                 "Start the study again to complete it."
             )
-        if any(not np.array_equal(run.examples, repeats[0].examples) for repeats in block for run in repeats):
-            raise ValueError(f"{store.path} mixes runs of different studies at n = {n}. Start anew in another folder.")
         if block:
             rows += estimate(n, block, lam)
             notes += [text for repeats in block for run in repeats for text in run.warnings]
+    if len(damaged) > SHOWN_FILES:
+        damaged[SHOWN_FILES:] = [f"{len(damaged) - SHOWN_FILES} more files are damaged."]
     if not rows:
-        raise ValueError(f"No supersample in {store.path} has its first {MIN_RUNS} runs yet. Run the study to its end.")
-    return Report(rows, list(dict.fromkeys(notes)))
+        cause = f"No supersample in {store.path} has its first {MIN_RUNS} runs yet. Run the study to its end."
+        raise ValueError("\n".join([cause, *damaged]))
+    return Report(rows, [*dict.fromkeys(notes), *damaged])
 
 
 def _complete_block(grid: list[list[Run | None]]) -> list[list[Run]]:

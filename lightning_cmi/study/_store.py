@@ -1,19 +1,26 @@
 """The study folder: settings as JSON, and one NumPy archive per finished run. Nothing in it is a pickle."""
 
+import hashlib
 import io
 import json
 import os
+import re
 import zipfile
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import numpy as np
 
-from lightning_cmi._base.stored import STUDY, read_json
-from lightning_cmi.study._design import RunKey
+from lightning_cmi._base.entries import MAPPING, TEXT, Kind, list_of, optional, require, whole
+from lightning_cmi._base.stored import CMI_BOUND, STUDY, read_json
+from lightning_cmi.functional._supersample_checks import MIN_RUNS
+from lightning_cmi.study._design import Draws, Plan, RunKey, check_plan
+
+_SIZE = re.compile("[1-9][0-9]*")
 
 
 @dataclass
@@ -29,6 +36,33 @@ class Run:
     warnings: list[str]  # the text of each AssumptionWarning
 
 
+@dataclass(frozen=True)
+class Manifest:
+    """What ``study.json`` holds."""
+
+    plan: Plan
+    #: What all runs share.
+    settings: dict[str, Any]
+    #: A digest of the settings with which the folder began, which the user may edit later. Older folders have none.
+    origin: str | None = None
+
+    @classmethod
+    def new(cls, plan: Plan, settings: dict[str, Any]) -> "Manifest":
+        return cls(plan, settings, hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12])
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> "Manifest":
+        """Checked: a ValueError says what is wrong."""
+        stored = {"origin": None, **STUDY.read(stored)}
+        sizes = Kind("a mapping from each n", lambda x: MAPPING.holds(x) and bool(x) and all(map(_SIZE.fullmatch, x)))
+        require(stored, {"plan": sizes, "settings": MAPPING, "origin": optional(TEXT)})
+        for n, counts in stored["plan"].items():
+            require(counts, {"k1": whole(1), "k2": whole(MIN_RUNS)}, f"plan.{n}.")
+            require(stored["settings"], {"seed": whole(0), "dataset.length": whole(2 * int(n))}, "settings.")
+        check_plan(stored["plan"])
+        return cls(stored["plan"], stored["settings"], stored["origin"])
+
+
 class Folder:
     """Reads and writes one study folder."""
 
@@ -36,37 +70,43 @@ class Folder:
         self.path = Path(path).expanduser()
         self.manifest = self.path / "study.json"
 
-    def read_manifest(self) -> dict[str, Any]:
-        """Return the ``settings`` that all runs share, and the ``plan``: k1 and k2 for each n."""
+    def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise FileNotFoundError(f"{self.path} is not a study folder: it has no study.json.")
-        manifest = read_json(self.manifest, "Restore it, or use another folder.")
+        stored = read_json(self.manifest, "Restore it, or use another folder.")
         try:
-            return STUDY.read(manifest)
+            return Manifest.from_stored(stored)
         except ValueError as error:
             raise ValueError(f"{self.manifest} cannot be read. {error}") from error
 
-    def write_manifest(self, settings: dict[str, Any], plan: dict[str, dict[str, int]]) -> None:
-        manifest = STUDY.write(plan=plan, settings=settings)
-        _write_atomically(self.manifest, json.dumps(manifest, indent=2).encode())
+    def write_manifest(self, manifest: Manifest) -> None:
+        _write_atomically(self.manifest, json.dumps(STUDY.write(**asdict(manifest)), indent=2).encode())
 
     def has_runs(self) -> bool:
         return any((self.path / "runs").glob("*.npz"))
 
-    def read_run(self, key: RunKey) -> Run | None:
-        """Return a stored run, or None if it is missing or damaged, so that it is trained again."""
-        try:
-            with self._run_file(key).open("rb") as file, np.load(file, allow_pickle=False) as data:
-                arrays = {name: data[name] for name in ("examples", "mask", "epochs", "losses")}
-                return Run(**arrays, predictions=data.get("predictions"), **json.loads(data["json"].tobytes()))
-        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
-            return None
+    def read_runs(self, manifest: Manifest, keys: Iterable[RunKey]) -> Iterator[tuple[RunKey, Run | str]]:
+        """Each of these runs that has a file. For a damaged one, a sentence on it stands in its place."""
+        draws, supersamples = Draws(manifest.settings["seed"]), {}
+        for key in keys:
+            if not (path := self._run_file(key)).exists():
+                continue
+            if key[:2] not in supersamples:
+                supersamples[key[:2]] = draws.examples(key, manifest.settings["dataset.length"])
+            promised = {"examples": supersamples[key[:2]], "mask": draws.mask(key), **_marks(manifest, key)}
+            has_labels = manifest.settings.get("predict") is not None or manifest.settings.get("loss") is None
+            try:
+                with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                    run: Run | str = _checked_run(dict(archive), promised, has_labels)
+            except (zipfile.BadZipFile, zlib.error, EOFError, TypeError, ValueError) as error:
+                run = f"{path} is damaged: {str(error).rstrip('.')}."
+            yield key, run
 
-    def write_run(self, key: RunKey, run: Run) -> None:
+    def write_run(self, manifest: Manifest, key: RunKey, run: Run) -> None:
         arrays: dict[str, Any] = {name: value for name, value in vars(run).items() if isinstance(value, np.ndarray)}
         arrays["json"] = np.frombuffer(json.dumps({"live": run.live, "warnings": run.warnings}).encode(), np.uint8)
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, **arrays)
+        np.savez_compressed(buffer, **arrays, **_marks(manifest, key))
         _write_atomically(self._run_file(key), buffer.getvalue())
         self._failure_file(key).unlink(missing_ok=True)
 
@@ -78,6 +118,38 @@ class Folder:
 
     def _run_file(self, key: RunKey) -> Path:
         return self.path / "runs" / f"{key}.npz"
+
+
+def _marks(manifest: Manifest, key: RunKey) -> dict[str, Any]:
+    """What a file says of itself, since short masks agree by chance, and studies of one seed have the same."""
+    return {"key": np.array(key)} | ({"origin": np.array(manifest.origin)} if manifest.origin else {})
+
+
+def _checked_run(arrays: dict[str, np.ndarray], promised: dict[str, np.ndarray], has_labels: bool) -> Run:
+    """A ValueError says what is wrong. Older files lack the marks."""
+
+    def array(kinds: str, shape: tuple[int, ...]) -> Kind:
+        return Kind(f"numbers of shape {shape}", lambda x: x.dtype.kind in kinds and x.shape == shape)
+
+    n, evaluations = len(promised["mask"]), max(np.size(arrays.get("epochs", 0)), 1)
+    kinds = {"examples": array("iu", (n, 2)), "mask": array("iu", (n,)), "epochs": array("iu", (evaluations,))}
+    if not all(np.array_equal(arrays.get(name, value), value) for name, value in promised.items()):
+        raise ValueError("It holds another run than its name promises.")
+    kinds |= {"losses": array("f", (evaluations, n, 2)), "json": Kind("bytes", lambda x: x.dtype == np.uint8)}
+    require(arrays, kinds | ({"predictions": array("iu", (evaluations, n, 2))} if has_labels else {}))
+    if not ((arrays["losses"] >= 0) & (arrays["losses"] <= 1)).all():
+        raise ValueError("Some `losses` lie outside [0, 1].")
+    if (np.diff(arrays["epochs"], prepend=0) < 0).any():
+        raise ValueError("`epochs` do not rise from 0.")
+    texts = json.loads(arrays["json"].tobytes())
+    require(texts, {"live": list_of(TEXT), "warnings": list_of(TEXT)})
+    if len(texts["live"]) not in (0, evaluations):
+        raise ValueError("`live` does not have one state for each evaluation.")
+    for state in texts["live"]:
+        CMI_BOUND.read(json.loads(state))
+    examples, mask, epochs, losses = (arrays[name] for name in ("examples", "mask", "epochs", "losses"))
+    labels = arrays["predictions"] if has_labels else None
+    return Run(examples, mask, epochs, losses, labels, texts["live"], texts["warnings"])
 
 
 def _write_atomically(path: Path, data: bytes) -> None:

@@ -1,10 +1,13 @@
 """The study runner."""
 
 import contextlib
+import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Executor, Future, as_completed
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +15,11 @@ from tqdm.auto import tqdm
 
 from lightning_cmi._base.arguments import count_setting, seed_setting
 from lightning_cmi.functional._supersample_checks import check_runs
-from lightning_cmi.study._design import Design, RunKey
+from lightning_cmi.study._design import MAX_SIZES, Design, RunKey, check_plan
 from lightning_cmi.study._executors import InProcess, LocalProcesses, default_workers
 from lightning_cmi.study._report import Report, read_report
 from lightning_cmi.study._settings import differences
-from lightning_cmi.study._store import Folder, Run
+from lightning_cmi.study._store import Folder, Manifest, Run
 from lightning_cmi.study._tensorboard import write_curves
 from lightning_cmi.study._worker import rehearse, train
 
@@ -64,11 +67,16 @@ class Study:
         seed: int = 0,
     ) -> None:
         sizes = n if isinstance(n, Iterable) and not isinstance(n, str) else [n]
+        sizes = list(itertools.islice(sizes, MAX_SIZES + 1))
+        if len(sizes) > MAX_SIZES:
+            raise ValueError(f"`n` lists too many sizes. Give at most {MAX_SIZES}.")
         self._sizes = sorted({count_setting("n", size) for size in sizes})
         if not self._sizes:
             raise ValueError("`n` is empty. Give at least one size of the training set.")
         self._k1, self._k2 = count_setting("k1", k1), count_setting("k2", k2)
         check_runs(self._k2)
+        self._plan = {str(size): {"k1": self._k1, "k2": self._k2} for size in self._sizes}
+        check_plan(self._plan)
         if isinstance(module, torch.nn.Module) or not callable(module):
             raise TypeError(
                 "`module` must build a new module for each run. Pass the class, or functools.partial(Class, ...), "
@@ -107,9 +115,9 @@ class Study:
         """
         store = Folder(folder)
         with _executor(executor, max_workers) as engine:
-            self._open(store, engine.submit(rehearse, self._design, self._sizes).result())
+            manifest = self._open(store, engine.submit(rehearse, self._design, self._sizes).result())
             keys = [RunKey(n, i, j) for i in range(self._k1) for j in range(self._k2) for n in self._sizes]
-            missing = [key for key in keys if store.read_run(key) is None]
+            missing = _missing(store, manifest, keys)
             failures = []
             with (
                 tqdm(total=len(keys), initial=len(keys) - len(missing), desc="Study", unit="run", smoothing=0) as bar,
@@ -123,7 +131,7 @@ class Study:
                         failures.append(f"{key}: {type(error).__name__}: {error}")
                         bar.set_postfix(failed=len(failures))
                     else:
-                        store.write_run(key, run)
+                        store.write_run(manifest, key, run)
                     bar.update()
         if failures:
             raise RuntimeError(
@@ -134,18 +142,20 @@ class Study:
         write_curves(report.rows, report.notes, store.path / "tensorboard")
         return report
 
-    def _open(self, store: Folder, settings: dict[str, Any]) -> None:
-        plan = {}
+    def _open(self, store: Folder, settings: dict[str, Any]) -> Manifest:
+        manifest = Manifest.new(self._plan, settings)
         if store.has_runs():
-            manifest = store.read_manifest()
-            if changed := differences(manifest["settings"], settings):
+            stored = store.read_manifest()
+            if changed := differences(stored.settings, settings):
                 raise ValueError(
                     f"{store.path} holds runs made with other settings:{_listed(changed)}\nUse another folder, or "
                     "restore the settings. If a change cannot alter any result, enter the new value in "
                     f"{store.manifest}."
                 )
-            plan = manifest["plan"]
-        store.write_manifest(settings, {**plan, **{str(n): {"k1": self._k1, "k2": self._k2} for n in self._sizes}})
+            manifest = replace(stored, plan=stored.plan | self._plan)
+            check_plan(manifest.plan)
+        store.write_manifest(manifest)
+        return manifest
 
     def _finished(self, engine: Executor, keys: list[RunKey]) -> Generator[tuple[RunKey, Future[Run]], None, None]:
         """Yield each run as it ends. Runs that have not started are withdrawn if the caller stops listening."""
@@ -166,6 +176,16 @@ class Study:
         finally:
             for future in pending:
                 future.cancel()
+
+
+def _missing(store: Folder, manifest: Manifest, keys: list[RunKey]) -> list[RunKey]:
+    sound = set()
+    for key, run in store.read_runs(manifest, keys):
+        if isinstance(run, Run):
+            sound.add(key)
+        else:
+            print(f"{run} It is trained again.", file=sys.stderr)
+    return [key for key in keys if key not in sound]
 
 
 def _loader_arguments(loader: Mapping[str, Any]) -> dict[str, Any]:

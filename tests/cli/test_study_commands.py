@@ -1,9 +1,11 @@
+import io
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lightning_cmi._cli import main
+from lightning_cmi._cli import SUBCOMMANDS, main
 from lightning_cmi.study import read_report
 from tests.helpers import toys
 from tests.helpers.idx import write_idx
@@ -42,6 +44,7 @@ def test_functions_callbacks_and_overrides(tmp_path):
     [
         ("k2: 5", "k2: 3", "k2 = 3"),
         ("k2: 5", "", "k2"),
+        ("k2: 5", "k2: 1e9", "The limit is 100,000"),
         (toys.YAML, "\n", "is empty"),
         ("k2: 5", "k2: 5\nk3: 5", "k3"),
         ("n: 12", "n: 12, 24", "`n` is '12, 24'"),
@@ -63,6 +66,20 @@ def test_report(undisturbed, tmp_path, capsys):
     assert "sharpness" in capsys.readouterr().out
     assert (tmp_path / "rows.csv").read_text().startswith("n,epoch,final,k1,k2,key,value,low,high,floor")
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in SUBCOMMANDS)])
+def test_help_is_plain_ascii(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--help"])
+    assert capsys.readouterr().out.isascii()
+
+
+def test_a_console_that_lacks_a_letter(finished, monkeypatch):
+    (finished / "runs/n12-supersample1-run4.npz").write_bytes(b"")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    main(["report", str(finished.rename(finished.with_name("β")))])
+    assert rb"\u03b2" in sys.stdout.buffer.getvalue()
 
 
 def test_mnist_example(tmp_path):

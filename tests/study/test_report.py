@@ -1,6 +1,4 @@
 import csv
-import json
-import shutil
 
 import numpy as np
 import pytest
@@ -9,28 +7,36 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_cmi.functional._supersample import supersample_bounds
 from lightning_cmi.study import read_report
-from lightning_cmi.study._design import RunKey
+from lightning_cmi.study._design import Draws, RunKey
 from lightning_cmi.study._figure import draw
-from lightning_cmi.study._store import Folder, Run
+from lightning_cmi.study._store import Folder, Manifest, Run
 from tests.helpers import supersample_oracle as oracle
 from tests.helpers import toys
 
 
-def store(folder, masks, losses, predictions, epochs=lambda repeat: [3]):
-    """A study folder with the given runs, the same at each epoch."""
-    k1, k2, n = masks.shape
-    folder = Folder(folder)
-    folder.write_manifest({}, {str(n): {"k1": k1, "k2": k2}})
-    for i, j in np.ndindex(k1, k2):
-        arrays = [np.stack([array[i, j]] * len(epochs(j))) for array in (losses, predictions)]
-        run = Run(np.full((n, 2), i), masks[i, j], np.array(epochs(j)), *arrays, live=[], warnings=[])
-        folder.write_run(RunKey(n, i, j), run)
-    return folder.path
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    def write(masks, losses, predictions, epochs=lambda repeat: [3]):
+        """A study folder with the given runs, the same at each epoch."""
+        k1, k2, n = masks.shape
+        monkeypatch.setattr(Draws, "mask", lambda self, key: masks[key[1:]])
+        folder, manifest = (
+            Folder(tmp_path),
+            Manifest({str(n): {"k1": k1, "k2": k2}}, {"seed": 0, "dataset.length": 2 * n}),
+        )
+        folder.write_manifest(manifest)
+        for i, j in np.ndindex(k1, k2):
+            arrays = [np.stack([array[i, j]] * len(epochs(j))) for array in (losses.astype(float), predictions)]
+            examples = Draws(0).examples(key := RunKey(n, i, j), 2 * n)
+            folder.write_run(manifest, key, Run(examples, masks[i, j], np.array(epochs(j)), *arrays, [], []))
+        return folder.path
+
+    return write
 
 
-def test_values_and_intervals(tmp_path):
+def test_values_and_intervals(store):
     masks, losses, _ = runs = oracle.runs(0, k1=4, k2=8, n=60)
-    rows = {row["key"]: row for row in read_report(store(tmp_path, *runs), lam=0.5).rows}
+    rows = {row["key"]: row for row in read_report(store(*runs), lam=0.5).rows}
     for key, value in supersample_bounds(*runs, lam=0.5).items():
         assert rows[key]["value"] == value
 
@@ -47,10 +53,10 @@ def test_values_and_intervals(tmp_path):
     assert stats.t.interval(0.95, 3, rows["ld_cmi_pooled"]["value"], jackknife) == interval("ld_cmi_pooled")
 
 
-def test_the_floor_forgets_the_masks(tmp_path):
+def test_the_floor_forgets_the_masks(store):
     masks = np.random.default_rng(0).integers(2, size=(1, 30, 2000))
     losses = np.stack([masks, 1 - masks], -1)
-    rows = {row["key"]: row for row in read_report(store(tmp_path, masks, losses, losses)).rows}
+    rows = {row["key"]: row for row in read_report(store(masks, losses, losses)).rows}
     unrelated = supersample_bounds(np.random.default_rng(1).integers(2, size=masks.shape), losses)
     assert rows["ld_cmi"]["value"] > 1.1
     assert rows["ld_cmi"]["floor"] == pytest.approx(unrelated["ld_cmi"].item(), abs=0.015)
@@ -58,8 +64,8 @@ def test_the_floor_forgets_the_masks(tmp_path):
     assert rows["ld_cmi"]["low"] is None
 
 
-def test_runs_that_end_at_different_epochs(tmp_path):
-    report = read_report(store(tmp_path, *oracle.runs(0), epochs=lambda repeat: [2, 4, 4] if repeat else [2, 3]))
+def test_runs_that_end_at_different_epochs(store):
+    report = read_report(store(*oracle.runs(0), epochs=lambda repeat: [2, 4, 4] if repeat else [2, 3]))
     assert {(row["epoch"], row["final"]) for row in report.rows} == {(2, False), (None, True)}
     assert "final models" in str(report)
 
@@ -84,20 +90,3 @@ def test_csv_and_figure_hold_the_rows(undisturbed, tmp_path):
         assert [[row["epoch"], row["value"]] for row in report.rows if row["key"] == key] in curves
     with pytest.raises(ValueError, match="no e-cmi"):
         report.write_figure(tmp_path / "figure.png", bounds=["e-cmi"])
-
-
-def test_bad_folders(finished, tmp_path):
-    with pytest.raises(FileNotFoundError, match="not a study folder"):
-        read_report(tmp_path)
-    shutil.copy(finished / "runs/n12-supersample1-run0.npz", finished / "runs/n12-supersample0-run0.npz")
-    with pytest.raises(ValueError, match="mixes runs"):
-        read_report(finished)
-    shutil.rmtree(finished / "runs")
-    with pytest.raises(ValueError, match="first 5 runs yet"):
-        read_report(finished)
-    (finished / "study.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
-        read_report(finished)
-    (finished / "study.json").write_text("{")
-    with pytest.raises(ValueError, match="damaged"):
-        read_report(finished)

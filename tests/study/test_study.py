@@ -1,3 +1,4 @@
+import itertools
 import os
 from functools import partial
 
@@ -118,13 +119,15 @@ def test_a_failed_run_is_reported_and_loses_no_other(undisturbed, tmp_path, log,
     assert not list(folder.glob("failures/*"))
 
 
-def test_damaged_runs_are_trained_again(undisturbed, finished, log):
-    first, second, third = sorted(finished.glob("runs/*"))[:3]
+def test_damaged_runs_are_trained_again(undisturbed, finished, log, capsys):
+    first, second, third, fourth, fifth = sorted(finished.glob("runs/*"))[:5]
+    fourth.write_bytes(fifth.read_bytes())
     first.write_bytes(first.read_bytes()[:-30])
     second.write_bytes(b"")
     np.savez(third, examples=np.array([{}]))  # an object array, which only unpickling could read
     assert toys.study().run(finished, max_workers=0) == undisturbed[1]
-    assert len(toys.trained(log)) == 3
+    assert len(toys.trained(log)) == 4
+    assert f"{fourth} is damaged: It holds another run" in capsys.readouterr().err
 
 
 def edited_net():
@@ -172,6 +175,11 @@ SHARED = toys.Net()
         ({"n": [12, 101]}, "needs 2n = 202 examples, but the dataset has 200"),
         ({"n": 0}, "`n` is 0"),
         ({"k2": 4}, "k2 = 4"),
+        ({"k2": 10**9}, "k1 x k2, .* is 2,000,000,000. The limit is 100,000"),
+        ({"k1": 1000, "k2": 100, "n": [4, 8]}, "is 200,000"),
+        ({"k1": 100, "k2": 100, "n": 10**6}, "k1 x k2 x n, "),
+        ({"k1": 10**400}, "`k1` is 1000"),
+        ({"n": itertools.count(1)}, "at most 100"),
         ({"seed": -1}, "`seed` is -1"),
         ({"module": SHARED}, "not an instance"),
         ({"module": lambda: SHARED}, "same trainable parameters twice"),
