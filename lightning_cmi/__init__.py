@@ -4,6 +4,7 @@ from lightning_cmi import functional, metrics, schedules
 from lightning_cmi._base.errors import AssumptionWarning, UnsupportedSetupError
 from lightning_cmi._callbacks.cmi_bound import CMIBound
 from lightning_cmi._callbacks.dispersion import GradientDispersion
+from lightning_cmi._callbacks.leave_one_out import LeaveOneOutBound
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.noisy import NoisyOptimizer
@@ -14,6 +15,7 @@ __all__ = [
     "CMIBound",
     "GradientDispersion",
     "LangevinDynamics",
+    "LeaveOneOutBound",
     "NoisyOptimizer",
     "PoissonSampler",
     "UnsupportedSetupError",

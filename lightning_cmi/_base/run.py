@@ -47,7 +47,7 @@ class Run:
         names = [f"`{name}`" for name, value in self.settings.items() if other.settings[name] != value]
         same = (self.member == other.member, self.twin == other.twin)
         if not all(same):
-            names.append("pairs (their number or `seed`)")
+            names.append(f"{'pairs' if self.twin else 'members'} (their number or `seed`)")
         for k, name in enumerate(("training data", "held-out data")[: len(self.data)]):
             # A fingerprint covers the followed examples, so with other pairs only its size says anything.
             if self.data[k] != other.data[k] and (same[k] or self.sizes[k] != other.sizes[k]):

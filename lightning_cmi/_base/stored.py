@@ -10,17 +10,21 @@ from typing import Any
 import fsspec
 import torch
 
-#: The final state of a fit is written to this file, in the logger's folder.
-STATE_FILE = "cmi_bound.json"
 State = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of stored data. To change it, append a migration: the k-th turns version k into version k + 1."""
+    """One kind of stored data. To change it, append a migration: the k-th turns version k into version k + 1.
+
+    A callback's final state is written to ``file``, in the logger's folder. A ``kind`` is stored with the content, and
+    tells it from that of the formats which have none.
+    """
 
     name: str
     migrations: tuple[Callable[[State], State], ...] = ()
+    file: str = ""
+    kind: str | None = None
 
     @property
     def version(self) -> int:
@@ -28,12 +32,14 @@ class Format:
 
     def write(self, **content: Any) -> State:
         """The content, marked with the current version."""
-        return {"version": self.version, **content}
+        return {"version": self.version, **({"kind": self.kind} if self.kind else {}), **content}
 
     def read(self, stored: Any) -> State:
         """What any release stored, in the current format. ``stored`` is left as it is."""
         if not isinstance(stored, Mapping) or not isinstance(version := stored.get("version"), int) or version < 1:
             raise ValueError(f"This is not a {self.name}: it has no format version. Pass that of one that has trained.")
+        if stored.get("kind") != self.kind:
+            raise ValueError(f"This is not a {self.name}: another kind of callback saved it.")
         if version > self.version:
             raise ValueError(f"This {self.name} has format version {version}. Upgrade lightning-cmi to read it.")
         state = dict(stored)
@@ -63,7 +69,8 @@ def _dispersion_2(state: State) -> State:
     return _callback_state_2(run, sums, counts=("steps", "trace_step"))
 
 
-CMI_BOUND = Format("CMIBound state", (_cmi_bound_2,))
+CMI_BOUND = Format("CMIBound state", (_cmi_bound_2,), "cmi_bound.json")
+LEAVE_ONE_OUT = Format("LeaveOneOutBound state", (), "leave_one_out_bound.json", "LeaveOneOutBound")
 DISPERSION = Format("GradientDispersion state", (_dispersion_2,))
 NOISE = Format("optimizer state")
 STUDY = Format("study folder")

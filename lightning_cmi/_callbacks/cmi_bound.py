@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from lightning_cmi._base.arguments import count_setting
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
-from lightning_cmi._base.stored import CMI_BOUND, STATE_FILE
+from lightning_cmi._base.stored import CMI_BOUND
 from lightning_cmi._callbacks.base import Fit, Start
 from lightning_cmi._callbacks.shifts import ShiftCallback
 from lightning_cmi._data.examples import Source
@@ -95,4 +95,4 @@ class CMIBound(ShiftCallback):
     def _finish(self, fit: Fit) -> None:
         self._report()
         fit.dashboard.say(closing_table(self._metrics, self._sound_run()))
-        self._leave_state(fit, STATE_FILE)
+        self._leave_state(fit)

@@ -97,10 +97,10 @@ class ShiftCallback(WatchingCallback):
         """For TensorBoard's histogram: how far the run gives each member away, from 0 to 1."""
         return None
 
-    def _leave_state(self, fit: Fit, file: str) -> None:
+    def _leave_state(self, fit: Fit) -> None:
         """Write the state into the logger's folder."""
         if fit.trainer.is_global_zero and (folder := fit.trainer.logger and fit.trainer.logger.log_dir):
-            write_json(self.state_dict(), f"{folder}/{file}")
+            write_json(self.state_dict(), f"{folder}/{self._format.file}")
 
 
 def _used_draws(trainer: Any) -> int:

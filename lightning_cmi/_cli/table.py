@@ -1,4 +1,4 @@
-"""Turn runs with CMIBound into the table and the figure of Haghifam et al. (2020)."""
+"""Turn runs with CMIBound or LeaveOneOutBound into a table and a figure."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ def add_arguments(parser: Any) -> None:
     parser.add_argument("--names", nargs="+", help="the columns' headings; by default the folders' names")
     parser.add_argument("--intervals", action="store_true", help="print 95%% intervals in place of standard errors")
     parser.add_argument("--csv", help="write every number, with its standard error and interval, to this CSV file")
-    parser.add_argument("--figure", help="draw the three panels into this file (.png, .pdf or .svg)")
+    parser.add_argument("--figure", help="draw the curves into this file (.png, .pdf or .svg)")
     parser.add_argument("--gap", default="gap", help="the key under which the runs logged the measured gap")
     parser.add_argument("--train_error", default="error/train", help="likewise for the training error")
     parser.add_argument("--test_error", default="error/test", help="likewise for the test error, if no gap was logged")

@@ -13,6 +13,7 @@ from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._keyed import interval_keys
+from lightning_cmi.metrics._leave_one_out import ERRORS, RISK
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
 _DIVERGED = (
@@ -43,12 +44,18 @@ class Dashboard:
     def add_charts(self, collections: Sequence[RunMetrics]) -> None:
         """Lay out TensorBoard's custom charts. It takes one layout a run, so this is for all callbacks together."""
         keys = [key.name for metrics in collections for key in metrics.declared if key.has_interval]
-        own = [key for key in keys if not any(key in metrics.needing_separable() for metrics in collections)]
-        overlays = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{key}$" for key in [*own, "gap"]]}
-        layout = {
-            "Generalization bounds": {title: ["Multiline", tags] for title, tags in overlays.items()},
-            "95% intervals": {key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys},
-        }
+        layout: dict[str, Any] = {}
+        if RISK.name in keys:
+            keys.remove(RISK.name)
+            layout["Test error"] = {
+                "Bound, training error and held-out error": ["Multiline", [f"{key.name}$" for key in ERRORS]],
+                "Bound with its 95% interval": ["Margin", [RISK.name, *interval_keys(RISK.name)]],
+            }
+        if keys or not layout:
+            own = [key for key in keys if not any(key in metrics.needing_separable() for metrics in collections)]
+            charts = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{x}$" for x in [*own, "gap"]]}
+            layout["Generalization bounds"] = {title: ["Multiline", tags] for title, tags in charts.items()}
+            layout["95% intervals"] = {key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys}
         for writer in self._writers:
             writer.add_custom_scalars(layout)
 

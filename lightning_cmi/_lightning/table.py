@@ -1,4 +1,4 @@
-"""The table that ends a fit."""
+"""The tables that end a fit."""
 
 import math
 
@@ -6,8 +6,11 @@ from lightning_cmi._base.run import Run
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._diagnostics import Occurrences
 from lightning_cmi.metrics._keyed import interval_keys
+from lightning_cmi.metrics._leave_one_out import RISK
 
 _FEW_MEMBERS = 30
+#: An interval for an error says little if it is wider than this, or reaches 0.
+_WIDE = 0.2
 
 
 def closing_table(metrics: RunMetrics, run: Run) -> str:
@@ -31,6 +34,32 @@ def closing_table(metrics: RunMetrics, run: Run) -> str:
             f"{count - trained} members were never trained on. They count as 0, since the gap is over the whole "
             "training set. For the gap on the examples in use, give the loader a `Subset` of exactly those."
         )
-    if run.warnings:
-        lines.append(f"{len(run.warnings)} warning(s) apply. Read them before you quote a number.")
-    return "\n".join(lines)
+    return _with_warnings(lines, run)
+
+
+def risk_table(metrics: RunMetrics, run: Run) -> str:
+    """The bound on the test error with its interval, the errors beside it, and what would narrow the interval."""
+    values, count = {key: float(value) for key, value in metrics.compute().items()}, len(run.member)
+    low, high = (values[end] for end in interval_keys(RISK.name))
+    lines = [
+        "Estimated bound on the expected test error of this training with one example fewer, "
+        f"after {run.updates} updates ({count} members)",
+        f"  {'':47}{'estimate':>9}   95% interval",
+    ]
+    for key in metrics.declared:
+        interval = "diverged" if math.isnan(low) else f"{low:.3g} to {high:.3g}"
+        lines.append(f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}   {interval * (key is RISK)}".rstrip())
+    if count < _FEW_MEMBERS:
+        lines.append(f"Only {count} members were followed: too few to trust the interval. Raise `num_members`.")
+    elif low <= 0 or high - low > _WIDE:
+        of_members, of_noise = RISK.variances(metrics.sums()[0])
+        remedy = "raise `num_members`" if of_members > of_noise and count < run.sizes[0] else "add more noise"
+        if remedy == "add more noise" and not run.settings["hide_batches"]:
+            remedy += " (with minibatches, also try a PoissonSampler and `hide_batches=True`)"
+        lines.append(f"The interval is too wide to say much. To narrow it, {remedy}, or pool runs with `pool_runs`.")
+    return _with_warnings(lines, run)
+
+
+def _with_warnings(lines: list[str], run: Run) -> str:
+    warned = f"{len(run.warnings)} warning(s) apply. Read them before you quote a number."
+    return "\n".join([*lines, warned] if run.warnings else lines)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_cmi._base.stored import STATE_FILE
+from lightning_cmi._base.stored import CMI_BOUND
 from lightning_cmi._report.logs import Curves, find_runs, read_curves
 from lightning_cmi._report.pooling import PATHWISE, Estimate, estimates
-from lightning_cmi._report.runs import Finished, Readings, group_runs, load_run, unequal_lengths
+from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs, load_runs, unequal_lengths
 from lightning_cmi.functional._intervals import standard_error, student_reach
 from lightning_cmi.functional._sums import OPT_FAMILIES, OPT_SCALES
 from lightning_cmi.metrics._keyed import Key, Sums
@@ -35,27 +35,31 @@ class Column:
 def read_column(name: str, place: str, measured: dict[str, str]) -> Column:
     """Pool the runs at ``place``. ``measured`` has the user's own names for ``gap`` and the two errors."""
     folders, unfinished = find_runs(place)
-    finished = [load_run(folder) for folder in folders]
+    loaded = {one: folder for folder in folders for one in load_runs(folder)}
+    kinds = by_kind(list(loaded))
     try:
-        groups = group_runs(finished)
+        if any(len(of_kind) < len(folders) for of_kind in kinds):
+            raise ValueError("They differ in their callbacks.")
+        grouped = [group_runs(of_kind) for of_kind in kinds]
     except ValueError as error:
         raise ValueError(f"{place} holds {len(folders)} runs. {error} For a column each, name each folder.") from error
-    runs = [one.run for one in finished]
-    sizes = {
-        "Runs": str(len(runs)),
-        "Pairs per run": _span([len(run.member) for run in runs]),
-        "Updates": _span([run.updates for run in runs]),
-    }
-    column = Column(name, runs[0].settings["decision"], sizes)
+    finished, sizes = kinds[0], {"Runs": str(len(folders))}
+    for of_kind in kinds:
+        followed = "Pairs" if of_kind[0].kind is CMI_BOUND else "Members"
+        sizes[f"{followed} per run"] = _span([len(one.run.member) for one in of_kind])
+    sizes["Updates"] = _span([one.run.updates for one in finished])
+    column = Column(name, finished[0].run.settings.get("decision", ""), sizes)
     column.notes += filter(None, [unequal_lengths(finished), _unequal_settings(folders)])
     if unfinished:
-        column.notes.append(f"Left out, having no {STATE_FILE}: {', '.join(map(str, unfinished))}")
-    column.notes += dict.fromkeys(warning for run in runs for warning in run.warnings)
-    _add_bounds(column, groups)
+        column.notes.append(f"Left out, having no {finished[0].kind.file}: {', '.join(map(str, unfinished))}")
+    column.notes += dict.fromkeys(warning for one in loaded for warning in one.run.warnings)
+    for groups in grouped:
+        _add_bounds(column, groups)
 
-    logs = {x: _rename(read_curves(path, x.run.updates), measured) for path, x in zip(folders, finished, strict=True)}
+    logs = {one: _rename(read_curves(loaded[one], one.run.updates), measured) for one in finished}
     for key in _MEASURED:
-        _add_measured(column, key, measured[key], groups, logs)
+        if finished[0].kind is CMI_BOUND or any(key in log for log in logs.values()):
+            _add_measured(column, key, measured[key], grouped[0], logs)
     for key in set.intersection(*map(set, logs.values())):
         is_root = key in (readings := finished[0].readings) and readings[key].key.is_root
         column.curves[key] = _mean_curve([log[key] for log in logs.values()], 2 if is_root else 1)

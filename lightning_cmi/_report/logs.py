@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
-from lightning_cmi._base.stored import STATE_FILE
+from lightning_cmi._report.runs import STATE_FILES
 
 #: For each key, its value at each logged step.
 Curves = dict[str, dict[int, float]]
@@ -20,10 +20,11 @@ def find_runs(place: str) -> tuple[list[Path], list[Path]]:
     if not matches:
         raise FileNotFoundError(f"{place} does not exist. Name a folder of logs, such as lightning_logs/version_0.")
     files = [file for match in matches for file in [match, *match.rglob("*")]]
-    finished = {file.parent for file in files if file.name == STATE_FILE}
+    finished = {file.parent for file in files if file.name in STATE_FILES}
     if not finished:
         raise FileNotFoundError(
-            f"Found no {STATE_FILE} in or below {place}. CMIBound writes it into the logger's folder when a fit ends."
+            f"Found no {' or '.join(STATE_FILES)} in or below {place}. CMIBound and LeaveOneOutBound write these into "
+            "the logger's folder when a fit ends."
         )
     logged = {file.parent for file in files if file.name.startswith(("events.out.tfevents", "metrics.csv"))}
     return sorted(finished), sorted(folder for folder in logged if finished.isdisjoint([folder, *folder.parents]))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_cmi._report.runs import Readings, group_runs, load_run, unequal_lengths
-from lightning_cmi.functional._intervals import mean_interval, standard_error, student_reach
+from lightning_cmi._report.runs import Readings, by_kind, group_runs, load_runs, unequal_lengths
+from lightning_cmi.functional._intervals import standard_error, student_reach
+from lightning_cmi.metrics._collection import Reading
 from lightning_cmi.metrics._keyed import Key, Sums, interval_keys
 from lightning_cmi.metrics._pairs import CMI
 
@@ -36,36 +37,39 @@ def pool_runs(runs: Iterable[Any]) -> dict[str, float]:
     independent, and count together as one group.
 
     Args:
-        runs: For each run, its ``CMIBound``, that callback's ``state_dict()``, its log folder, or the
-            ``cmi_bound.json`` in that folder.
+        runs: For each run, its ``CMIBound`` or ``LeaveOneOutBound``, that callback's ``state_dict()``, its log
+            folder, or the callback's JSON file in that folder. Each kind of callback is pooled on its own.
 
     Returns:
-        The ``bound/*`` and ``pathwise/*`` keys that all runs have, and ``diagnostics/information``. The ends of the
-        95% interval of ``group/name`` are ``group_low/name`` and ``group_high/name``. If every run shares its data
-        and pairs with another, ``bound/cmi_per_pair`` is Theorem 4.2 of Haghifam et al. (2020) itself: each pair's
-        ``kl`` is averaged over those runs inside that pair's root. That reads low when the runs are few.
+        The ``bound/*``, ``pathwise/*`` and ``risk/*`` keys that all runs have, and ``diagnostics/information``. The
+        ends of the 95% interval of ``group/name`` are ``group_low/name`` and ``group_high/name``. If every run shares
+        its data and pairs with another, ``bound/cmi_per_pair`` is Theorem 4.2 of Haghifam et al. (2020) itself: each
+        pair's ``kl`` is averaged over those runs inside that pair's root. That reads low when the runs are few.
     """
     if isinstance(runs, str | os.PathLike | Mapping) or not isinstance(runs, Iterable):
         raise TypeError(f"`runs` is one {type(runs).__name__}. Pass a list, with one entry for each run.")
-    finished = [load_run(run) for run in runs]
-    groups = group_runs(finished)
+    finished = [one for run in runs for one in load_runs(run)]
+    kinds = [group_runs(of_kind) for of_kind in by_kind(finished)]
     if note := unequal_lengths(finished):
         warnings.warn(note, stacklevel=2)
     pooled = {}
-    for key, found in estimates([[one.readings for one in group] for group in groups]).items():
-        low, high = interval_keys(key.name)
-        pooled.update({key.name: found.value, low: found.low, high: found.high})
+    for groups in kinds:
+        for key, found in estimates([[one.readings for one in group] for group in groups]).items():
+            low, high = interval_keys(key.name)
+            pooled.update({key.name: found.value, low: found.low, high: found.high})
     return pooled
 
 
 def estimates(groups: Sequence[Sequence[Readings]]) -> dict[Key, Estimate]:
     """Every estimate that all the runs allow. The runs of one group share their pairs."""
     found, runs = {}, [readings for group in groups for readings in group]
-    for name, (key, _, llr) in runs[0].items():
-        if all(name in readings for readings in runs):
+    for name, reading in runs[0].items():
+        key = reading.key
+        if len(runs) == 1:
+            found[key] = _of_one_run(reading)
+        elif all(name in readings for readings in runs):
             tables = [torch.stack([key.values(readings[name].sums) for readings in group]) for group in groups]
-            # Several runs show the effect of the noise in their spread.
-            found[key] = _estimate(key, [x.mean(0) for x in tables], tables[0].mean(1), llr if len(runs) == 1 else None)
+            found[key] = _estimate(key, [x.mean(0) for x in tables], tables[0].mean(1))
     if PATHWISE in found and all(len(group) > 1 for group in groups):
         found[PER_PAIR] = _per_pair([torch.stack([x[PATHWISE.name].sums.kl for x in group]) for group in groups])
     return found
@@ -87,15 +91,27 @@ def _per_pair(tables: list[Tensor]) -> Estimate:
     return found._replace(high=found.high + float(shortfall.clamp_min(0)))
 
 
-def _estimate(key: Key, groups: list[Tensor], repeats: Tensor, llr: Tensor | None = None) -> Estimate:
-    """``groups`` has each group's value per pair. ``repeats`` has the first group's value per run."""
+def _of_one_run(reading: Reading) -> Estimate:
+    key, sums, llr = reading
+    return _combined(key, key.values(sums).mean(), key.run_error(sums), key.run_ends(sums, llr))
+
+
+def _estimate(key: Key, groups: list[Tensor], repeats: Tensor) -> Estimate:
+    """Several runs show the effect of the noise in their spread.
+
+    ``groups`` has each group's value per pair. ``repeats`` has the first group's value per run.
+    """
     means, pairs = torch.stack([group.mean() for group in groups]), torch.cat(groups)
     centre, error = means.mean(), standard_error(pairs)
-    reach = (mean_interval(pairs, key.ceiling, llr) - pairs.mean()).abs()
+    reach = (key.independent_ends(pairs) - pairs.mean()).abs()
     if len(groups) > 1:  # a few runs can agree by chance, so never claim more than the pairs alone would allow
         error, reach = error.maximum(standard_error(means)), reach.maximum(student_reach(means))
-    elif len(repeats) > 1:  # the choice of pairs does not show in the spread between these runs
+    else:  # the choice of pairs does not show in the spread between these runs
         error, reach = error.hypot(standard_error(repeats)), reach.hypot(student_reach(repeats))
-    ends = (centre + reach * reach.new_tensor([-1, 1])).clamp(0, key.ceiling)
-    below, above = key.of_means(torch.stack([centre - error, centre + error]).clamp_min(0))
+    return _combined(key, centre, error, (centre + reach * reach.new_tensor([-1, 1])).clamp(key.floor, key.ceiling))
+
+
+def _combined(key: Key, centre: Tensor, error: Tensor, ends: Tensor) -> Estimate:
+    """From the mean of a key's values to its number."""
+    below, above = key.of_means(torch.stack([centre - error, centre + error]).clamp_min(key.floor))
     return Estimate(float(key.of_means(centre)), float(above - below) / 2, *key.of_means(ends).tolist())

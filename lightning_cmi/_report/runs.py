@@ -1,39 +1,54 @@
 """Finished runs: reading them, and telling which may be pooled."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.run import Run
-from lightning_cmi._base.stored import CMI_BOUND, STATE_FILE, read_json
-from lightning_cmi.metrics._collection import Reading, RunMetrics, pair_metrics
+from lightning_cmi._base.stored import CMI_BOUND, LEAVE_ONE_OUT, Format, read_json
+from lightning_cmi.metrics._collection import Reading, RunMetrics, member_metrics, pair_metrics
 
 #: A run's pooled keys, by name.
 Readings = dict[str, Reading]
+#: The kinds of state that can be pooled, each with its metrics.
+_KINDS = {CMI_BOUND: pair_metrics, LEAVE_ONE_OUT: member_metrics}
+STATE_FILES = [kind.file for kind in _KINDS]
 
 
 @dataclass(frozen=True, eq=False)
 class Finished:
-    """One run, with what its metrics hold."""
+    """One callback's run, with what its metrics hold."""
 
+    kind: Format
     run: Run
     readings: Readings
 
 
-def load_run(given: Any) -> Finished:
-    """From any of the forms that ``pool_runs`` takes."""
+def load_runs(given: Any) -> list[Finished]:
+    """From any of the forms that ``pool_runs`` takes. A log folder has one for each callback of its fit."""
     if not isinstance(given, str | os.PathLike):
-        return _from_state(given.state_dict() if hasattr(given, "state_dict") else given)
+        return [_from_state(given.state_dict() if hasattr(given, "state_dict") else given)]
     path = Path(given).expanduser()
-    path = path / STATE_FILE if path.is_dir() else path
-    if path.suffix != ".json" or not path.is_file():
+    paths = [path / file for file in STATE_FILES] if path.is_dir() else [path]
+    if not (files := [path for path in paths if path.suffix == ".json" and path.is_file()]):
         raise ValueError(
-            f"{given} is not the log folder of a finished fit, or the {STATE_FILE} in it. For a checkpoint, pass "
-            "`torch.load(path, weights_only=True)['callbacks']['CMIBound']`."
+            f"{given} is not the log folder of a finished fit, or the {' or '.join(STATE_FILES)} in it. For a "
+            "checkpoint, pass `torch.load(path, weights_only=True)['callbacks']['CMIBound']`, or 'LeaveOneOutBound'."
         )
+    return [_from_file(file) for file in files]
+
+
+def by_kind(finished: Sequence[Finished]) -> list[list[Finished]]:
+    """The runs of each callback, which are pooled apart."""
+    if not finished:
+        raise ValueError("There are no runs to pool. Pass at least one.")
+    return [runs for kind in _KINDS if (runs := [one for one in finished if one.kind is kind])]
+
+
+def _from_file(path: Path) -> Finished:
     state = read_json(path)
     try:
         return _from_state(state)
@@ -44,18 +59,18 @@ def load_run(given: Any) -> Finished:
 
 
 def _from_state(stored: Any) -> Finished:
-    state, metrics = CMI_BOUND.read(stored), RunMetrics()
+    named = stored.get("kind") if isinstance(stored, Mapping) else None
+    kind = next((kind for kind in _KINDS if kind.kind == named), CMI_BOUND)
+    state, metrics = kind.read(stored), RunMetrics()
     run = Run.from_stored(state["run"])
     if run.problem:
         raise UnsupportedSetupError(run.problem)
-    metrics.restart(pair_metrics(run), state)
-    return Finished(run, {reading.key.name: reading for reading in metrics.readings() if reading.key.pooled})
+    metrics.restart(_KINDS[kind](run), state)
+    return Finished(kind, run, {reading.key.name: reading for reading in metrics.readings() if reading.key.pooled})
 
 
 def group_runs(finished: Sequence[Finished]) -> list[list[Finished]]:
-    """Refuse runs that must not be pooled, and put those together that share their data and pairs."""
-    if not finished:
-        raise ValueError("There are no runs to pool. Pass at least one.")
+    """Refuse runs that must not be pooled, and group those that share their data and pairs. All are of one kind."""
     for name in finished[0].run.settings:
         if len(found := {one.run.settings[name] for one in finished}) > 1:
             raise ValueError(f"The runs differ in `{name}`: {sorted(found)}. Pool only runs of one set-up.")

@@ -7,10 +7,13 @@ from lightning_cmi._report.columns import Column
 from lightning_cmi._report.files import write_csv
 from lightning_cmi._report.pooling import Estimate
 
-_LEGEND = (
-    "In percent, {}. A single run leaves out spread between runs: pool three or more.\n"
-    "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's estimators, and not bounds."
-)
+_LEGEND = "In percent, {}. A single run leaves out spread between runs: pool three or more."
+#: What the rows are, by the start of their keys.
+_MEANINGS = {
+    "bound/": "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's estimators, and not "
+    "bounds.",
+    "risk/": "risk/bound estimates a bound on the expected test error of the training with one example fewer.",
+}
 
 
 def markdown(columns: list[Column], intervals: bool) -> str:
@@ -18,11 +21,13 @@ def markdown(columns: list[Column], intervals: bool) -> str:
     lines = [["", "Key", *(_plain(column.name) for column in columns)]]
     for key, label in _rows(columns):
         lines.append([label, f"`{key}`", *(_cell(column.cells.get((key, label)), intervals) for column in columns)])
-    lines += [[label, "", *(column.sizes[label] for column in columns)] for label in columns[0].sizes]
+    sizes = sorted({label: None for column in columns for label in column.sizes}, key=lambda label: label == "Updates")
+    lines += [[label, "", *(column.sizes.get(label, "") for column in columns)] for label in sizes]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
     legend = _LEGEND.format("with 95% intervals" if intervals else "± one standard error")
+    legend += "".join(f"\n{x}" for start, x in _MEANINGS.items() if any(k.startswith(start) for k, _ in _rows(columns)))
     return "\n\n".join([table, legend, *(f"Note on {_plain(x.name)}: {note}" for x in columns for note in x.notes)])
 
 

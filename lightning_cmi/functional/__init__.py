@@ -11,17 +11,20 @@ from lightning_cmi.functional._closed_forms import (
     lipschitz_negrea_bound,
 )
 from lightning_cmi.functional._finite import exact_information
+from lightning_cmi.functional._leave_one_out import control_increment, leave_one_out_bound
 from lightning_cmi.functional._sums import decision_function, kl_increment, llr_increment
 from lightning_cmi.functional._supersample import supersample_bounds
 
 __all__ = [
     "cmi_bound",
     "cmi_k_bound",
+    "control_increment",
     "decision_function",
     "exact_information",
     "fano_error",
     "iomi_bound",
     "kl_increment",
+    "leave_one_out_bound",
     "li_bound",
     "lipschitz_cmi_bound",
     "lipschitz_li_bound",

@@ -43,6 +43,11 @@ def mean_interval(values: Tensor, ceiling: float = math.inf, llr: Tensor | None 
     return values.new_tensor([max(low, 0), min(high, ceiling)])
 
 
+def normal_interval(mean: Tensor, error: Tensor) -> Tensor:
+    """The mean ± 1.96 standard errors. Where one value gave no error, it is the whole line."""
+    return mean + error.nan_to_num(math.inf) * mean.new_tensor([-_Z, _Z])
+
+
 def miscalibration(llr: Tensor) -> float:
     """By how many standard errors the test is too sure of itself in this run, were the pairs independent.
 

@@ -12,6 +12,7 @@ from lightning_cmi._base.run import Run
 from lightning_cmi._base.tensors import wide_dtype
 from lightning_cmi.metrics._diagnostics import GradientSizes, Occurrences
 from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, interval_keys
+from lightning_cmi.metrics._leave_one_out import HiddenLeaveOneOut, LeaveOneOut
 from lightning_cmi.metrics._own import SEPARABLE_TERMS, load_own_state, named_terms, own_state
 from lightning_cmi.metrics._pairs import (
     CMI,
@@ -30,6 +31,11 @@ def pair_metrics(run: Run) -> list[KeyedMetric]:
     first = HiddenTotalVariation if hidden else TotalVariation
     rest: tuple[Any, ...] = (Negrea, Li, OptimizedCMI, GradientSizes, Occurrences, *[KnownTotalVariation] * hidden)
     return [first(count), CMI(count, run.settings["decision"]), *(make(count) for make in rest)]
+
+
+def member_metrics(run: Run) -> list[KeyedMetric]:
+    """Those of ``LeaveOneOutBound``."""
+    return [(HiddenLeaveOneOut if run.settings["hide_batches"] else LeaveOneOut)(len(run.member))]
 
 
 class Reading(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi.functional._intervals import mean_interval
+from lightning_cmi.functional._intervals import mean_interval, standard_error
 
 #: A metric's states, by attribute.
 Sums = SimpleNamespace
@@ -26,7 +26,7 @@ class Key:
     Attributes:
         name: The key in the logs. A ``bound/`` key over pairs is logged with its interval.
         label: Its name in tables. ``{}`` stands for the decision function.
-        values: From the metric's sums to one value per pair, from 0 to ``ceiling``.
+        values: From the metric's sums to one value per pair, from ``floor`` to ``ceiling``.
         combine: From those values, along their last dimension, to the number. If ``pooled``, it reads their mean alone.
         pooled: Whether ``pool_runs`` gives it.
         source: Who the bound is due to, for the closing table.
@@ -37,6 +37,7 @@ class Key:
     label: str
     values: Callable[[Sums], Tensor]
     combine: Callable[[Tensor], Tensor] = _mean
+    floor: float = 0.0
     ceiling: float = math.inf
     pooled: bool = True
     source: str = ""
@@ -56,8 +57,20 @@ class Key:
         return self.combine(means[..., None])
 
     def interval(self, sums: Sums, llr: Tensor | None) -> Tensor:
-        """The two ends of the 95% interval. With the run's ``llr`` it allows for the noise that the pairs share."""
-        return self.of_means(mean_interval(self.values(sums), self.ceiling, llr))
+        """The two ends of one run's 95% interval."""
+        return self.of_means(self.run_ends(sums, llr))
+
+    def independent_ends(self, values: Tensor) -> Tensor:
+        """The 95% interval for the mean of some values, were they independent."""
+        return mean_interval(values, self.ceiling)
+
+    def run_error(self, sums: Sums) -> Tensor:
+        """The standard error of the mean of one run's values."""
+        return standard_error(self.values(sums))
+
+    def run_ends(self, sums: Sums, llr: Tensor | None) -> Tensor:
+        """The 95% interval for that mean. With the run's ``llr`` it allows for the noise that the pairs share."""
+        return mean_interval(self.values(sums), self.ceiling, llr)
 
 
 def interval_keys(key: str) -> tuple[str, str]:
@@ -81,8 +94,8 @@ class KeyedMetric(Metric):
         """The estimate over the steps so far. It is NaN once any sum is not finite."""
         return self.keys[0].combine(self.keys[0].values(self._sums()))
 
-    def _add_sum(self, name: str, *shape: int) -> None:
-        self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx=_join, persistent=True)
+    def _add_sum(self, name: str, *shape: int, start: float = 0.0) -> None:
+        self.add_state(name, torch.full(shape, start, dtype=torch.float64), dist_reduce_fx=_join, persistent=True)
 
     def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
         """One pair that has diverged spoils all, also where a formula would clamp it or leave it out."""

@@ -17,7 +17,7 @@ from examples.quickstart import Classifier, digits
 from lightning_cmi import CMIBound
 from lightning_cmi._base.stored import write_json
 from lightning_cmi._report.pooling import estimates
-from lightning_cmi._report.runs import load_run
+from lightning_cmi._report.runs import load_runs
 from lightning_cmi.functional._intervals import standard_error
 from lightning_cmi.metrics import CMI, Li, Negrea, TotalVariation
 from lightning_cmi.metrics._keyed import Sums
@@ -123,7 +123,7 @@ def main(arguments=None):
         if not all(path.exists() for path in files.values()):
             train(seed, files)
     for step in options.steps:
-        report(step, [load_run(files[step]).readings for files in runs])
+        report(step, [load_runs(files[step])[0].readings for files in runs])
 
 
 if __name__ == "__main__":
