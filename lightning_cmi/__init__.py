@@ -1,6 +1,7 @@
 """What a training run can prove about its own generalization."""
 
 from lightning_cmi import functional, metrics, schedules
+from lightning_cmi._base.batch_norm import replace_batch_norm
 from lightning_cmi._base.errors import AssumptionWarning, UnsupportedSetupError
 from lightning_cmi._callbacks.cmi_bound import CMIBound
 from lightning_cmi._callbacks.dispersion import GradientDispersion
@@ -8,6 +9,7 @@ from lightning_cmi._callbacks.leave_one_out import LeaveOneOutBound
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.noisy import NoisyOptimizer
+from lightning_cmi._report.noise_search import find_noise
 from lightning_cmi._report.pooling import pool_runs
 
 __all__ = [
@@ -19,8 +21,10 @@ __all__ = [
     "NoisyOptimizer",
     "PoissonSampler",
     "UnsupportedSetupError",
+    "find_noise",
     "functional",
     "metrics",
     "pool_runs",
+    "replace_batch_norm",
     "schedules",
 ]
