@@ -34,6 +34,7 @@ class Start:
     #: The examples that it follows: first of the training set, then of any held-out set.
     samples: Sequence[Sample] = ()
     warnings: Sequence[str | None] = ()
+    note: str | None = None
 
 
 @dataclass
@@ -112,6 +113,8 @@ class WatchingCallback(Callback):
         fit = Fit(trainer, ranks, dashboard, conditions)
         self._attach(fit, start.samples)
         self._fit = fit
+        if start.note:
+            dashboard.say(start.note)
         if self is (ours := [c for c in trainer.callbacks if isinstance(c, WatchingCallback)])[-1]:
             dashboard.add_charts([callback._metrics for callback in ours])
         pretrained = assumptions.PRETRAINED if earlier is None and weights in assumptions.finished_weights else None

@@ -14,8 +14,8 @@ from lightning_cmi._base.stored import CMI_BOUND
 from lightning_cmi._callbacks.base import Fit, Start
 from lightning_cmi._callbacks.shifts import ShiftCallback
 from lightning_cmi._data.examples import Source
-from lightning_cmi._data.held_out import augmentation_problem, overlap
 from lightning_cmi._data.sample import Sample
+from lightning_cmi._data.twins import choose_twins
 from lightning_cmi._lightning import sources
 from lightning_cmi._lightning.table import closing_table
 from lightning_cmi.functional._bounds import exposure
@@ -80,11 +80,11 @@ class CMIBound(ShiftCallback):
         if train is None or held_out is None:
             return Start(problems)
         count = min(self._num_pairs, len(train.indices), len(held_out.indices))
-        members, twins = Sample.choose(train, count, seed, "members"), Sample.choose(held_out, count, seed, "twins")
-        problem, duplicates = overlap(train, held_out, twins.indices)
-        problems += [problem, augmentation_problem(train, held_out), self._metrics.own_problem(self._num_pairs, count)]
+        members = Sample.choose(train, count, seed, "members")
+        twins = choose_twins(members, held_out, count, seed)
+        problems += [*twins.problems, self._metrics.own_problem(self._num_pairs, count)]
         run = Run(seed, self._settings, [members.fingerprint, twins.fingerprint], members.indices, twins.indices)
-        return Start(problems, run, (members, twins), [duplicates])
+        return Start(problems, run, (members, twins), twins.warnings, twins.note)
 
     def _our_metrics(self, run: Run) -> list[KeyedMetric]:
         return pair_metrics(run)

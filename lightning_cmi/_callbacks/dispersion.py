@@ -15,8 +15,8 @@ from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import DISPERSION
 from lightning_cmi._callbacks.base import Fit, Start, WatchingCallback
 from lightning_cmi._data.examples import Source
-from lightning_cmi._data.held_out import augmentation_problem, overlap
 from lightning_cmi._data.sample import Sample
+from lightning_cmi._data.twins import choose_twins
 from lightning_cmi._lightning import sources
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._measure.dispersion import DispersionEngine
@@ -86,11 +86,12 @@ class GradientDispersion(WatchingCallback):
         problems = [_optimizer_problem(optimizer, self._settings["domain_kl"]), problem]
         if train is None or held_out is None:
             return Start(problems)
-        samples = Sample(train, []), Sample.choose(held_out, self._settings["num_twins"], seed, "twins")
-        problem, duplicates = overlap(train, held_out, samples[1].indices)
+        count = self._settings["num_twins"]
+        twins = choose_twins(Sample.choose(train, count, seed, "members"), held_out, count, seed)
+        samples = Sample(train, []), twins
         settings = {**self._settings, "is_noisy": isinstance(optimizer, NoiseOptimizer)}
         run = Run(seed, settings, [sample.fingerprint for sample in samples])
-        return Start([*problems, problem, augmentation_problem(train, held_out)], run, samples, [duplicates])
+        return Start([*problems, *twins.problems], run, samples, twins.warnings, twins.note)
 
     def _our_metrics(self, run: Run) -> list[KeyedMetric]:
         return [Dispersion(run.sizes[0], *(run.settings[name] for name in ("is_noisy", "domain_kl", "subgaussian")))]

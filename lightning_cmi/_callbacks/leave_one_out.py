@@ -115,7 +115,7 @@ class LeaveOneOutBound(ShiftCallback):
         self._losses, self._measured_at = MemberLosses(trainer, ranks, evaluated, self._loss, seed), None
         self._losses.measure()  # so that a loss that will not do is refused before the first update
         is_augmented = evaluated.source.is_random or self._losses.batches.is_random
-        warnings = [checks.AUGMENTED * is_augmented, checks.repeats_warning(train)]
+        warnings = [checks.AUGMENTED * is_augmented, checks.repeats_warning(members)]
         warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]
         is_full = getattr(trainer.train_dataloader.batch_sampler, "rate", None) == 1  # then there is nothing to hide
         run = Run(seed, {"hide_batches": self._hide_batches and not is_full}, [members.fingerprint], members.indices)

@@ -1,18 +1,20 @@
 """The way of one update, from the optimizer to the metrics. The callbacks of one Trainer share it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_cmi._base.errors import UnsupportedSetupError, refuse
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._data.held_out import augmentation_problem
+from lightning_cmi._data.augmentation import AugmentationCheck
+from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._data.tracking import Collator
+from lightning_cmi._data.twins import Twins
 from lightning_cmi._lightning import problems, sources
 from lightning_cmi._lightning.recorder import UNTRACKED, Recorder
 from lightning_cmi._lightning.runner import LightningRunner
@@ -20,6 +22,7 @@ from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Comparison
 from lightning_cmi._measure.engine import Engine
+from lightning_cmi._measure.step import Step
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi.metrics._collection import RunMetrics
@@ -49,6 +52,7 @@ class Pipeline:
         self._trainer, self._ranks, self._owner, self._loaders, self._say = trainer, ranks, owner, loaders, say
         self._comparisons: list[Comparison] = []
         self._metrics: list[RunMetrics] = []
+        self._augmentation: list[AugmentationCheck] = []
         self._tracker, self._epochs, self._checked_noise = loaders.tracker, 0, math.inf
         module = trainer.lightning_module
         narrowest = min((p.dtype for p in module.parameters() if p.requires_grad), key=lambda dtype: dtype.itemsize)
@@ -63,6 +67,7 @@ class Pipeline:
         """The optimizer calls this once the gradient is final, and before the weights move."""
         refuse(self._owner, self._update_problems(update))
         step = self.recorder.finish(update)
+        refuse(self._owner, [check.watch(_members_in(step)) for check in self._augmentation])
         for terms, metrics in zip(self.engine.measure(step, self._comparisons), self._metrics, strict=True):
             metrics.update(**terms)
 
@@ -70,11 +75,13 @@ class Pipeline:
         """From now on, give these metrics the terms of this comparison."""
         self._comparisons.append(comparison)
         self._metrics.append(metrics)
+        self._augmentation += [x.augmentation for x in comparison.stand_ins if isinstance(x, Twins)]
         self._follow()
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a check has failed there."""
-        return self._checks.problem() or self._runner.problem()
+        found = [self._checks.problem(), self._runner.problem(), *(x.late_problem for x in self._augmentation)]
+        return next(filter(None, found), None)
 
     def epoch_starts(self) -> None:
         """Loaders may have been reloaded, and augmentation may have been switched on."""
@@ -82,16 +89,15 @@ class Pipeline:
         if self._loaders.tracker is not self._tracker:
             self._comparisons = [replace(x, members=self._reloaded(x.members)) for x in self._comparisons]
             self._follow()
-        for train, held_out in [(c.members.source, x.source) for c in self._comparisons for x in c.stand_ins]:
-            if self._epochs > 1 and not (train.is_plain and held_out.is_plain):
-                refuse(self._owner, [augmentation_problem(train, held_out)])
+        if self._epochs > 1:
+            refuse(self._owner, [x.epoch_starts(self._comparisons[0].members.source) for x in self._augmentation])
 
     def _reloaded(self, members: Sample) -> Sample:
         train, problem = sources.training_source(self._trainer, self._ranks)
         refuse(self._owner, [problem])
         assert train is not None
         now, before = Sample(train, members.indices), members.source
-        if list(train.indices) != list(before.indices) or (
+        if not np.array_equal(as_array(train.indices), as_array(before.indices)) or (
             train.dataset is not before.dataset and now.fingerprint != members.fingerprint
         ):
             raise UnsupportedSetupError(
@@ -104,7 +110,7 @@ class Pipeline:
         self._tracker, comparisons = self._loaders.tracker, self._comparisons
         if self._tracker is None:
             raise UnsupportedSetupError(UNTRACKED)
-        self._runner.collator = Collator(self._tracker.loader.collate_fn)
+        self._runner.collator = self._tracker.collator
         members = {index for comparison in comparisons for index in comparison.members.indices}
         self.recorder.follow(
             self._tracker, comparisons[0].members.source, members, any(x.hide_batches for x in comparisons)
@@ -113,8 +119,7 @@ class Pipeline:
     def _update_problems(self, update: Update) -> list[str | None]:
         """Parameters may be unfrozen during the run, the noise may shrink, and accumulation may set in."""
         found = [problems.hiding_problem(self._trainer)] if any(x.hide_batches for x in self._comparisons) else []
-        if sum(p.requires_grad for p in self.recorder.params) != len(update.params):
-            found.append(problems.noise_problem(self._trainer.lightning_module, update.params))
+        self._runner.unoptimized.before_update(sum(p.requires_grad for p in self.recorder.params) - len(update.params))
         smallest = min((std for std in update.noise_stds if std), default=math.inf)
         if smallest < self._checked_noise / 4 and isinstance(self._trainer.optimizers[0], LangevinDynamics):
             self._checked_noise = smallest
@@ -125,3 +130,7 @@ class Pipeline:
         batches = max(self._trainer.num_training_batches * self._trainer.world_size, 1)
         cost = _COSTS[engine].format(sum(len(x.members.indices) for x in self._comparisons) / batches)
         self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}")
+
+
+def _members_in(step: Step) -> Iterator[tuple[int, Any]]:
+    return ((micro.indices[row], micro.examples[row]) for micro in step.micro_batches for row in micro.member_rows)

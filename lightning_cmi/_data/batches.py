@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
+from lightning_cmi._data.collator import Collator
 from lightning_cmi._data.examples import digest
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._data.tracking import Collator
 
 
 class FixedBatches:
@@ -18,7 +18,7 @@ class FixedBatches:
     """
 
     def __init__(self, sample: Sample, collate_fn: Callable[[Any], Any], size: int, seed: int) -> None:
-        self._collator, self._seed = Collator(collate_fn), seed
+        self._collator, self._seed = Collator(collate_fn, sample.source.dataset), seed
         examples = sample.draw(range(len(sample.indices)), seed)
         #: Whether collating twice can give two results.
         self.is_random = not self._collator.is_default and self._varies(examples[:size])
@@ -40,11 +40,7 @@ class FixedBatches:
         return self._collate(self._first), self._collate(other), size
 
     def _collate(self, examples: list[Any], draw: int = 0) -> Any:
-        if self._collator.is_default:
-            return self._collator(examples, None)
-        with self._collator.streams.forked():
-            self._collator.streams.seed(self._seed + draw)
-            return self._collator(examples, None)
+        return self._collator.seeded(examples, self._seed + draw)
 
     def _varies(self, examples: list[Any]) -> bool:
         return len({digest(self._collate(examples, draw)) for draw in range(4)}) > 1

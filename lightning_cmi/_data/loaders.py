@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -12,12 +13,14 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    SubsetRandomSampler,
     WeightedRandomSampler,
 )
 
+from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._state.randomness import Streams
-from lightning_cmi._state.snapshot import Snapshot
+from lightning_cmi._state.snapshot import IteratorAdvanced, Snapshot
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -76,7 +79,13 @@ def indices_in_use(loader: DataLoader) -> Sequence[int]:
     sampler = samplers[-1] if is_wrapper else samplers[0]
     if hasattr(sampler, "__next__"):  # it could be read only once
         return everything
-    first, second = (_one_epoch(sampler, epoch, 4 * len(everything)) for epoch in (0, 1))
+    if type(sampler) is SubsetRandomSampler:
+        indices = np.sort(as_array(sampler.indices))
+        return indices[np.diff(indices, prepend=indices[:1] - 1) > 0].tolist()
+    try:
+        first, second = (_one_epoch(sampler, epoch, 4 * len(everything)) for epoch in (0, 1))
+    except IteratorAdvanced:  # so could the iterator that it draws from
+        return everything
     if first == second:
         return sorted(first)
     # Each epoch takes a sample. If there is a named subset, it is a sample of that.
@@ -90,6 +99,7 @@ def _one_epoch(sampler: Any, epoch: int, limit: int) -> set[int]:
     streams = Streams(state.generators)
     with streams.forked():
         try:
+            state.shield_iterators()
             streams.seed(epoch)
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_cmi._data.augmentation import hidden_source
 from lightning_cmi._data.examples import Source, leaves
-from lightning_cmi._data.held_out import overlap
+from lightning_cmi._data.held_out import has_repeats
 from lightning_cmi._data.loaders import is_map_style
 from lightning_cmi._data.sample import Sample
 
@@ -42,13 +43,7 @@ def length_problem(train: Source, eval_dataset: Any) -> str | None:
 
 def hidden_randomness_problem(train: Source) -> str | None:
     """Fetching a member on the side must not use up the training's random numbers."""
-    if train.obeys_seed:
-        return None
-    return (
-        "The augmentation draws from a random source that is not an attribute of the dataset or its transforms, so "
-        "fetching a member could disturb training. Draw from torch's global generator, or keep the generator as an "
-        "attribute."
-    )
+    return None if train.obeys_seed else hidden_source(train)
 
 
 def as_evaluated(members: Sample, eval_dataset: Any) -> Sample:
@@ -71,10 +66,9 @@ def mismatch_warning(members: Sample, evaluated: Sample) -> str | None:
     )
 
 
-def repeats_warning(train: Source) -> str | None:
+def repeats_warning(members: Sample) -> str | None:
     """Without held-out examples, copies cannot be told from a distribution with few values. So this only warns."""
-    problem, _ = overlap(train, Source([], []), [])
-    return _REPEATED if problem else None
+    return _REPEATED if has_repeats(members.source, len(members.indices)) else None
 
 
 def _labels(example: Any) -> list[int]:

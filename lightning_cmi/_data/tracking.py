@@ -5,7 +5,7 @@ The record is made where the batch is made, so prefetching, workers and out-of-o
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lightning_cmi._data.examples import fetch
-from lightning_cmi._state.randomness import Streams
-from lightning_cmi._state.snapshot import Snapshot
+from lightning_cmi._data.collator import Collator
+from lightning_cmi._data.whole_batches import fetch
 
 
 @dataclass
@@ -59,43 +58,17 @@ def _pack(tensor: Tensor) -> Any:
     return _Packed(tensor) if is_plain else tensor
 
 
-def _copied(values: Tensor | np.ndarray) -> Any:
-    return values.clone() if isinstance(values, Tensor) else values.copy(order="K")
-
-
-class Collator:
-    """A ``collate_fn`` that can be run again with the same random draws, and that leaves its input alone."""
-
-    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self.collate_fn = collate_fn
-        self.is_default = collate_fn is default_collate
-        self.streams = Streams(Snapshot([collate_fn], contents=False).generators)
-
-    def protect(self, examples: Any) -> Any:
-        """Custom functions may sort the list, pop keys from its items, or edit them in place."""
-        if self.is_default or not isinstance(examples, list):
-            return examples
-        return apply_to_collection(examples, (Tensor, np.ndarray), _copied, allow_frozen=True)
-
-    def __call__(self, examples: Iterable[Any], state: list[Any] | None) -> Any:
-        if state is not None:
-            self.streams.load(state)
-        return self.collate_fn(self.protect(list(examples)))
-
-
 class _Maker:
     """Stands in for the dataset, and fetches and collates as the loader would."""
 
-    def __init__(self, loader: DataLoader) -> None:
-        self._dataset, self._collator = loader.dataset, Collator(loader.collate_fn)
-        self._worker_init_fn = loader.worker_init_fn
+    def __init__(self, loader: DataLoader, collator: Collator) -> None:
+        self._dataset, self._collator, self._worker_init_fn = loader.dataset, collator, loader.worker_init_fn
 
     def __getitems__(self, record: Record) -> Record:
         examples = fetch(self._dataset, record.indices)
         if record.keep:
             record.examples = self._collator.protect(examples)
-            record.collate_state = None if self._collator.is_default else self._collator.streams.save()
-        record.batch = self._collator.collate_fn(examples)
+        record.batch, record.collate_state = self._collator.for_training(examples, record.keep)
         if record.keep and get_worker_info() is not None:
             record.examples = apply_to_collection(record.examples, Tensor, _pack, allow_frozen=True)
             record.packed = True
@@ -103,6 +76,7 @@ class _Maker:
 
     def start_worker(self, worker_id: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self._dataset)  # what the user's code expects there
+        self._collator = Collator(self._collator.collate_fn)  # the worker makes its own first use
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
 
@@ -115,7 +89,7 @@ class Tracker:
     """Watches one loader, from ``attach`` until ``detach``."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self.loader = loader
+        self.loader, self.collator = loader, Collator(loader.collate_fn, loader.dataset)
         #: Examples are kept for batches that hold one of these indices. None keeps them for all.
         self.wanted: Collection[int] | None = None
         self._delivered: deque[Record] = deque(maxlen=3)
@@ -141,7 +115,9 @@ class Tracker:
         return None
 
     def _iterator(self) -> "_Unwrapper":
-        maker, inner = _Maker(self.loader), copy.copy(self.loader)
+        if self.loader.collate_fn is not self.collator.collate_fn:
+            self.collator = Collator(self.loader.collate_fn, self.loader.dataset)
+        maker, inner = _Maker(self.loader, self.collator), copy.copy(self.loader)
         del vars(inner)["_get_iterator"]
         sampler = _Requests(self.loader.batch_sampler, self)
         vars(inner).update(dataset=maker, batch_sampler=sampler, collate_fn=_as_is, worker_init_fn=maker.start_worker)

@@ -1,16 +1,16 @@
 """Set-up problems, found before the first update and reported together."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_cmi._base.run import Run
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, overrides
+from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 
 _STRATEGIES = (*classes("strategies.SingleDeviceStrategy"), *classes("strategies.DDPStrategy"))
@@ -36,7 +36,9 @@ def trainer_problems(trainer: Any) -> list[str | None]:
         problems.append(f"There are {len(trainer.optimizers)} optimizers. Use one, with parameter groups.")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         problems.append("`training_step` fetches its own batches from `dataloader_iter`. Let it take `batch`.")
-    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    listed = [p for optimizer in trainer.optimizers for p in optimized(optimizer)]
+    known = set(listed)
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad and (p in known or not known)}
     if not trainable:
         problems.append("The module has no trainable parameter. Unfreeze at least one.")
     if odd := {p.dtype for p in trainable.values()} - {torch.float32, torch.float64}:
@@ -50,8 +52,9 @@ def trainer_problems(trainer: Any) -> list[str | None]:
         problems.append("SyncBatchNorm couples the processes' batches. Set `sync_batchnorm=False`.")
     if trainer.world_size > 1 and overrides(module, "backward"):
         problems.append("An overridden `backward` cannot be checked across processes. Remove it.")
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return [*problems, noise_problem(module, [p for group in groups for p in group["params"]])]
+    if len(set(listed)) < len(listed):
+        problems.append("A parameter is listed twice in the optimizer, so it would be updated twice. List it once.")
+    return problems
 
 
 def optimizer_problem(trainer: Any) -> str | None:
@@ -81,19 +84,6 @@ def lazy_problem(module: nn.Module) -> str | None:
     """The starting weights must exist before training sees an example."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         return "Some lazy layers have no weights yet. Call the model once on zeros of the input's shape, before `fit`."
-    return None
-
-
-def noise_problem(module: nn.Module, optimized: Sequence[Tensor]) -> str | None:
-    """Every trainable parameter must get noise, once."""
-    known = set(optimized)
-    if len(known) < len(optimized):
-        return "A parameter is listed twice in the optimizer, so it would be updated twice. List it once."
-    if missing := [name for name, p in module.named_parameters() if p.requires_grad and p not in known]:
-        return (
-            f"These trainable parameters are not in the optimizer and get no noise: {', '.join(missing[:5])}. "
-            "Add them to it, or freeze them with `requires_grad_(False)`."
-        )
     return None
 
 

@@ -18,6 +18,7 @@ from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, is_ours, overrides
 from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.runner import WEIGHTS_MOVED, Context, LightningRunner, loss_of
+from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._measure.checks import NOT_REPEATABLE, Checks
 from lightning_cmi._measure.plan import PendingReading
 from lightning_cmi._measure.step import MicroBatch, Step
@@ -95,7 +96,8 @@ class Recorder:
 
     def backward_starts(self) -> None:
         """The first backward pass of a step must find no gradient from an earlier one."""
-        if len(self._window) == 1 and (stale := [p.grad.to_dense() for p in self.params if p.grad is not None]):
+        params = optimized(self._trainer.optimizers[0]) if len(self._window) == 1 else []
+        if stale := [p.grad.to_dense() for p in params if p.grad is not None]:
             self._checks.refuse_if(norm(stale) > 0, NOT_REPEATABLE)
 
     def keep_raw_gradient(self, scale: Tensor | float = 1.0) -> None:
@@ -134,7 +136,7 @@ class Recorder:
             if record is None:
                 raise UnsupportedSetupError(UNTRACKED)
             state = self._runner.streams.save() if record.keep and self._runner.transforms_batches else None
-            self._context = Context(self._runner.collator, at_collate=record.collate_state, at_transfer=state)
+            self._context = Context(self._tracker.collator, at_collate=record.collate_state, at_transfer=state)
         return real(batch)
 
     def _training_step(self, real: Any, batch: Any, *arguments: Any) -> Any:
@@ -159,10 +161,11 @@ class Recorder:
         rows = [row for row, index in enumerate(indices) if index in members]
         if not (rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1):
             return MicroBatch(indices, (), context)
-        examples = record.unpacked_examples()
-        if not isinstance(examples, list | tuple) or len(examples) != len(indices):
+        examples = self._train.apart(record.unpacked_examples(), len(indices))
+        if len(examples) != len(indices):
             raise UnsupportedSetupError(
-                "The dataset's `__getitems__` does not return a list with one example per index. Make it do so."
+                f"The dataset's `__getitems__` returns {len(examples)} examples for {len(indices)} indices. "
+                "Return one example per index."
             )
         self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()
         context = replace(context, arguments=arguments, state=state, at_step=self._runner.streams.save())

@@ -17,15 +17,17 @@ from torchmetrics import Metric
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.tensors import filled
-from lightning_cmi._data.tracking import Collator
+from lightning_cmi._data.collator import Collator
 from lightning_cmi._lightning import internals
-from lightning_cmi._lightning.namespaces import classes, overrides
+from lightning_cmi._lightning.namespaces import Callback, classes, overrides
 from lightning_cmi._lightning.patches import patched
+from lightning_cmi._lightning.unoptimized import Unoptimized
 from lightning_cmi._measure.step import MicroBatch
 from lightning_cmi._state.randomness import Streams
 from lightning_cmi._state.snapshot import Snapshot
 
-_NOT_STATE = (*classes("Trainer"), *classes("loggers.Logger"), DataLoader, Dataset, Optimizer)
+_TRAINER_PARTS = ("Trainer", "loggers.Logger", "strategies.Strategy", "plugins.Precision")
+_NOT_STATE = (*(kind for name in _TRAINER_PARTS for kind in classes(name)), Callback, DataLoader, Dataset, Optimizer)
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _COLLECTIVES = [
     name
@@ -69,12 +71,13 @@ class LightningRunner:
         owners = (self.module, trainer.datamodule)
         self.transforms_batches = any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS)
         self.has_start_hook = overrides(self.module, "on_train_batch_start")
-        self.collator = Collator(trainer.train_dataloader.collate_fn)
+        self.collator = Collator(trainer.train_dataloader.collate_fn, trainer.train_dataloader.dataset)
         self.streams = Streams(self.snapshot().generators, self.module.device)
         self._silenced = [(module, _silencers(module, trainer.world_size)) for module in self.module.modules()]
         self._silenced = [(module, attributes) for module, attributes in self._silenced if attributes]
         self.scale: Tensor | float = 1.0
         self._frozen_moved: Tensor | bool = False
+        self.unoptimized = Unoptimized(self.module, trainer.optimizers[0])
 
     @property
     def weight(self) -> float:
@@ -111,7 +114,8 @@ class LightningRunner:
             stack.callback(_set_grads, params, [p.grad for p in params])
             _set_grads(params, [None] * len(params))
             stack.enter_context(self.streams.forked())
-            stack.callback(self.snapshot().restore)
+            stack.callback((state := self.snapshot()).restore)
+            state.shield_iterators()
             stack.enter_context(internals.loggers_muted(trainer))
             stack.enter_context(patched(trainer, should_stop=trainer.should_stop))
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -133,13 +137,14 @@ class LightningRunner:
                     self._frozen_moved = ((_sizes(frozen) - sizes).abs() > 0).any() | self._frozen_moved
 
     def problem(self) -> str | None:
-        """Wait for the device, and say if a side pass has changed a frozen parameter."""
-        return WEIGHTS_MOVED if self._frozen_moved else None
+        """Wait for the device, and say if a parameter has moved without noise."""
+        return WEIGHTS_MOVED if self._frozen_moved else self.unoptimized.problem()
 
     def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         context: Context = micro.context
         if rewind and context.state is not None:
             context.state.restore()
+            context.state.shield_iterators()
             self._silence()
         batch = context.collator(examples, context.at_collate)
         self._load(context.at_transfer)

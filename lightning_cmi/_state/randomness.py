@@ -55,7 +55,8 @@ class Streams:
     def load(self, states: list[Any]) -> None:
         """Put every stream back where ``save`` found it."""
         for generator, state in zip(self._generators(), states, strict=False):
-            set_state(generator, state)
+            if state is not None:
+                set_state(generator, state)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(states[-1], self._device)
 

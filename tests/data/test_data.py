@@ -1,5 +1,6 @@
 """Loaders and batches: exact against the literal oracle, with training untouched."""
 
+import queue
 from dataclasses import replace
 
 import pytest
@@ -61,17 +62,17 @@ def test_another_iterator_over_the_training_loader_shifts_nothing():
 
 def test_the_members_own_augmentation_counts_and_twins_are_drawn_afresh():
     """With loss -w·draw and lr/σ = 1, a step's shift is the twin's draw less the member's."""
-    seen = []
+    seen = queue.SimpleQueue()  # which no side pass restores
 
     def losses(net, batch):
-        seen.append(batch[2].tolist())
+        seen.put(batch[2].tolist())
         return -net(batch[2][:, None])[:, 0]
 
     setup = Setup(lambda: nn.Linear(1, 1, bias=False), Augmented, losses, torch.sum, size=1, trainer={"max_epochs": 30})
     recording, _ = record(setup)
     real = [step[1][0][0].examples[0][2] for step in recording.steps]
     module, train, held_out = setup.build()
-    callback, _ = CMIBound(held_out), seen.clear()
+    callback = CMIBound(held_out)
     setup.make_trainer([callback]).fit(module, setup.make_loader(train))
     assert float(callback.state_dict()["sums"]["li"]) == pytest.approx(sum(15 * draw**2 / 2 for draw in real))
-    assert len({draw for batch in seen for draw in batch} - set(real)) == 30
+    assert len({draw for _ in range(seen.qsize()) for draw in seen.get()} - set(real)) == 30

@@ -79,7 +79,6 @@ SETUPS = {
     "Manual optimization": Setup(module=Manual),
     "2 optimizers": Setup(module=Manual, optimizer=lambda net: [langevin(net[0]), langevin(net[2])]),
     "half precision.*bf16-mixed": Setup(trainer={"precision": "bf16-true"}),
-    "get no noise: net.2.weight": Setup(optimizer=lambda net: langevin(net[0])),
     "zero noise": Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=0.0)),
     "is lost when it is added": Setup(
         optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=1e-10), trainer={"precision": "32-true"}
@@ -153,7 +152,7 @@ def test_disjoint_samplers_on_one_dataset_are_a_valid_split():
 def test_all_problems_are_reported_at_once():
     setup = Setup(module=Manual, optimizer=lambda net: torch.optim.Adam(net[0].parameters()))
     message = assert_refused("Adam", setup, train=DataLoader(Stream(), 4), val=False)
-    assert message.count("\n- ") == 5
+    assert message.count("\n- ") == 4
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"])
@@ -194,18 +193,6 @@ def test_gradients_that_are_never_zeroed():
 
     with pytest.raises(UnsupportedSetupError, match="not zeroed"):
         fit(Setup(module=Hoards), CMIBound(num_pairs=1))
-
-
-def test_a_parameter_unfrozen_outside_the_optimizer():
-    class Unfreezes(pl.Callback):
-        def on_train_epoch_end(self, trainer, module):
-            module.net.requires_grad_(True)
-
-    setup = Setup(
-        lambda: nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()), optimizer=lambda n: langevin(n[1])
-    )
-    with pytest.raises(UnsupportedSetupError, match="get no noise"):
-        fit(setup, CMIBound(), callbacks=[Unfreezes()])
 
 
 def test_a_reloaded_loader_with_a_new_split():

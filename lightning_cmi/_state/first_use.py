@@ -1,0 +1,76 @@
+"""The random streams of a dataset or a collator, which may make its generators only when it is first used."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from lightning_cmi._state.places import MISSING
+from lightning_cmi._state.randomness import Streams, get_state
+from lightning_cmi._state.snapshot import Snapshot
+
+_Result = TypeVar("_Result")
+
+
+class OwnStreams:
+    """``streams`` holds the global streams and the owner's generators, those of its first use last."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._made: list[Any] = []
+        self._entries: list[tuple[dict[Any, Any], Any, Any, Any]] = []  # attributes, name, before, after
+        self.streams = Streams()
+        self.is_known = False
+
+    def watch_first_use(self, use: Callable[[], _Result]) -> tuple[_Result, list[Any]]:
+        """Run a real first use. Returns its result, and the state of ``streams`` that it started from.
+
+        For a generator that it made, that is the state which it was made with, or None if that cannot be told.
+        """
+        before = Snapshot([self._owner], contents=False)
+        states, result = Streams(before.generators).save(), use()
+        self._find(before)
+        return result, [*states, *map(_initial_state, self._made)]
+
+    def try_first_use(self, use: Callable[[], Any]) -> None:
+        """Run a first use on the side, and take the generators that it makes away from the owner again."""
+        before = Snapshot([self._owner], contents=False)
+        with Streams(before.generators).forked():
+            use()
+        self._find(before)
+        self._put([old for _, _, old, _ in self._entries])
+
+    @contextmanager
+    def in_place(self, made: bool = True) -> Iterator[None]:
+        """Inside, the owner holds the generators of ``streams``. Without ``made``, it has to make its own again."""
+        held = [attributes.get(name, MISSING) for attributes, name, _, _ in self._entries]
+        self._put([new if made else old for _, _, old, new in self._entries])
+        try:
+            yield
+        finally:
+            self._put(held)
+
+    def _find(self, before: Snapshot) -> None:
+        for entry in before.changed_entries():
+            found = Snapshot([entry[-1]], contents=False).generators
+            if new := [x for x in found if not any(x is known for known in before.generators + self._made)]:
+                self._entries.append(entry)
+                self._made += new
+        self.streams, self.is_known = Streams(before.generators + self._made), True
+
+    def _put(self, values: Sequence[Any]) -> None:
+        for (attributes, name, _, _), value in zip(self._entries, values, strict=True):
+            if value is MISSING:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value
+
+
+def _initial_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return get_state(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
+    if isinstance(generator, np.random.Generator):
+        return type(generator.bit_generator)(generator.bit_generator._seed_seq).state  # type: ignore[attr-defined]
+    return None
