@@ -7,6 +7,7 @@ from lightning_cmi._callbacks.cmi_bound import CMIBound
 from lightning_cmi._callbacks.dispersion import GradientDispersion
 from lightning_cmi._callbacks.leave_one_out import LeaveOneOutBound
 from lightning_cmi._data.poisson import PoissonSampler
+from lightning_cmi._data.transforms import with_transforms
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.noisy import NoisyOptimizer
 from lightning_cmi._report.noise_search import find_noise
@@ -27,4 +28,5 @@ __all__ = [
     "pool_runs",
     "replace_batch_norm",
     "schedules",
+    "with_transforms",
 ]

@@ -39,6 +39,22 @@ class WithTrainingTransforms(Dataset):
         return self._copy
 
 
+def with_transforms(dataset: Dataset, like: Dataset) -> Dataset:
+    """The examples of ``dataset``, with the transforms of ``like``. Neither is changed.
+
+    ``with_transforms(held_out, like=train)`` gives twins, and ``with_transforms(train, like=held_out)`` an
+    ``eval_dataset``. Both must be of one class, also inside any ``Subset``, which keeps its transforms in the
+    attributes ``transform``, ``transforms`` or ``target_transform``, as torchvision's datasets do.
+    """
+    if not can_share_transforms(dataset, like):
+        found = " and ".join(type(_holder(one)).__name__ for one in (dataset, like))
+        raise TypeError(
+            f"The datasets are {found}, but must be of one class with a `transform` attribute. "
+            "Build the dataset a second time, with the other's transforms."
+        )
+    return WithTrainingTransforms(dataset, like)
+
+
 def can_share_transforms(dataset: Any, train: Any) -> bool:
     """Whether both are of one class that keeps its transforms in an attribute, also inside any ``Subset``."""
     return type(_holder(dataset)) is type(_holder(train)) and bool(_names(_holder(train)))
