@@ -29,6 +29,7 @@ _NO_FORWARD = (
     "The module has no `forward`, which the default 0-1 loss calls on a batch's inputs. Define it, or pass `loss=`, a "
     "function of (module, batch) that returns each example's loss."
 )
+_NOT_A_NUMBER = "At the starting weights, a member's loss or scores are NaN. Check the data, `forward` and `loss`."
 _DEPENDS_ON_BATCH = (
     "In eval mode, a prediction depends on the rest of its batch, as with batch statistics or padding without a mask. "
     "A member's loss then depends on other training examples, so `risk/bound` need not bound the test error. "
@@ -113,7 +114,7 @@ class LeaveOneOutBound(ShiftCallback):
         members = Sample.choose(train, self._num_members, seed, "members")
         evaluated = checks.as_evaluated(members, self._eval_dataset)
         self._losses, self._measured_at = MemberLosses(trainer, ranks, evaluated, self._loss, seed), None
-        self._losses.measure()  # so that a loss that will not do is refused before the first update
+        problems.append(_NOT_A_NUMBER if self._losses.measure()[0].isnan().any() else None)
         is_augmented = evaluated.source.is_random or self._losses.batches.is_random
         warnings = [checks.AUGMENTED * is_augmented, checks.repeats_warning(members)]
         warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]

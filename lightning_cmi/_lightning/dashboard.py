@@ -43,7 +43,8 @@ class Dashboard:
 
     def add_charts(self, collections: Sequence[RunMetrics]) -> None:
         """Lay out TensorBoard's custom charts. It takes one layout a run, so this is for all callbacks together."""
-        keys = [key.name for metrics in collections for key in metrics.declared if key.has_interval]
+        declared = [key for metrics in collections for key in metrics.declared if key.has_interval]
+        keys = [key.name for key in declared if not key.needs_runs]
         layout: dict[str, Any] = {}
         if RISK.name in keys:
             keys.remove(RISK.name)
@@ -52,8 +53,7 @@ class Dashboard:
                 "Bound with its 95% interval": ["Margin", [RISK.name, *interval_keys(RISK.name)]],
             }
         if keys or not layout:
-            own = [key for key in keys if not any(key in metrics.needing_separable() for metrics in collections)]
-            charts = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{x}$" for x in [*own, "gap"]]}
+            charts = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{x}$" for x in [*keys, "gap"]]}
             layout["Generalization bounds"] = {title: ["Multiline", tags] for title, tags in charts.items()}
             layout["95% intervals"] = {key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys}
         for writer in self._writers:

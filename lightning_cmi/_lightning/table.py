@@ -20,10 +20,14 @@ def closing_table(metrics: RunMetrics, run: Run) -> str:
     lines = [f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"]
     lines.append(f"  {'':36}{'estimate':>8}   95% interval")
     sources = {key.name: key.source for key in metrics.declared}
+    need_runs = values.keys() & {key.name for key in metrics.declared if key.needs_runs}
     for key in [key for key in values if key.startswith("bound/")]:
         interval = " to ".join(f"{values[end]:.3g}" for end in interval_keys(key) if end in values)
+        interval = "needs several runs" if key in need_runs else interval
         remark = "vacuous" if values[key] > 1 else "diverged" if math.isnan(values[key]) else ""
         lines.append(f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip())
+    if need_runs:
+        lines.append("The baselines vary with the start and the trajectory. For their intervals, use `pool_runs`.")
     if trained < _FEW_MEMBERS:
         lines.append(
             f"Only {trained} followed members were trained on: too few to trust these numbers. "

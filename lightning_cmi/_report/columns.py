@@ -1,5 +1,6 @@
 """One experiment's runs, pooled into a column of the table and a row of the figure."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,6 +72,8 @@ def _add_bounds(column: Column, groups: list[list[Finished]]) -> None:
 
     def add(found: dict[Key, Estimate], decision: str) -> None:
         for key, estimate in found.items():
+            if key.needs_runs and sum(map(len, groups)) == 1:
+                estimate = estimate._replace(low=math.nan, high=math.nan)
             if key.row is not None:
                 column.rows[key.name] = key.row
                 column.cells.setdefault((key.name, key.label.format(decision)), estimate)

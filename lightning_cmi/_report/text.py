@@ -60,5 +60,7 @@ def _cell(found: Estimate | None, intervals: bool) -> str:
     decimals = max(2, 1 - math.floor(math.log10(abs(value)))) if 0 < abs(value) < math.inf else 2
     if math.isnan(error):
         return f"{value:.{decimals}f}"
+    if intervals and math.isnan(low):
+        return f"{value:.{decimals}f} (needs several runs)"
     spread = f"({low:.{decimals}f} to {high:.{decimals}f})" if intervals else f"± {error:.{decimals}f}"
     return f"{value:.{decimals}f} {spread}"

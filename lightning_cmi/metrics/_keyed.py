@@ -31,6 +31,8 @@ class Key:
         pooled: Whether ``pool_runs`` gives it.
         source: Who the bound is due to, for the closing table.
         row: Its place in the table of ``lightning-cmi table``, if it has one.
+        needs_runs: Whether it varies more between runs than one run can see. One run's interval then holds only for
+            that run's own trajectory, and no table or chart shows it.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Key:
     pooled: bool = True
     source: str = ""
     row: int | None = None
+    needs_runs: bool = False
 
     @property
     def has_interval(self) -> bool:

@@ -211,7 +211,7 @@ class Li(PairMetric):
     2.0
     """
 
-    keys = (Key("bound/li", "Li et al.", lambda s: s.li, li_bound, source="Li et al. 2020", row=2),)
+    keys = (Key("bound/li", "Li et al.", lambda s: s.li, li_bound, source="Li et al. 2020", row=2, needs_runs=True),)
     _per_pair = ("li",)
     li: Tensor
 
@@ -235,8 +235,9 @@ class Negrea(PairMetric):
             negrea_bound,
             source="Negrea et al. 2019",
             row=5,
+            needs_runs=True,
         ),
-        Key("pathwise/negrea", "Negrea et al.", lambda s: (s.negrea / 2).sqrt(), row=1),
+        Key("pathwise/negrea", "Negrea et al.", lambda s: (s.negrea / 2).sqrt(), row=1, needs_runs=True),
     )
     _per_pair = ("negrea",)
     negrea: Tensor

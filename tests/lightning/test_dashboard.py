@@ -111,7 +111,8 @@ def test_the_closing_table(said):
     rows = {line.split()[0]: line for line in said[-1].splitlines()}
     for name in BOUNDS:
         value, high = (float(callback.compute()[f"{group}/{name}"]) for group in ("bound", "bound_high"))
-        assert f"{value:.3g}" in rows[f"bound/{name}"] and f"to {high:.3g}" in rows[f"bound/{name}"]
+        interval = "needs several runs" if name in ("li", "negrea") else f"to {high:.3g}"
+        assert f"{value:.3g}" in rows[f"bound/{name}"] and interval in rows[f"bound/{name}"]
         assert ("vacuous" in rows[f"bound/{name}"]) == (value > 1)
     assert said[-1].count("vacuous") in (1, 2, 3) and "8 followed members were trained on: too few" in said[-1]
     fit(Setup(size=40), CMIBound(Setup(size=40).build(1)[1]))
