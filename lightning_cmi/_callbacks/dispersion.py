@@ -78,7 +78,9 @@ class GradientDispersion(WatchingCallback):
         self._pipeline.note_batch(size, self._runner.context(batch_idx), is_first)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._pipeline.find_centre(list(_rates(trainer.optimizers[0])), self._metrics.updates)
+        params = list(_rates(trainer.optimizers[0]))
+        self._runner.unoptimized.before_update(sum(p.requires_grad for p in pl_module.parameters()) - len(params))
+        self._pipeline.find_centre(params, self._metrics.updates)
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         optimizer = trainer.optimizers[0] if trainer.optimizers else None

@@ -16,7 +16,8 @@ from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.twins import Twins
 from lightning_cmi._lightning import problems, sources
-from lightning_cmi._lightning.recorder import UNTRACKED, Recorder
+from lightning_cmi._lightning.causes import naming_the_cause
+from lightning_cmi._lightning.recorder import Recorder, untracked
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.checks import Checks
@@ -68,7 +69,9 @@ class Pipeline:
         refuse(self._owner, self._update_problems(update))
         step = self.recorder.finish(update)
         refuse(self._owner, [check.watch(_members_in(step)) for check in self._augmentation])
-        for terms, metrics in zip(self.engine.measure(step, self._comparisons), self._metrics, strict=True):
+        with naming_the_cause(self._trainer, self._runner, step):
+            measured = self.engine.measure(step, self._comparisons)
+        for terms, metrics in zip(measured, self._metrics, strict=True):
             metrics.update(**terms)
 
     def add(self, comparison: Comparison, metrics: RunMetrics) -> None:
@@ -109,7 +112,7 @@ class Pipeline:
     def _follow(self) -> None:
         self._tracker, comparisons = self._loaders.tracker, self._comparisons
         if self._tracker is None:
-            raise UnsupportedSetupError(UNTRACKED)
+            raise UnsupportedSetupError(untracked(self._trainer.train_dataloader))
         self._runner.collator = self._tracker.collator
         members = {index for comparison in comparisons for index in comparison.members.indices}
         self.recorder.follow(
@@ -123,7 +126,7 @@ class Pipeline:
         smallest = min((std for std in update.noise_stds if std), default=math.inf)
         if smallest < self._checked_noise / 4 and isinstance(self._trainer.optimizers[0], LangevinDynamics):
             self._checked_noise = smallest
-            found.append(problems.rounding_problem(update))
+            found.append(problems.rounding_problem(self._runner.module, update))
         return found
 
     def _announce(self, engine: str, because: str) -> None:

@@ -26,7 +26,7 @@ SKIPPED_STEP = (
 )
 PRETRAINED = (
     "These weights come from an earlier fit, whose steps this callback has not counted. If that fit saw the same data, "
-    "the bounds read too low. Keep one callback for both fits, or resume with `ckpt_path`."
+    "the bounds read too low. Keep one callback for both fits."
 )
 CARRIED = (
     "The training step keeps something of its examples that later steps train on, as replay buffers and memory banks "
@@ -37,6 +37,10 @@ _WEIGHTED = (
     "The training loader has a weighted sampler. If the weights come from the data, as class weights do, the batch "
     "order reveals something that the bounds do not count. Sample uniformly, and weight the loss with fixed weights."
 )
+_FOR_BATCH_NORM = (
+    "Call `lightning_cmi.replace_batch_norm(module)` before `fit`, or keep a pretrained BatchNorm in eval mode."
+)
+_FOR_OTHER_BUFFERS = "If it depends on the training data, fill it from other data, and keep it fixed in training."
 #: Hashes of the weights with which watched fits of this process have ended.
 finished_weights: set[int | None] = set()
 
@@ -86,10 +90,11 @@ class Assumptions:
                 )
         if changed := [name for name, buffer in self._named_buffers() if self._has_changed(name, buffer)]:
             self._buffers = {}
+            layer = self._trainer.lightning_module.get_submodule(changed[0].rpartition(".")[0])
+            remedy = _FOR_BATCH_NORM if isinstance(layer, nn.modules.batchnorm._BatchNorm) else _FOR_OTHER_BUFFERS
             yield (
                 f"Training changes buffers, such as `{changed[0]}`. They reach the model without noise, and the bounds "
-                "cover the noised weights only. For BatchNorm, freeze the statistics, set `track_running_stats=False`, "
-                "or estimate them again on a third split."
+                f"cover the noised weights only. {remedy}"
             )
 
     def _has_changed(self, name: str, buffer: Tensor) -> bool:

@@ -1,10 +1,12 @@
 """Set-up problems, found before the first update and reported together."""
 
 import inspect
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_cmi._base.run import Run
 from lightning_cmi._data.poisson import PoissonSampler
@@ -40,21 +42,75 @@ def trainer_problems(trainer: Any) -> list[str | None]:
     known = set(listed)
     trainable = {name: p for name, p in module.named_parameters() if p.requires_grad and (p in known or not known)}
     if not trainable:
-        problems.append("The module has no trainable parameter. Unfreeze at least one.")
-    if odd := {p.dtype for p in trainable.values()} - {torch.float32, torch.float64}:
         problems.append(
-            f"Some weights are {odd.pop()}. In half precision rounding erases the noise, and complex weights are not "
-            "covered. Use `precision='bf16-mixed'` or '16-mixed', which keep float32 weights, or '32-true'."
+            "The optimizer holds no trainable parameter. Unfreeze at least one, and give it to the optimizer."
         )
-    if len({p.device for p in trainable.values()}) > 1:
-        problems.append("The model is spread over several devices. Keep each replica on one device.")
-    if trainer.world_size > 1 and any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
-        problems.append("SyncBatchNorm couples the processes' batches. Set `sync_batchnorm=False`.")
+    problems.append(_dtype_problem(trainer, trainable))
+    if len(devices := {p.device: name for name, p in trainable.items()}) > 1:
+        where = " and ".join(f"`{name}` is on {device}" for device, name in devices.items())
+        problems.append(f"The model is spread over several devices: {where}. Keep each replica on one device.")
+    if trainer.world_size > 1 and (name := _first_layer(module, nn.SyncBatchNorm)):
+        problems.append(
+            f"The SyncBatchNorm `{name}` couples the processes' batches. Use plain BatchNorm, with "
+            "`sync_batchnorm=False`."
+        )
+    if trainer.max_epochs != -1:
+        problems.append(_averaging_problem(trainer))
     if trainer.world_size > 1 and overrides(module, "backward"):
-        problems.append("An overridden `backward` cannot be checked across processes. Remove it.")
-    if len(set(listed)) < len(listed):
-        problems.append("A parameter is listed twice in the optimizer, so it would be updated twice. List it once.")
+        problems.append(f"`{type(module).__name__}.backward` cannot be checked across processes. Remove it.")
+    if len(trainer.optimizers) == 1 and len(known) < len(listed):
+        twice = named(module, [p for p, count in Counter(listed).items() if count > 1])
+        problems.append(f"The optimizer lists {twice} twice, and would update it twice. List each parameter once.")
     return problems
+
+
+def named(module: nn.Module, params: Iterable[Tensor]) -> str:
+    """The first few of some parameters, by name."""
+    chosen = set(params)
+    return ", ".join([f"`{name}`" for name, p in module.named_parameters() if p in chosen][:4])
+
+
+def _averaging_problem(trainer: Any) -> str | None:
+    """For a model with BatchNorm, that callback adds an epoch without backward passes."""
+    averages = any(isinstance(x, classes("callbacks.StochasticWeightAveraging")) for x in trainer.callbacks)
+    if not (averages and (name := _first_layer(trainer.lightning_module, nn.modules.batchnorm._BatchNorm))):
+        return None
+    return (
+        f"StochasticWeightAveraging ends by fitting the statistics of the BatchNorm `{name}` to the training set, "
+        "without noise. Call `lightning_cmi.replace_batch_norm(module)` before `fit`."
+    )
+
+
+def moved_weights(
+    module: nn.Module, params: Sequence[Tensor], where: str = "`training_step` or a hook beside it"
+) -> str:
+    """The problem with parameters that have changed outside the optimizer."""
+    for name, layer in module.named_modules():
+        if getattr(layer, "max_norm", None) is not None and getattr(layer, "weight", None) in set(params):
+            return f"`max_norm` makes `{name}` rescale the rows that a batch uses, without noise. Leave `max_norm` out."
+    return (
+        f"{named(module, params)} changes inside {where}, as a moving average of the weights would. That gets no "
+        "noise, and cannot be undone after a side pass. If it does not read the data, move it to `on_train_batch_end`."
+    )
+
+
+def _dtype_problem(trainer: Any, trainable: dict[str, Any]) -> str | None:
+    name = next((name for name, p in trainable.items() if p.dtype not in (torch.float32, torch.float64)), None)
+    if name is None:
+        return None
+    if trainable[name].is_complex():
+        return (
+            f"`{name}` is complex, and the noise is defined for real weights. Keep it as a real parameter with a last "
+            "dimension of 2, and use `torch.view_as_complex` of that in `forward`."
+        )
+    cause = f"`{name}` is {trainable[name].dtype}, and in half precision rounding erases the noise."
+    if trainer.precision.endswith("16-true"):
+        return f"{cause} Use `precision='{trainer.precision.replace('true', 'mixed')}'`, which keeps float32 weights."
+    return f"{cause} Call `module.float()` before `fit`."
+
+
+def _first_layer(module: nn.Module, kind: type) -> str | None:
+    return next((name for name, layer in module.named_modules() if isinstance(layer, kind)), None)
 
 
 def optimizer_problem(trainer: Any) -> str | None:
@@ -82,19 +138,19 @@ def hiding_problem(trainer: Any) -> str | None:
 
 def lazy_problem(module: nn.Module) -> str | None:
     """The starting weights must exist before training sees an example."""
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        return "Some lazy layers have no weights yet. Call the model once on zeros of the input's shape, before `fit`."
+    if lazy := named(module, filter(nn.parameter.is_lazy, module.parameters())):
+        return f"A lazy layer has not made {lazy} yet. Call the model once on zeros of the input's shape, before `fit`."
     return None
 
 
-def rounding_problem(update: Update) -> str | None:
+def rounding_problem(module: nn.Module, update: Update) -> str | None:
     """Noise that is smaller than the weights' rounding step does not reach them."""
     for param, std, gain in zip(update.params, update.noise_stds, update.gains, strict=True):
         size = float(param.abs().mean()) if param.numel() else 0.0
         if gain and std < torch.finfo(param.dtype).eps * size and size < 1e4:  # larger weights are diverging
             return (
-                f"Noise of standard deviation {std:.1e} is lost when it is added to {param.dtype} weights of size "
-                f"{size:.1e}. Use more noise, or `precision='64-true'`."
+                f"Noise of standard deviation {std:.1e} is lost when it is added to {named(module, [param])}, which is "
+                f"{param.dtype} of size {size:.1e}. Use more noise."
             )
     return None
 

@@ -17,24 +17,29 @@ from lightning_cmi._data.tracking import Record, Tracker
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, is_ours, overrides
 from lightning_cmi._lightning.patches import patched
-from lightning_cmi._lightning.runner import WEIGHTS_MOVED, Context, LightningRunner, loss_of
+from lightning_cmi._lightning.problems import moved_weights
+from lightning_cmi._lightning.runner import Context, LightningRunner, loss_of, moved_since
 from lightning_cmi._lightning.unoptimized import optimized
-from lightning_cmi._measure.checks import NOT_REPEATABLE, Checks
+from lightning_cmi._measure.checks import NOT_ZEROED, Checks
 from lightning_cmi._measure.plan import PendingReading
 from lightning_cmi._measure.step import MicroBatch, Step
 from lightning_cmi._measure.weighting import Clipping
 from lightning_cmi._optim.base import Update
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
-UNTRACKED = (
-    "A batch reached the training step that is not the object which the DataLoader made, so its examples are unknown. "
-    "Pass one plain DataLoader, and change batches in its `collate_fn` or in `on_after_batch_transfer`."
-)
 _ONE_PASS = (
-    "Each update must follow exactly one `training_step` per batch, but `optimizer_step` runs the closure or the "
-    "optimizer twice, or moves the weights in between. Call `optimizer.step(closure=optimizer_closure)` once."
+    "Each update must follow exactly one `training_step` per batch, but `optimizer_step` {}. "
+    "Call `optimizer.step(closure=optimizer_closure)` once, and not the closure itself."
 )
 Listen = Callable[[Tensor, MicroBatch, Tensor | float, bool], PendingReading | None]
+
+
+def untracked(loader: Any) -> str:
+    """The problem with a batch that has no record."""
+    return (
+        f"`{type(loader).__name__}` gives batches that are not the objects which its `collate_fn` made, so their "
+        "examples are unknown. Use a plain DataLoader, and change batches in its `collate_fn`."
+    )
 
 
 class Recorder:
@@ -98,7 +103,7 @@ class Recorder:
         """The first backward pass of a step must find no gradient from an earlier one."""
         params = optimized(self._trainer.optimizers[0]) if len(self._window) == 1 else []
         if stale := [p.grad.to_dense() for p in params if p.grad is not None]:
-            self._checks.refuse_if(norm(stale) > 0, NOT_REPEATABLE)
+            self._checks.refuse_if(norm(stale) > 0, NOT_ZEROED)
 
     def keep_raw_gradient(self, scale: Tensor | float = 1.0) -> None:
         """Copy the gradient before clipping or hooks get to it."""
@@ -109,8 +114,11 @@ class Recorder:
     def finish(self, update: Update) -> Step:
         """The step that this update ends, as far as this process knows it."""
         window, raw, params, rate = self._window, self._raw, update.params, None
-        if not window or self._record is None or self._versions != [p._version for p in self.params]:
-            raise UnsupportedSetupError(_ONE_PASS)
+        if not window or self._record is None:
+            raise UnsupportedSetupError(_ONE_PASS.format("steps without one, or twice"))
+        if moved := moved_since(self.params, self._versions):
+            where = "a hook between `training_step` and the update"
+            raise UnsupportedSetupError(moved_weights(self._runner.module, moved, where))
         self._window, self._raw, self._steps = [], None, self._steps + 1
         self._tracker.wanted = None if self._hidden or self._may_accumulate else self._members
         if self._hidden:
@@ -134,7 +142,7 @@ class Recorder:
         if self._trainer.training:
             record = self._record = self._tracker.claim(batch)
             if record is None:
-                raise UnsupportedSetupError(UNTRACKED)
+                raise UnsupportedSetupError(untracked(self._trainer.train_dataloader))
             state = self._runner.streams.save() if record.keep and self._runner.transforms_batches else None
             self._context = Context(self._tracker.collator, at_collate=record.collate_state, at_transfer=state)
         return real(batch)
@@ -143,8 +151,8 @@ class Recorder:
         micro, runner = self._open(arguments), self._runner
         self._versions = [p._version for p in self.params]
         output = real(batch, *arguments)
-        if self._versions != [p._version for p in self.params]:
-            raise UnsupportedSetupError(WEIGHTS_MOVED)
+        if moved := moved_since(self.params, self._versions):
+            raise UnsupportedSetupError(moved_weights(runner.module, moved))
         if (loss := loss_of(output)) is not None:
             micro = replace(micro, loss=loss.detach() * runner.weight)
             if micro.member_rows or self._hidden:
@@ -156,7 +164,7 @@ class Recorder:
     def _open(self, arguments: tuple[Any, ...]) -> MicroBatch:
         record, context, self._context = self._record, self._context, None
         if record is None or context is None:
-            raise UnsupportedSetupError(_ONE_PASS)
+            raise UnsupportedSetupError(_ONE_PASS.format("runs the closure twice"))
         indices, members = self._train.offered(record.indices), self._members
         rows = [row for row, index in enumerate(indices) if index in members]
         if not (rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1):
@@ -164,7 +172,7 @@ class Recorder:
         examples = self._train.apart(record.unpacked_examples(), len(indices))
         if len(examples) != len(indices):
             raise UnsupportedSetupError(
-                f"The dataset's `__getitems__` returns {len(examples)} examples for {len(indices)} indices. "
+                f"`{self._train.name}.__getitems__` returns {len(examples)} examples for {len(indices)} indices. "
                 "Return one example per index."
             )
         self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from lightning_cmi._data.collator import Collator
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import Callback, classes, overrides
 from lightning_cmi._lightning.patches import patched
+from lightning_cmi._lightning.problems import moved_weights
 from lightning_cmi._lightning.unoptimized import Unoptimized
 from lightning_cmi._measure.step import MicroBatch
 from lightning_cmi._state.randomness import Streams
@@ -34,11 +36,6 @@ _COLLECTIVES = [
     for name in dir(dist)
     if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier")) and name != "reduce_op"
 ]
-WEIGHTS_MOVED = (
-    "Parameters change inside `training_step` or a hook beside it, as with `max_norm` in an Embedding or a moving "
-    "average of the weights. Such a change gets no noise, and cannot be undone after a side pass. Remove it, or, if it "
-    "does not read the data, move it to `on_train_batch_end`."
-)
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,11 @@ def loss_of(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) else None
 
 
+def moved_since(params: Sequence[Tensor], versions: Sequence[int]) -> list[Tensor]:
+    """The parameters that have been written to since they had these versions."""
+    return [p for p, version in zip(params, versions, strict=True) if p._version != version]
+
+
 class LightningRunner:
     """The engines' view of a Trainer and its module. Use it only inside ``isolated``."""
 
@@ -76,7 +78,7 @@ class LightningRunner:
         self._silenced = [(module, _silencers(module, trainer.world_size)) for module in self.module.modules()]
         self._silenced = [(module, attributes) for module, attributes in self._silenced if attributes]
         self.scale: Tensor | float = 1.0
-        self._frozen_moved: Tensor | bool = False
+        self._frozen_moved: dict[tuple[int, ...], tuple[Sequence[Tensor], Tensor]] = {}
         self.unoptimized = Unoptimized(self.module, trainer.optimizers[0])
 
     @property
@@ -121,24 +123,26 @@ class LightningRunner:
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(torch.enable_grad())
             if trainer.world_size > 1:
-                stack.enter_context(patched(dist, **dict.fromkeys(_COLLECTIVES, _refuse_collective)))
+                stack.enter_context(patched(dist, **_REFUSED_COLLECTIVES))
             self._silence()
             try:
                 yield
             finally:
-                moved = versions != [p._version for p in params]
+                moved = moved_since(params, versions)
                 for param, saved in zip(params, copies, strict=False):
                     if not torch.allclose(param, saved, rtol=0, atol=0, equal_nan=True):
                         param.data.copy_(saved)
-                        moved = True
+                        moved.append(param)
                 if moved:
-                    raise UnsupportedSetupError(WEIGHTS_MOVED)
+                    raise UnsupportedSetupError(moved_weights(self.module, moved))
                 if frozen:  # an average kept through `.data` moves no version counter
-                    self._frozen_moved = ((_sizes(frozen) - sizes).abs() > 0).any() | self._frozen_moved
+                    _, earlier = self._frozen_moved.get(key := tuple(map(id, frozen)), (None, False))
+                    self._frozen_moved[key] = frozen, ((_sizes(frozen) - sizes).abs() > 0) | earlier
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a parameter has moved without noise."""
-        return WEIGHTS_MOVED if self._frozen_moved else self.unoptimized.problem()
+        moved = [p for params, flags in self._frozen_moved.values() for p in compress(params, flags.tolist())]
+        return moved_weights(self.module, moved) if moved else self.unoptimized.problem()
 
     def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         context: Context = micro.context
@@ -197,18 +201,21 @@ def _sizes(params: list[Tensor]) -> Tensor:
 
 def _silencers(module: Any, world_size: int) -> dict[str, Any]:
     if hasattr(module, "log_dict"):
-        return {"log": _ignore, "log_dict": _ignore}
+        return {"log": ignore, "log_dict": ignore}
     if isinstance(module, Metric) and world_size > 1:
         return {"_to_sync": False, "sync_on_compute": False, "dist_sync_on_step": False}
     return {}
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass
+def ignore(*args: Any, **kwargs: Any) -> None:
+    """Stands in for ``log``."""
 
 
-def _refuse_collective(*args: Any, **kwargs: Any) -> None:
+def _refuse_collective(name: str, /, *args: Any, **kwargs: Any) -> None:
     raise UnsupportedSetupError(
-        "The training step exchanges tensors between processes, so one process cannot repeat it alone. Compute the "
-        "loss from the local batch (`self.log(..., sync_dist=True)` is fine), or train in one process."
+        f"The training step exchanges tensors between processes, by `{name}`, so one process cannot repeat it alone. "
+        "Compute the loss from the local batch (`self.log(..., sync_dist=True)` is fine)."
     )
+
+
+_REFUSED_COLLECTIVES = {name: partial(_refuse_collective, name) for name in _COLLECTIVES}

@@ -43,7 +43,10 @@ def held_out_source(trainer: Any, twins: Any, ranks: Ranks) -> tuple[Source | No
         return sources[0], None
     if len(sources) > 1:
         return None, f"There are {len(sources)} validation loaders, and any could hold the twins. {_PASS_TWINS}"
-    return None, f"There is no held-out data to draw twins from. Add a map-style validation loader. Or: {_PASS_TWINS}"
+    if sources:
+        cause = "is empty" if sources[0] else "does not fetch single examples by index"
+        return None, f"The validation loader {cause}, so it cannot give the twins. {_PASS_TWINS}"
+    return None, f"There is no validation loader, and so no held-out data to draw twins from. {_PASS_TWINS}"
 
 
 def validation_sources(trainer: Any, ranks: Ranks) -> list[Source | None]:

@@ -18,17 +18,16 @@ NOT_SEPARABLE = (
     "if it were. Start again with `engine='replay'`."
 )
 NOT_REPEATABLE = (
-    "Running the training step again on the same examples, with the same module state and random state, gives "
-    "another loss or gradient than training used. Usual causes: a random generator or other state that lives outside "
-    "the LightningModule, a callback that edits the batch, an overridden `backward`, or gradients that are not zeroed "
-    "between updates. Keep such state in attributes of the module, and edit batches in `collate_fn` or in its hooks."
+    "Running `training_step` again on the same examples, with the same module state and random state, gives another "
+    "loss or gradient than training used. So it reads state that lives outside the LightningModule. Keep that state, "
+    "and any random generator, in attributes of the module."
 )
 GRADIENT_EDITED = (
     "The gradient is changed between the backward pass and the update in a way that cannot be repeated for a twin. "
-    "Make such changes without randomness, in the module's `configure_gradient_clipping` or "
-    "`on_before_optimizer_step`, and not in a callback."
+    "Make the change in the module's `on_before_optimizer_step`, and let it depend on the gradient alone."
 )
-_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED)
+NOT_ZEROED = "The gradients are not zeroed between updates. Let `optimizer_zero_grad` call `optimizer.zero_grad()`."
+_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED, NOT_ZEROED)
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,40 @@ class Augmented(Dataset):
         return *self.data[index], draw
 
 
+class Jittered(Dataset):
+    """Adds ``noise()`` to the examples for which ``when(index, label)`` holds."""
+
+    def __init__(self, count, when=lambda index, label: True, noise=lambda: torch.randn(4)):
+        self.data, self.when, self.noise = vectors(count), when, noise
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        x, y = self.data[index]
+        return (x + self.noise() if self.when(index, y) else x), y
+
+
+class Stacked(Dataset):
+    """Returns whole batches."""
+
+    def __init__(self, count):
+        self.data = vectors(count)
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.data[index]
+
+    def __getitems__(self, indices):
+        return self.data[indices]
+
+
+def as_is(batch):
+    return batch
+
+
 class Unsized:
     def __iter__(self):
         return iter(torch.randperm(12).split(5))

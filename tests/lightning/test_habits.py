@@ -12,7 +12,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset, default_collate
 
-from lightning_cmi import AssumptionWarning, CMIBound, GradientDispersion, UnsupportedSetupError
+from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
 from tests.helpers.checks import assert_refused, check
 from tests.helpers.recording import footprint, record
 from tests.helpers.setups import Module, Setup, cross_entropies, fit, vectors
@@ -87,18 +87,6 @@ def test_a_moving_average_that_starts_late_is_refused(make):
 
     with pytest.raises(UnsupportedSetupError, match=r"moving average.*on_train_batch_end"):
         fit(Setup(module=Averages), make(), max_epochs=3)
-
-
-def test_a_replay_buffer_gets_a_warning():
-    class Replays(Module):
-        earlier = None
-
-        def training_step(self, batch, batch_idx):
-            batches, self.earlier = [batch, self.earlier or batch], batch
-            return sum(self.case.total_loss(self.net, one) for one in batches)
-
-    with pytest.warns(AssumptionWarning, match="later steps train on"):
-        fit(Setup(module=Replays), CMIBound())
 
 
 def test_a_collate_function_that_edits_examples_in_place():

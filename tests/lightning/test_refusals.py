@@ -1,25 +1,20 @@
-"""What cannot be exact is refused, with the cause and the remedy, before the first update."""
+"""What cannot be exact is refused before the first update. ``test_remedies.py`` has the table of messages."""
 
 import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
-from lightning_cmi import CMIBound, LangevinDynamics, PoissonSampler, UnsupportedSetupError
+from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError
 from tests.helpers.checks import assert_refused
-from tests.helpers.data import Augmented
 from tests.helpers.losses import contrastive
-from tests.helpers.models import MODELS, Net
-from tests.helpers.setups import Module, Setup, cross_entropies, fit, langevin, mlp, tokens, vectors
+from tests.helpers.models import MODELS
+from tests.helpers.setups import Module, Setup, fit, mlp, vectors
 from tests.helpers.trainers import HIDDEN
-
-OUTSIDE = np.random.default_rng(0)
 
 
 class Manual(Module):
@@ -28,108 +23,24 @@ class Manual(Module):
         self.automatic_optimization = False
 
 
-class TwoPasses(Module):
-    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
-        optimizer_closure()
-        optimizer.step(closure=optimizer_closure)
-
-
-class OwnBackward(Module):
-    def backward(self, loss):
-        (2 * loss).backward()
-
-
-class EditsGradients(pl.Callback):
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        module.net[0].weight.grad.data.mul_(0.5)
-
-
-class EditsBatches(pl.Callback):
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        batch[0].mul_(2)
-
-
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(vectors(8))
 
 
-class Doubling(DataLoader):
-    def __iter__(self):
-        return ([2 * x, y] for x, y in super().__iter__())
-
-
-class HiddenAugmentation(Dataset):
-    def __init__(self, count):
-        self.data = vectors(count)
-
-    def __len__(self):
-        return len(self.data)
-
-    def __getitem__(self, index):
-        return self.data[index][0] + OUTSIDE.random(), self.data[index][1]
-
-
-def reentrant():
-    return Net(lambda net, x: checkpoint(net.two, net.one(x), use_reentrant=True), one=nn.Linear(4, 4), two=mlp())
-
-
 SETUPS = {
-    "adds no noise.*LangevinDynamics": Setup(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.1)),
-    "Manual optimization": Setup(module=Manual),
-    "2 optimizers": Setup(module=Manual, optimizer=lambda net: [langevin(net[0]), langevin(net[2])]),
-    "half precision.*bf16-mixed": Setup(trainer={"precision": "bf16-true"}),
-    "zero noise": Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=0.0)),
-    "is lost when it is added": Setup(
-        optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=1e-10), trainer={"precision": "32-true"}
-    ),
-    "batch_size=None": Setup(loader=lambda data: {"batch_size": None, "sampler": [[0, 1, 2]]}),
-    "use_reentrant=False": Setup(reentrant),
-    "max_norm": Setup(lambda: nn.Sequential(nn.Embedding(11, 2, max_norm=0.5), nn.Flatten(), nn.Linear(10, 3)), tokens),
-    "exactly one `training_step`": Setup(module=TwoPasses),
-    "overridden `backward`": Setup(module=OwnBackward),
-    "not in a callback": Setup(trainer={"callbacks": lambda: [EditsGradients()]}),
-    "callback that edits the batch": Setup(trainer={"callbacks": lambda: [EditsBatches()]}),
-    "outside the LightningModule": Setup(losses=lambda net, batch: OUTSIDE.random() * cross_entropies(net, batch)),
-    "random source that is not an attribute": Setup(data=HiddenAugmentation),
     "'layerwise'.*BatchNorm.*engine='auto'": Setup(
         lambda: mlp(nn.BatchNorm1d(6, track_running_stats=False)), callback={"engine": "layerwise"}
     ),
     "no layer rule covers `net.1.frequency`": replace(MODELS["custom"], callback={"engine": "layerwise"}),
     "'per_example'.*rest of its batch": Setup(loss=contrastive, callback={"engine": "per_example"}),
-    "only for Poisson sampling": Setup(callback={"hide_batches": True}),
-    "one draw per update": replace(HIDDEN, trainer={"accumulate_grad_batches": 2}),
     "cannot hide batches.*layerwise": replace(HIDDEN, trainer={"precision": "bf16-mixed"}),
-    "from 0 to 14, but the training set has 12": Setup(loader=lambda data: {"batch_sampler": PoissonSampler(15, 0.9)}),
-    "needs a separable training step": replace(HIDDEN, loss=contrastive),
-    "fails with a twin in the batch": Setup(callback={"twins": vectors(5, (7,))}),
 }
 
 
 @pytest.mark.parametrize("message", SETUPS)
 def test_setup_is_refused(message):
     assert_refused(message, SETUPS[message])
-
-
-@pytest.mark.parametrize(
-    ("message", "loader"),
-    [
-        ("iterable dataset.*map-style", lambda: DataLoader(Stream(), 4)),
-        ("several training loaders", lambda: [DataLoader(vectors(8), 4)] * 2),
-        ("several training loaders", lambda: {"a": DataLoader(vectors(8), 4), "b": DataLoader(vectors(8), 4)}),
-        ("training data is a list", lambda: [vectors(8).tensors]),
-        ("not the object which the DataLoader made", lambda: Doubling(vectors(8), 4)),
-        ("randomly augmented, but the twins are not.*twins=", lambda: DataLoader(Augmented(8), 4)),
-    ],
-)
-def test_training_loader_is_refused(message, loader):
-    assert_refused(message, Setup(), train=loader())
-
-
-def test_twins_must_exist():
-    assert_refused("no held-out data.*twins=", Setup(), val=False)
-    assert_refused("no held-out data", Setup(), val=DataLoader(Stream(), 4))
-    assert_refused("2 validation loaders", Setup(), val=[DataLoader(vectors(4))] * 2)
 
 
 def test_twins_must_not_be_training_examples():
@@ -186,15 +97,6 @@ def test_nothing_to_compute_before_training():
         CMIBound().compute()
 
 
-def test_gradients_that_are_never_zeroed():
-    class Hoards(Module):
-        def optimizer_zero_grad(self, *_):
-            pass
-
-    with pytest.raises(UnsupportedSetupError, match="not zeroed"):
-        fit(Setup(module=Hoards), CMIBound(num_pairs=1))
-
-
 def test_a_reloaded_loader_with_a_new_split():
     class Resplits(Module):
         def train_dataloader(self):
@@ -203,21 +105,6 @@ def test_a_reloaded_loader_with_a_new_split():
     setup = Setup(module=Resplits, trainer={"reload_dataloaders_every_n_epochs": 1})
     with pytest.raises(UnsupportedSetupError, match="holds other examples"):
         setup.make_trainer([CMIBound(setup.build(seed=1)[2])]).fit(setup.build()[0])
-
-
-def test_augmentation_that_is_switched_on_later():
-    class Switched(HiddenAugmentation):
-        strength = 0
-
-        def __getitem__(self, index):
-            return self.data[index][0] + self.strength * torch.randn(4), self.data[index][1]
-
-    class Switch(pl.Callback):
-        def on_train_epoch_end(self, trainer, module):
-            trainer.train_dataloader.dataset.strength = 1
-
-    with pytest.raises(UnsupportedSetupError, match="but the twins are not"):
-        fit(Setup(data=Switched), CMIBound(), callbacks=[Switch()])
 
 
 def test_a_schedule_that_starts_without_noise_is_refused_before_the_first_update():
