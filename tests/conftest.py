@@ -7,10 +7,24 @@ import pytest
 import torch
 
 from lightning_cmi._lightning import assumptions
-from tests.helpers import toys
+from tests.helpers import device, toys
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda", "mps"], help="run the exactness tests there, in float32")
+
+
+def pytest_collection_modifyitems(config, items):
+    if device.chosen:
+        items[:] = [item for item in items if item.get_closest_marker("exactness")]
 
 
 def pytest_configure(config):
+    device.chosen = config.getoption("--device", None)
+    if device.name() != "cpu":  # training must be bit-identical with and without the callback
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    config.addinivalue_line("markers", "exactness: compares with the oracle, also under --device")
     torch.set_num_threads(1)
     for message in (
         ".*many workers",

@@ -13,8 +13,10 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Host values as a tensor on the device, without waiting for the device."""
-    return torch.tensor(values, dtype=dtype or wide_dtype(device), device="cpu").to(device, non_blocking=True)
+    """Host values as a tensor on the device, without waiting for the device where that is safe."""
+    tensor = torch.tensor(values, dtype=dtype or wide_dtype(device), device="cpu")
+    # CUDA has copied pageable memory by the time it returns. MPS may read it after it has been freed.
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def inner(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:

@@ -19,6 +19,8 @@ from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import assumptions, internals, problems, sources
 from lightning_cmi._lightning.dashboard import Dashboard
 from lightning_cmi._lightning.namespaces import Callback
+from lightning_cmi._lightning.rescue import save_training
+from lightning_cmi._state.randomness import kernel_dropout_problem
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._keyed import KeyedMetric
 
@@ -94,7 +96,7 @@ class WatchingCallback(Callback):
             self._after_lr_find |= assumptions.uses_lr_find(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        refuse(self._name, [problems.lazy_problem(pl_module)])
+        refuse(self._name, [problems.lazy_problem(pl_module), kernel_dropout_problem(pl_module)])
         earlier, ranks, weights = self._current_run(), Ranks(trainer.world_size), assumptions.weights_hash(pl_module)
         train, train_problem = sources.training_source(trainer, ranks)
         start = self._start(
@@ -141,6 +143,8 @@ class WatchingCallback(Callback):
             self._handover.leave(self.state_dict())
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit is not None:
+            save_training(trainer, exception)
         self._close()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

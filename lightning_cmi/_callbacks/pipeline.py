@@ -24,6 +24,7 @@ from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Comparison
 from lightning_cmi._measure.engine import Engine
 from lightning_cmi._measure.step import Step
+from lightning_cmi._measure.tolerance import product_dtype
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi.metrics._collection import RunMetrics
@@ -58,7 +59,8 @@ class Pipeline:
         module = trainer.lightning_module
         narrowest = min((p.dtype for p in module.parameters() if p.requires_grad), key=lambda dtype: dtype.itemsize)
         dtype = _MIXED.get(trainer.precision, narrowest)
-        self._runner, self._checks = LightningRunner(trainer), Checks(dtype, module.device)
+        self._runner = LightningRunner(trainer)
+        self._checks = Checks(product_dtype(dtype, module, module.device), module.device)
         self.engine = Engine(self._runner, choice, dtype, self._checks, ranks, self._announce)
         self.recorder = Recorder(trainer, self._runner, self._checks, self.engine.listen)
         self.recorder.attach(stack)
@@ -129,10 +131,10 @@ class Pipeline:
             found.append(problems.rounding_problem(self._runner.module, update))
         return found
 
-    def _announce(self, engine: str, because: str) -> None:
+    def _announce(self, engine: str, because: str, remark: str = "") -> None:
         batches = max(self._trainer.num_training_batches * self._trainer.world_size, 1)
         cost = _COSTS[engine].format(sum(len(x.members.indices) for x in self._comparisons) / batches)
-        self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}")
+        self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}{remark}")
 
 
 def _members_in(step: Step) -> Iterator[tuple[int, Any]]:

@@ -13,8 +13,8 @@ from lightning_cmi._callbacks.pipeline import Pipeline
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import assumptions, problems
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
+from lightning_cmi._measure.choice import ENGINES
 from lightning_cmi._measure.comparison import Comparison
-from lightning_cmi._measure.engine import ENGINES
 from lightning_cmi.metrics._collection import RunMetrics
 
 
@@ -59,11 +59,6 @@ class ShiftCallback(WatchingCallback):
         found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
         if len({callback._engine for callback in _all_of(trainer)}) > 1:
             found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
-        if self._hide_batches and self._engine == "auto" and trainer.precision.endswith("mixed"):
-            found.append(
-                "Mixed precision rounds the gradient. Only replay follows that exactly, and it cannot hide batches. "
-                "Use `precision='32-true'`, or accept that rounding with `engine='layerwise'`."
-            )
         return found
 
     def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
@@ -84,6 +79,7 @@ class ShiftCallback(WatchingCallback):
         return {"problem": self._pipeline.problem(), "draws": max(self._run.draws, self._pipeline.recorder.draws)}
 
     def _publish(self, fit: Fit) -> None:
+        self._pipeline.engine.review()
         if self._pipeline.engine.step_checks.carries_examples:
             fit.dashboard.warn(assumptions.CARRIED)
         if undefined := ", ".join(f"`{key}`" for key in sorted(self._metrics.undefined())):

@@ -58,6 +58,11 @@ def checkpoint_interval(checkpoint: Any) -> int:
     return checkpoint._every_n_train_steps
 
 
+def save_checkpoint_alone(trainer: Any, path: str) -> None:
+    """As ``trainer.save_checkpoint``, without waiting for the other processes, which may not be coming."""
+    trainer.strategy.save_checkpoint(trainer._checkpoint_connector.dump_checkpoint(), path)
+
+
 def is_spawned(trainer: Any) -> bool:
     """Whether this process was started by ``ddp_spawn`` or ``ddp_fork``, and ends with the fit."""
     return isinstance(trainer.strategy.launcher, classes("strategies.launchers._MultiProcessingLauncher"))

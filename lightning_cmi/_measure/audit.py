@@ -10,36 +10,45 @@ from lightning_cmi._measure.replay import DrawsOf, Replay
 from lightning_cmi._measure.step import RareCoupling, Step
 from lightning_cmi._measure.terms import Measurement
 
+_MIXED_PAIRS = 8
+
 
 class Audit:
-    """Replays one pair of a step that the layer-wise engine has measured."""
+    """Replays one pair of a step that the layer-wise engine has measured, or several under mixed precision."""
 
-    def __init__(self, checks: Checks) -> None:
-        self._checks = checks
-        self._suspect: Tensor | bool = False
+    def __init__(self, checks: Checks, is_mixed: bool) -> None:
+        self._checks, self._count = checks, _MIXED_PAIRS if is_mixed else 1
+        self._was_off: Tensor | None = None
         self._largest: Tensor | None = None
+        self._sums = upload([0, 0], checks.failures.device)
+
+    def drift(self) -> Tensor:
+        """By what share the audited pairs' summed ‖δ‖² differs from replay's."""
+        return (self._sums[0] / self._sums[1] - 1).abs().nan_to_num(0)
 
     def check(
         self, step: Step, request: Request, found: Measurement, replay: Replay, draws_of: DrawsOf, strict: bool
     ) -> None:
-        """Fail on a large error, or on a small one twice in a row: once may be a ReLU that rounding flipped."""
+        """Fail on an error twice in a row, or on one too large to be a ReLU that rounding has flipped."""
         shifts = [(pairs, terms) for pairs, terms in found.terms if "squared_shift" in terms]
         shifts += [([pair], replay.shift(gradients.difference)) for pair, gradients in found.written_out.items()]
         checks, gain = self._checks, max(step.update.gains)
         if not shifts or not gain:
             return
-        sizes = torch.cat([terms["squared_shift"] for _, terms in shifts]).sqrt()
-        products = torch.cat([terms["noise_product"] for _, terms in shifts])
-        place = int(checks.read(sizes.argmax())) if checks.are_immediate else 0
-        pair = [pair for pairs, _ in shifts for pair in pairs][place]
-        literal = replay.shift(replay.difference(request.by_pair()[pair], draws_of))
-        size = literal["squared_shift"][0].sqrt()
-        error = torch.maximum((sizes[place] - size).abs(), (products[place] - literal["noise_product"][0]).abs())
+        squares, products = (torch.cat([x[name] for _, x in shifts]) for name in ("squared_shift", "noise_product"))
+        pairs, sizes = [pair for pairs, _ in shifts for pair in pairs], squares.sqrt()
+        first = int(checks.read(sizes.argmax())) if checks.are_immediate else 0
+        places = list(dict.fromkeys([first, *range(len(pairs))]))[: self._count]
+        literal = [replay.shift(replay.difference(request.by_pair()[pairs[place]], draws_of)) for place in places]
+        for place, terms in zip(places, literal, strict=True):
+            self._sums = self._sums + torch.stack([squares[place], terms["squared_shift"][0]])
+        size, tolerance = literal[0]["squared_shift"][0].sqrt(), checks.tolerance
+        error = torch.maximum((sizes[first] - size).abs(), (products[first] - literal[0]["noise_product"][0]).abs())
         error = error - self._rounding(step, request, sizes.max() / gain) * gain
-        suspect = error > checks.tolerance.smooth * size
-        failed = (error > checks.tolerance.kinked * size) | (suspect & (strict or self._suspect))
-        self._suspect = suspect
-        if checks.fails(failed):
+        is_off, is_large = error > tolerance.likely * size, error > tolerance.kinked * size
+        failed = is_large if self._was_off is None else (is_large & tolerance.is_fine) | (is_off & self._was_off)
+        self._was_off = is_off
+        if checks.fails(failed | (is_off & tolerance.is_fine & strict)):
             raise RareCoupling(COUPLED)
 
     def _rounding(self, step: Step, request: Request, contribution: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from lightning_cmi._measure.row_check import RowCheck
 from lightning_cmi._measure.side_pass import SidePass, SidePasses
 from lightning_cmi._measure.step import MicroBatch, Runner, Step
 from lightning_cmi._measure.terms import Gradients
-from lightning_cmi._measure.weighting import NOTHING, Candidate
+from lightning_cmi._measure.weighting import NOTHING, Candidate, Mean
 from lightning_cmi._per_example.blocks import Block, Dense, join
 from lightning_cmi._per_example.reader import RowGradients
 
@@ -25,7 +25,7 @@ Blocks = Iterator[tuple[Tensor, Block]]
 
 
 class BatchRows:
-    """One micro-batch, and the side passes beside it."""
+    """One micro-batch, and the side passes beside it. Without ``check`` their rows cannot be compared."""
 
     def __init__(
         self,
@@ -33,16 +33,23 @@ class BatchRows:
         step: Step,
         micro: MicroBatch,
         reading: Reading,
-        check: RowCheck,
+        check: RowCheck | None,
         thorough: bool,
         seed: int,
     ) -> None:
         self._step, self._micro, self._reading, self._check, self._thorough = step, micro, reading, check, thorough
         self.counts, self._plan, self._real = reading.counts, reading.plan, reading.gradients
-        self.draws = BatchDraws.of(runner, micro, reading.plan.draws, reading.draws, seed)
+        self.draws = BatchDraws.of(runner, reading.plan, micro, reading.draws, seed)
         self._passes = SidePasses(runner, reading.plan, micro, reading.counts, self.draws)
         self._noise = dict(zip(step.update.params, step.update.noise, strict=True))
         self._is_checked = False
+        #: Whether the examples so far count unequally in a weighted mean, so that the step is not separable.
+        self.is_uneven: Tensor | bool = False
+
+    @property
+    def weight(self) -> float:
+        """An example's weight in the step, unless they count unequally."""
+        return self._passes.runner.weight / (self._micro.size if isinstance(self._plan.weighting, Mean) else 1)
 
     def chunks(self, items: list[Any]) -> Iterator[list[Any]]:
         """Split some pairs so that memory stays bounded."""
@@ -66,26 +73,28 @@ class BatchRows:
         """Each parameter's block with the members above their stand-ins, and what each side adds to the divisor."""
         rows, examples = [swap.row for swap in swaps], [x for swap in swaps for x in swap.stand_ins]
         sides, each = [(self._real, self._places(rows))], []
-        counts = [self.counts.of(self._rows(rows))]
+        counts = [self.counts.of(rows)]
         if self._plan.written_out:
             each = self._passes.one_by_one([self._micro.examples[row] for row in rows], rows)
-        if examples or not self._is_checked:
+        if examples or (self._check and not self._is_checked):
             side, written = self._side_pass(self._passes, examples, rows[: len(examples)], rows[0], lambda row: row)
         if examples:
             sides.append((side.gradients, slice(len(examples))))
             counts.append(side.counts.of(slice(len(examples))))
             each = [torch.cat(both) for both in zip(each, written, strict=True)]
+        if isinstance(self.counts.each, Tensor):
+            seen = torch.cat([self.counts.each, torch.as_tensor(counts[-1])[:, 0]])
+            self.is_uneven = (seen.amax() != seen.amin()) | self.is_uneven
         return self._blocks(sides, each), counts
 
-    def absent(self, candidates: Sequence[tuple[Any, ...]], seed: int) -> tuple[Blocks, list[Tensor | float]]:
-        """The same for pairs outside the batch. A pair's candidates share one fresh draw, as present ones do."""
+    def absent(self, candidates: Sequence[tuple[Any, ...]], seed: int) -> tuple[Blocks, Tensor | float]:
+        """For pairs outside the batch, as one side. A pair's candidates share one fresh draw, as present ones do."""
         count, checked = len(candidates), self._checked_rows(self._reading.rows[0], full=True)
         examples = [example for side in zip(*candidates, strict=True) for example in side]
         rows = [len(checked) + k % count for k in range(len(examples))]
         passes = replace(self._passes, draws=self.draws.only(checked, seed))
         side, each = self._side_pass(passes, examples, rows, checked[0], checked.index)
-        counts = [side.counts.of(slice(start, start + count)) for start in range(0, len(examples), count)]
-        return self._blocks([(side.gradients, slice(len(examples)))], each), counts
+        return self._blocks([(side.gradients, slice(len(examples)))], each), side.counts.of(slice(len(examples)))
 
     def written_out(self, swaps: Sequence[Swap]) -> Gradients:
         """All occurrences of one pair here, added up."""
@@ -99,27 +108,29 @@ class BatchRows:
         if len(sides) == 1 and len(swaps) == self._micro.size:
             difference = self._total()
         else:
-            own = self.data_gradient() if len(sides) == 1 else sides[0]
+            own = self.data_gradient() if len(sides) == 1 or isinstance(totals[0], Tensor) else sides[0]
             candidates = ((*map(Candidate, grads, totals), NOTHING)[:2] for grads in zip(*sides, strict=True))
             difference = [self.counts.difference(out, into, x) for (out, into), x in zip(candidates, own, strict=True)]
-        return Gradients(difference, sides[0], len(swaps) * self._passes.runner.weight / self.counts.divisor)
+        return Gradients(difference, sides[0], len(swaps) * self.weight)
 
     def _side_pass(
         self, passes: SidePasses, examples: list[Any], rows: list[int], member_row: int, draws_of: Any
     ) -> tuple[SidePass, list[Tensor]]:
         """Run some examples with the checked ones after them. Returns also their gradients that are written out."""
+        check = self._check
         for full in (True,) if self._thorough else (False, True):
-            checked = self._checked_rows(member_row, full)
+            checked = self._checked_rows(member_row, full) if check else []
             batch = [*examples, *(self._micro.examples[row] for row in checked)], [*rows, *map(draws_of, checked)]
             side = passes.read(*batch, last_only=not (examples or full))
-            self._check.penalties(self._real, side.gradients, side.rescaling)
-            both = (self._real, self._places(checked)), (side.gradients, slice(len(examples), None))
-            if (self._check.full if full else self._check.quick)(*both, self._noise, self.counts.divisor):
+            if check is None:
                 break
-        self._is_checked, each = True, []
-        if self._plan.written_out:
-            each = passes.one_by_one(*batch)
-            self._check.sums(each, [side.gradients.totals[p] for p in self._plan.written_out], self.counts.divisor)
+            check.structure(self._reading, side)
+            both = (self._real, self._places(checked)), (side.gradients, slice(len(examples), None))
+            if (check.full if full else check.quick)(*both, self._noise, self.weight):
+                break
+        self._is_checked, each = True, passes.one_by_one(*batch) if self._plan.written_out else []
+        if each and check:
+            check.sums(each, [side.gradients.totals[p] for p in self._plan.written_out], self.weight)
         return side, [values[: len(examples)] for values in each]
 
     def _blocks(self, sides: list[tuple[RowGradients, Tensor | slice]], each: list[Tensor]) -> Blocks:
@@ -139,10 +150,7 @@ class BatchRows:
         if self._reading.rows[first : first + len(rows)] == rows:
             return slice(first, first + len(rows))
         place_of = {row: place for place, row in enumerate(self._reading.rows)}
-        return self._rows([place_of[row] for row in rows])
-
-    def _rows(self, rows: list[int]) -> Tensor:
-        return upload(rows, self._step.update.params[0].device, torch.long)
+        return upload([place_of[row] for row in rows], self._step.update.params[0].device, torch.long)
 
     def _total(self) -> list[Tensor]:
         params = self._step.update.params

@@ -1,21 +1,18 @@
-"""Tolerances, and the outcomes of checks, which can wait on the device."""
+"""The outcomes of checks, which can wait on the device."""
 
-from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi._measure.tolerance import Tolerance
 
-COUPLED = (
-    "an example's gradient depends on the rest of its batch or on its size, as it does with weighted means, means over "
-    "tokens, padding that is not masked, and losses that compare examples (a plain sum or mean of per-example losses "
-    "is fast)"
-)
+COUPLED = "an example's gradient depends on the rest of its batch"
 NOT_SEPARABLE = (
-    "The training step has turned out not to be a plain sum or mean over examples, and earlier steps were measured as "
-    "if it were. Start again with `engine='replay'`."
+    "The training step has turned out not to be a sum or mean over examples, and earlier steps were measured as if it "
+    "were. For a bound, start again with `engine='replay'`."
 )
 NOT_REPEATABLE = (
     "Running `training_step` again on the same examples, with the same module state and random state, gives another "
@@ -30,33 +27,15 @@ NOT_ZEROED = "The gradients are not zeroed between updates. Let `optimizer_zero_
 _PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED, NOT_ZEROED)
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """Relative errors that rounding can explain.
+class Checks:
+    """Answers at once where that costs no wait, and otherwise keeps the answer on the device until ``problem``.
 
-    ``smooth`` is for quantities that are continuous in the input. ``kinked`` is for gradients behind a ReLU or a
-    maximum, where rounding can flip a unit. ``unit`` is the rounding error of one operation.
+    ``dtype`` is what products are rounded to.
     """
 
-    smooth: float
-    kinked: float
-    unit: float
-
-    @classmethod
-    def of(cls, dtype: torch.dtype, device: torch.device) -> "Tolerance":
-        """For arithmetic in ``dtype``. CUDA may round float32 products to ten bits."""
-        if dtype == torch.float64:
-            return cls(1e-8, 1e-8, 2e-16)
-        if dtype == torch.float32:
-            return cls(1e-2, 0.2, 1e-5) if device.type == "cuda" else cls(3e-4, 3e-2, 1e-7)
-        return cls(5e-2, 0.3, 1e-4)
-
-
-class Checks:
-    """Answers at once where that costs no wait, and otherwise keeps the answer on the device until ``problem``."""
-
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.tolerance = Tolerance.of(dtype, device)
+        self.tolerance = self._declared = Tolerance.of(dtype)
+        self._measured = self._largest = torch.zeros((), dtype=wide_dtype(device), device=device)
         #: Set on the first few steps, for which waiting for the device is worth it.
         self.may_wait = True
         self.failures = torch.zeros(len(_PROBLEMS), device=device)
@@ -66,6 +45,17 @@ class Checks:
     def are_immediate(self) -> bool:
         """Whether ``read`` may be called."""
         return self.may_wait or self._on_host
+
+    def note_rounding(self, difference: Tensor, size: Tensor) -> None:
+        """Allow from now on for the ``difference`` that rounding made to a gradient of this ``size``."""
+        # A well-fitted batch has a gradient that is mostly rounding error. The checks have a floor for that.
+        self._largest = torch.fmax(self._largest, size)
+        self._measured = torch.fmax(self._measured, difference / torch.fmax(size, self._largest / 10))
+        self.tolerance = self._declared.widened(self._measured)
+        if self.are_immediate:  # plain numbers cost less
+            self.tolerance = Tolerance(
+                *(self.read(x) if isinstance(x, Tensor) else x for x in vars(self.tolerance).values())
+            )
 
     def read(self, value: Tensor) -> float:
         """A tensor's value. Past the first steps this goes through NumPy, which cannot touch an accelerator."""

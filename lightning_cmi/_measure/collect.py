@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._base.tensors import filled, subtract, upload
+from lightning_cmi._base.tensors import filled, subtract, upload, wide_dtype
 from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Request
 from lightning_cmi._measure.replay import Replay
@@ -46,16 +46,16 @@ def written_out_terms(step: Step, gradients: Gradients, found: Measurement, repl
 
 
 def all_terms(
-    request: Request, parts: list[tuple[list[int], Terms]], inseparable: bool, checks: Checks, ranks: Ranks
+    request: Request, parts: list[tuple[list[int], Terms]], inseparable: Tensor | bool, checks: Checks, ranks: Ranks
 ) -> Terms:
     """Every term for every pair. One exchange carries them, and the outcomes of checks that wait on the device."""
     device, occurrences = checks.failures.device, Counter(swap.pair for swap in request.swaps)
-    table = torch.zeros(len(TERMS), request.num_pairs, dtype=upload(0, device).dtype, device=device)
-    if inseparable:
-        table[TERMS.index("inseparable")] = 1
+    table = torch.zeros(len(TERMS), request.num_pairs, dtype=wide_dtype(device), device=device)
+    if inseparable is not False:
+        table[TERMS.index("inseparable")] = inseparable
     for pairs, terms in [*parts, (list(occurrences), {"occurrences": upload(list(occurrences.values()), device)})]:
         places = [[TERMS.index(name) * request.num_pairs + pair for pair in pairs] for name in terms]
-        table.put_(upload(places, device, torch.long), torch.stack(list(terms.values())))
+        table.view(-1)[upload(places, device, torch.long)] = torch.stack(list(terms.values()))
     if ranks.world_size > 1:
         joined: Tensor = torch.cat([table.flatten(), checks.failures.to(table)])
         ranks.add_up([joined])

@@ -2,12 +2,14 @@
 
 Masks are taken from the real pass's graph. Draws that it does not keep are made again, by running the real batch as far
 as the last of them. A twin thus shares its member's masks, as it does under replay. Where a side pass is padded to
-another length, the masks are cut short or go on with fresh values. Operations that are not listed here run as they are;
-if that matters, the checks show it.
+another length, the masks are cut short or go on with fresh values. A fused kernel that hides its mask gets a fresh one.
+Operations that are not listed here run as they are; if that matters, the checks show it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.tensors import upload
-from lightning_cmi._measure.plan import Draw
+from lightning_cmi._measure.plan import Draw, Plan
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner
 
 _aten = torch.ops.aten
@@ -28,12 +30,25 @@ _FILLS = {
     _aten.randn: _aten.normal_.default,
     _aten.randn_like: _aten.normal_.default,
 }
-_VARIES = "the random draws of the training step vary in number or shape"
+_VARIES = "the random draws of the training step vary in number or shape (dropout and `randn_like` are fast)"
 Fill = Callable[[Tensor, torch.Generator], Tensor]
 
 
+@cache
 def _is_listed(op: Any) -> bool:
     return op in _IN_PLACE or op is _FUSED_DROPOUT or op.overloadpacket in _FILLS
+
+
+@cache
+def _dropout_argument(op: Any) -> int | None:
+    names = [argument.name for argument in op._schema.arguments]
+    return names.index("dropout_p") if "dropout_p" in names else None
+
+
+def _hides_mask(op: Any, args: Sequence[Any]) -> bool:
+    """Whether this is a fused kernel, such as attention's on CUDA, with dropout inside it."""
+    place = _dropout_argument(op)
+    return place is not None and place < len(args) and args[place] > 0
 
 
 class _Enough(BaseException):
@@ -48,12 +63,13 @@ class DrawRecorder(TorchDispatchMode):
         self.drawn: list[Tensor] = []
         self.shapes: set[torch.Size] = set()
         self._originals: list[tuple[Tensor, bool]] = []
-        self._limit = limit
+        self._limit, self.has_hidden_masks = limit, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and not result.is_nested:
             self.shapes.add(result.shape)
+        self.has_hidden_masks |= _hides_mask(op, args)
         if _is_listed(op):
             tensor = result[1] if op is _FUSED_DROPOUT else result
             self._originals.append((tensor, op in (_BERNOULLI, _FUSED_DROPOUT)))
@@ -78,36 +94,39 @@ class DrawRecorder(TorchDispatchMode):
 class BatchDraws:
     """The random tensors of a batch of ``size`` examples. Further rows and positions are drawn from ``seed``."""
 
-    def __init__(self, layout: Sequence[Draw], tensors: Sequence[Tensor], size: int, seed: int) -> None:
-        self._layout, self._seed = layout, seed
-        self._tensors = [_rows_first(x, draw.dim, size) for x, draw in zip(tensors, layout, strict=True)]
+    def __init__(self, runner: Runner, plan: Plan, tensors: Sequence[Tensor], size: int, seed: int) -> None:
+        self._streams, self._layout, self._seed = runner.streams, plan.draws, seed
+        self._is_needed, self._reseeds = bool(plan.draws or plan.unfused), 0
+        self._tensors = [_rows_first(x, draw.dim, size) for x, draw in zip(tensors, plan.draws, strict=True)]
 
     @classmethod
-    def of(
-        cls, runner: Runner, micro: MicroBatch, layout: Sequence[Draw], known: dict[int, Tensor], seed: int
-    ) -> "BatchDraws":
+    def of(cls, runner: Runner, plan: Plan, micro: MicroBatch, known: dict[int, Tensor], seed: int) -> "BatchDraws":
         """Those of a real micro-batch, of which some are ``known`` from its graph."""
-        missing = [number for number in range(len(layout)) if number not in known]
-        if missing:
+        if missing := [number for number in range(len(plan.draws)) if number not in known]:
             with suppress(_Enough), DrawRecorder(missing[-1] + 1) as recorder:
                 runner.loss(micro, runner.make_batch(micro, micro.examples))
             if len(recorder.drawn) <= missing[-1]:
                 raise NeedsReplay(_VARIES)
             known = known | dict(enumerate(recorder.drawn))
-        return cls(layout, [known[number] for number in range(len(layout))], micro.size, seed)
+        return cls(runner, plan, [known[number] for number in range(len(plan.draws))], micro.size, seed)
 
     def only(self, rows: Sequence[int], seed: int) -> "BatchDraws":
         """Some of the rows, renumbered from 0. Further ones are fresh."""
-        part = BatchDraws((), (), 1, seed)
-        part._layout = self._layout
-        part._tensors = [
-            x if d.dim is None else _select(x, rows) for x, d in zip(self._tensors, self._layout, strict=True)
-        ]
+        part, draws = copy.copy(self), zip(self._tensors, self._layout, strict=True)
+        part._tensors, part._seed = [x if draw.dim is None else _select(x, rows) for x, draw in draws], seed
         return part
 
     def mode(self, rows: Sequence[int]) -> TorchDispatchMode | None:
         """Under it, row i of a pass gets the draws of ``rows[i]``."""
-        return _SharedDraws(self, rows) if self._layout else None
+        return _SharedDraws(self, rows) if self._is_needed else None
+
+    @contextmanager
+    def reseeded(self) -> Iterator[None]:
+        """Inside, the random streams give values that they give nowhere else."""
+        self._reseeds += 1
+        with self._streams.forked():
+            self._streams.seed(derive_seed(self._seed, "hidden masks", self._reseeds))
+            yield
 
     def take(self, number: int, like: Tensor, rows: Sequence[int], fill: Fill) -> Tensor:
         """A draw in the shape of ``like``."""
@@ -145,6 +164,9 @@ class _SharedDraws(TorchDispatchMode):
         self._draws, self._rows, self._count = draws, rows, 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _hides_mask(op, args):  # from the real pass's random state it would repeat another example's mask
+            with self._draws.reseeded():
+                return op(*args, **(kwargs or {}))
         if not _is_listed(op):
             return op(*args, **(kwargs or {}))
         if op is _FUSED_DROPOUT:

@@ -1,15 +1,18 @@
 """From a step to its terms, by the fastest engine that is exact."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._measure.audit import Audit
 from lightning_cmi._measure.checks import NOT_SEPARABLE, Checks
+from lightning_cmi._measure.choice import Choice
 from lightning_cmi._measure.collect import add_up_shared, all_terms, written_out_terms
 from lightning_cmi._measure.comparison import Comparison, Request
 from lightning_cmi._measure.plan import PendingReading
@@ -19,46 +22,29 @@ from lightning_cmi._measure.step import MicroBatch, NeedsReplay, RareCoupling, R
 from lightning_cmi._measure.step_checks import StepChecks
 from lightning_cmi._measure.terms import Measurement, Terms
 
-ENGINES = ("auto", "layerwise", "per_example", "replay")
 _FIRST_STEPS = 3  # that may wait for the device
 
 
 class Engine:
-    """The engines of one fit.
-
-    Args:
-        runner: Runs the training step on the side.
-        choice: One of ``ENGINES``. A named engine is checked like ``auto``, but refuses where ``auto`` moves on.
-        dtype: The type that the forward pass computes in.
-        announce: Called with the engine in use and the reason for it, whenever they change.
-    """
+    """The engines of a fit that computes in ``dtype``. For ``asked`` and ``announce`` see ``Choice``."""
 
     def __init__(
         self,
         runner: Runner,
-        choice: str,
+        asked: str,
         dtype: torch.dtype,
         checks: Checks,
         ranks: Ranks,
-        announce: Callable[[str, str], None],
+        announce: Callable[[str, str, str], None],
     ) -> None:
-        self._runner, self._choice, self._checks, self._ranks, self._announce = runner, choice, checks, ranks, announce
-        self._planner = Planner(runner, checks, use_rules=choice != "per_example")
-        self._audit, self.step_checks = Audit(checks), StepChecks(runner, checks)
-        self._measured = 0
-        self._replay_because = "it was asked for" if choice == "replay" else None
-        if choice == "auto" and dtype.itemsize < 4:
-            self._replay_because = (
-                "mixed precision rounds the gradient, and only replay follows that exactly "
-                "(`engine='layerwise'` is fast, and right up to that rounding)"
-            )
-        #: Why the step is not separable, once that is known.
-        self.obstacle: str | None = None
-        self.name: str | None = None
+        self._runner, self._checks, self._ranks, is_mixed = runner, checks, ranks, dtype.itemsize < 4
+        self.choice, self.step_checks = Choice(runner, asked, is_mixed, announce), StepChecks(runner, checks)
+        self._planner, self._audit = Planner(runner, checks, asked != "per_example"), Audit(checks, is_mixed)
+        self._measured, self._keeps_masks = 0, True
 
     def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> PendingReading | None:
         """What reads the members from the real backward pass that follows, if this engine can use that."""
-        return None if self.obstacle else self._planner.listen(loss, micro, factor, is_whole)
+        return None if self.choice.obstacle else self._planner.listen(loss, micro, factor, is_whole)
 
     def measure(self, step: Step, comparisons: Sequence[Comparison]) -> list[Terms]:
         """Each comparison's terms, the same on every process. They are empty if no pair had a part in the step."""
@@ -72,63 +58,60 @@ class Engine:
         found, replay = self._measure(step, requests) if any(requests) else ([Measurement() for _ in requests], None)
         return [self._collect(step, request, one, replay) for request, one in zip(requests, found, strict=True)]
 
+    def review(self) -> None:
+        """Act on what the audits have left on the device. This waits for it."""
+        self.choice.note_drift(self._audit.drift)
+
     def _measure(self, step: Step, requests: Sequence[Request]) -> tuple[list[Measurement], Replay]:
         count = self._measured = self._measured + 1
         self._checks.may_wait = count <= _FIRST_STEPS
         audit = count <= _FIRST_STEPS or count in (16, 64) or count % 256 == 0
-        with self._runner.isolated(thorough=count <= _FIRST_STEPS):
+        # A second call of a CUDA graph would overwrite what the first has handed to the user.
+        with self._runner.isolated(thorough=count <= _FIRST_STEPS), _uncompiled(_uses_cuda_graphs()):
             replay = self.step_checks.replay_for(step, audit)
             swap = next((swap for request in requests for swap in request.swaps), None)
             if swap is not None and count in (1, 16) and self._checks.are_immediate:
                 self.step_checks.check_carrying(swap.micro, (*swap.stand_ins, swap.micro.examples[swap.row])[0])
-            found = None if self.obstacle else self._by_layers(step, requests, replay, audit)
-            if found is None or self._replay_because:
-                self._use("replay", self.obstacle or self._replay_because or "")
-                replayed = [replay.measure(request, lambda micro: None) for request in requests]
+            found = [] if self.choice.obstacle else self._by_layers(step, requests, replay, audit)
+            if self.choice.obstacle or self.choice.prefers_replay:
+                self.choice.use_replay(hides_batches=any(request.rate is not None for request in requests))
+                replayed = [self._by_replay(step, request, replay) for request in requests]
                 found = list(map(_with_baselines, replayed, found)) if found else replayed
         self._checks.may_wait = False
         return found, replay
 
-    def _by_layers(
-        self, step: Step, requests: Sequence[Request], replay: Replay, audit: bool
-    ) -> list[Measurement] | None:
-        """None if the step needs replay."""
-        try:
-            self._check_known_obstacles(step, replay)
-            with torch.compiler.set_stance("force_eager"):  # other batch sizes would recompile the user's code
-                found, draws = self._planner.measure(step, requests, self._measured <= 8 or self._measured % 16 == 0)
-                if draws and (plan := self._planner.plan):
-                    # Without a layer rule, no row of the real pass can be checked.
-                    for request, one in zip(requests, found, strict=True) if audit or not plan.layouts else ():
+    def _by_layers(self, step: Step, requests: Sequence[Request], replay: Replay, audit: bool) -> list[Measurement]:
+        """Empty if the step needs replay."""
+        count, choice = self._measured, self.choice
+        with _uncompiled("torch._dynamo" in sys.modules):  # other batch sizes would recompile the user's code
+            try:
+                choice.check_step(step, replay)
+                found, draws = self._planner.measure(step, requests, count <= 8 or count % 16 == 0, audit)
+                if not draws or not (plan := self._planner.plan):
+                    return found
+                # Without a layer rule, no row of the real pass can be checked.
+                if (audit or not plan.layouts) and not plan.unfused:
+                    for request, one in zip(requests, found, strict=True):
                         self._audit.check(step, request, one, replay, draws.get, strict=not plan.layouts)
-                    self._use_layers(plan.written_out)
-            return found
-        except NeedsReplay as reason:
-            if isinstance(reason, RareCoupling) and self._measured > 1 and not self._replay_because:
-                self._checks.stop(NOT_SEPARABLE)
-            self.obstacle = str(reason)
-        if any(request.rate is not None for request in requests):
-            raise UnsupportedSetupError(
-                f"`hide_batches=True` needs a separable training step, but {self.obstacle}. "
-                "Change that, or turn it off."
-            )
-        if self._choice in ("layerwise", "per_example"):
-            raise UnsupportedSetupError(
-                f"`engine={self._choice!r}` would not be exact, because {self.obstacle}. Use `engine='auto'`."
-            )
-        return None
+                if self._checks.are_immediate:
+                    self.review()
+                    if choice.prefers_replay and any(bool(one.is_uneven) for one in found):  # there are no baselines
+                        raise NeedsReplay(choice.prefers_replay)
+                choice.use_layers(plan.written_out)
+                return found
+            except NeedsReplay as reason:
+                if isinstance(reason, RareCoupling) and count > 1 and not choice.prefers_replay:
+                    self._checks.stop(NOT_SEPARABLE)
+                choice.note_obstacle(str(reason), step)
+        return []
 
-    def _check_known_obstacles(self, step: Step, replay: Replay) -> None:
-        if replay.is_edited:
-            raise NeedsReplay(
-                "the gradient is clipped by value or edited in a hook (`gradient_clip_val` by norm is fast)"
-            )
-        if replay.is_chained:
-            raise NeedsReplay("one micro-batch leaves state that the next one reads")
-        if any(param._backward_hooks for param in step.update.params):
-            raise NeedsReplay("a parameter has a gradient hook")
-        if self._replay_because and step.clipping:
-            raise NeedsReplay(self._replay_because)
+    def _by_replay(self, step: Step, request: Request, replay: Replay) -> Measurement:
+        if self._keeps_masks and request.swaps and not request.swaps[0].stand_ins:
+            try:
+                return replay.measure(request, self._planner.draws_for_replay(step, request).get)
+            except NeedsReplay:  # masks that move up a row are valid too, but make the bound looser
+                self._keeps_masks = False
+        return replay.measure(request, lambda micro: None)
 
     def _collect(self, step: Step, request: Request, found: Measurement, replay: Replay | None) -> Terms:
         parts = list(found.terms)
@@ -136,25 +119,17 @@ class Engine:
             assert replay is not None
             with self._runner.isolated(thorough=False):
                 parts.append(([pair], written_out_terms(step, gradients, found, replay)))
-        return all_terms(request, parts, bool(self.obstacle or step.clipping), self._checks, self._ranks)
+        inseparable = bool(self.choice.obstacle or step.clipping) or found.is_uneven
+        return all_terms(request, parts, inseparable, self._checks, self._ranks)
 
-    def _use_layers(self, written_out: Sequence[Tensor]) -> None:
-        if not written_out:
-            return self._use("layerwise", "") if not self._replay_because else None
-        without = set(written_out)
-        names = ", ".join([f"`{name}`" for name, p in self._runner.module.named_parameters() if p in without][:4])
-        if self._choice == "layerwise":
-            raise NeedsReplay(f"no layer rule covers {names}")
-        if not self._replay_because:
-            self._use(
-                "per_example", f"no layer rule covers {names} (standard layers have one)" * (self._choice == "auto")
-            )
-        return None
 
-    def _use(self, name: str, because: str) -> None:
-        if name != self.name:
-            self.name = name
-            self._announce(name, because)
+def _uncompiled(is_wanted: bool) -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()
+
+
+def _uses_cuda_graphs() -> bool:
+    """``torch.compile`` imports this module when it first records one."""
+    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
 
 
 def _with_baselines(replayed: Measurement, by_layers: Measurement) -> Measurement:
@@ -162,4 +137,4 @@ def _with_baselines(replayed: Measurement, by_layers: Measurement) -> Measuremen
     both = {
         p: replace(x, difference=replayed.written_out.get(p, x).difference) for p, x in by_layers.written_out.items()
     }
-    return Measurement([*by_layers.terms, *replayed.terms], replayed.written_out | both, by_layers.whole)
+    return replace(by_layers, terms=[*by_layers.terms, *replayed.terms], written_out=replayed.written_out | both)

@@ -1,11 +1,19 @@
 """The engine for separable steps. Members are read from the real pass, and their stand-ins from a side pass."""
 
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+from torch import Tensor
+
+from lightning_cmi._measure.absent import EqualAbsent
 from lightning_cmi._measure.batch_rows import BatchRows
 from lightning_cmi._measure.comparison import Request
 from lightning_cmi._measure.plan import Reading
 from lightning_cmi._measure.row_check import RowCheck
 from lightning_cmi._measure.step import MicroBatch, Runner, Step
-from lightning_cmi._measure.terms import Measurement, Pairs
+from lightning_cmi._measure.terms import Measurement, Pairs, Terms, hidden_terms
 from lightning_cmi._per_example.products import Basis
 
 
@@ -21,7 +29,7 @@ class Layerwise:
         runner: Runner,
         step: Step,
         readings: dict[MicroBatch, Reading],
-        check: RowCheck,
+        check: RowCheck | None,
         thorough: bool,
         seed: int,
     ) -> None:
@@ -45,32 +53,43 @@ class Layerwise:
         }
         for micro, part in self.parts.items():
             swaps = [swap for swap in request.swaps if swap.micro is micro and swap.pair not in apart]
-            if not (swaps or request.absent):
-                continue
-            basis = self._basis(part, request)
+            basis = self._basis(part, request) if swaps else None
             for chunk in part.chunks(swaps):
+                assert basis is not None
                 blocks, counts = part.present(chunk)
                 pairs = Pairs(basis.grams(blocks, len(counts), len(chunk)), part.counts, counts, step.clipping)
-                terms = pairs.shift() | (pairs.hidden(request.rate, present=True) if request.rate else {})
+                terms = pairs.shift() | (pairs.hidden(request.rate) if request.rate else {})
                 if result.whole and chunk[0].stand_ins:
-                    terms |= pairs.baselines(self._weight / part.counts.divisor, total_weight)
+                    terms |= pairs.baselines(part.weight, total_weight)
                 result.terms.append(([swap.pair for swap in chunk], terms))
-            for absent in part.chunks(list(request.absent)):
-                assert request.rate is not None
-                blocks, counts = part.absent([request.absent[pair] for pair in absent], request.seed + 1 + absent[0])
-                pairs = Pairs(basis.grams(blocks, len(counts), len(absent)), part.counts, counts, step.clipping)
-                result.terms.append((absent, pairs.hidden(request.rate, present=False)))
+            if request.absent:
+                result.terms.extend(self._absent(part, request, basis))
         for pair in sorted(apart):
             grouped = ((part, [x for x in by_pair[pair] if x.micro is micro]) for micro, part in self.parts.items())
             if found := [part.written_out(swaps) for part, swaps in grouped if swaps]:
                 result.written_out[pair] = sum(found[1:], found[0])
-        return result
+        return replace(result, is_uneven=reduce(operator.or_, (part.is_uneven for part in self.parts.values())))
+
+    def _absent(self, part: BatchRows, request: Request, basis: Basis | None) -> Iterator[tuple[list[int], Terms]]:
+        step, equal = self._step, None
+        if not step.clipping and not isinstance(part.counts.each, Tensor):
+            equal = EqualAbsent(step.update, part.data_gradient(), part.counts)
+        for pairs in part.chunks(list(request.absent)):
+            candidates = [request.absent[pair] for pair in pairs]
+            (blocks, added), count = part.absent(candidates, request.seed + 1 + pairs[0]), sum(map(len, candidates))
+            if equal is not None:
+                evidence = equal.evidence(blocks, count)
+            else:
+                basis = basis or self._basis(part, request)
+                evidence = Pairs(basis.grams(blocks, 1, count), part.counts, [added], step.clipping).absent_evidence()
+            assert request.rate is not None
+            yield pairs, hidden_terms(evidence.view(-1, len(pairs)), request.rate)
 
     def _basis(self, part: BatchRows, request: Request) -> Basis:
-        step, needs_own = self._step, request.changes_size and part.counts.each != 0
+        step, each = self._step, part.counts.each
+        needs_own = isinstance(each, Tensor) or (request.changes_size and each != 0)  # a swap changes the divisor
         vectors = [step.raw if step.clipping else self._data_gradient]
         if needs_own and (step.clipping or not step.is_one_pass):
             vectors.append(part.data_gradient())
-        return Basis(
-            step.update.params, step.update.gains, [*vectors, step.update.noise], needs_own or bool(step.clipping)
-        )
+        complete = needs_own or bool(step.clipping)
+        return Basis(step.update.params, step.update.gains, [*vectors, step.update.noise], complete)

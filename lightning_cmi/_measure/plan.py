@@ -8,6 +8,9 @@ from torch import Tensor
 from lightning_cmi._measure.weighting import Counts, Weighting
 from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.reader import RowGradients, RowReader
+from lightning_cmi._per_example.rules import saved
+
+CHANGED_DIVISOR = "the way in which the loss is averaged changes from batch to batch (one way for all is fast)"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Plan:
     layouts: dict[Tensor, int] = field(default_factory=dict)
     #: Parameters whose per-example gradients are written out instead.
     written_out: Sequence[Tensor] = ()
+    #: If fused kernels hide their dropout masks: the plan for the same step without those kernels, for the checks.
+    unfused: "Plan | None" = None
 
     def covers(self, params: Sequence[Tensor]) -> bool:
         """Whether the plan was made for exactly these trainable parameters."""
@@ -55,11 +60,7 @@ class Reading:
 def saved_factors(graph: Graph) -> list[Tensor | None]:
     """For each product in a graph, in the order of the forward pass, its saved factor. Dropout masks are among them."""
     nodes = sorted(graph.named("MulBackward0", "NativeDropoutBackward0"), key=lambda node: node._sequence_nr())
-    names = ["other" if node.name() == "MulBackward0" else "result1" for node in nodes]
-    return [
-        None if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) else getattr(node, f"_saved_{name}")
-        for node, name in zip(nodes, names, strict=True)
-    ]
+    return [saved(node, "other" if node.name() == "MulBackward0" else "result1") for node in nodes]
 
 
 def rows_to_read(size: int, member_rows: Sequence[int]) -> list[int]:
@@ -81,7 +82,9 @@ class PendingReading:
             else {}
         )
         draws = {k: tensor for k, place in places.items() if (tensor := factors[place]) is not None}
-        self._from_graph = (plan.weighting.counts(graph, size), draws, graph.size, graph.obstacle)
+        counts = plan.weighting.counts(graph, size)
+        obstacle = graph.obstacle or (None if counts else CHANGED_DIVISOR)
+        self._from_graph = (counts or Counts(0.0, 1.0), draws, graph.size, obstacle)
 
     def finish(self) -> Reading:
         """Call this after the backward pass."""

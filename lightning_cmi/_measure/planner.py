@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_cmi._base.tensors import scaled
 from lightning_cmi._measure.calibration import Calibration
@@ -13,12 +15,15 @@ from lightning_cmi._measure.draws import BatchDraws
 from lightning_cmi._measure.layerwise import Layerwise
 from lightning_cmi._measure.plan import PendingReading, Plan, Reading
 from lightning_cmi._measure.replay import losses_differ
+from lightning_cmi._measure.rounding import measure_rounding
 from lightning_cmi._measure.row_check import RowCheck
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, RareCoupling, Runner, Step, side_loss
 from lightning_cmi._measure.terms import Measurement
+from lightning_cmi._measure.weighted_mean import WeightedMean
 from lightning_cmi._per_example.graph import walk
 
 _MAX_GRAPHS = 16  # that are calibrated on sight. With sequences of many lengths, there can be many more.
+_MAX_POOL = 256
 #: A measurement for each request, and the draws that each micro-batch's side passes had.
 Measured = tuple[list[Measurement], dict[MicroBatch, BatchDraws]]
 
@@ -30,7 +35,8 @@ class Planner:
         self._runner, self._checks, self._use_rules = runner, checks, use_rules
         self._row_check = RowCheck(checks)
         self._graph_sizes: set[int] = set()
-        self._needs_totals = False
+        self._changes_size = False
+        self._draws_only: Plan | None = None
         self.plan: Plan | None = None
 
     def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> PendingReading | None:
@@ -38,17 +44,20 @@ class Planner:
         if self.plan is None or (graph := walk(loss, self.plan.layouts)).is_compiled:
             return None
         pending = PendingReading(self.plan, graph, micro.size, micro.member_rows, factor)
-        pending.reader.listen(totals=self._needs_totals and not is_whole)
+        changes_divisor = self._changes_size or isinstance(self.plan.weighting, WeightedMean)
+        pending.reader.listen(totals=changes_divisor and not is_whole)
         return pending
 
-    def measure(self, step: Step, requests: Sequence[Request], thorough: bool) -> Measured:
-        """Follow the plan. If there is none, or it no longer holds, make a new one."""
+    def measure(self, step: Step, requests: Sequence[Request], thorough: bool, audit: bool) -> Measured:
+        """Follow the plan. If there is none or it no longer holds, make a new one. An ``audit`` measures rounding."""
         live = self._live_micro_batches(step, requests)
-        self._needs_totals = any(request.changes_size for request in requests)
+        self._changes_size = any(request.changes_size for request in requests)
         if not live:
             return [Measurement() for _ in requests], {}
         if self.plan is not None and self.plan.covers(step.update.params) and not self._has_new_graph(live):
             try:
+                if audit:
+                    measure_rounding(self._runner, live[0], step.update, self._checks)
                 return self._follow(self.plan, step, requests, live, thorough)
             except RareCoupling:
                 with suppress(NeedsReplay):
@@ -58,22 +67,35 @@ class Planner:
                 pass
         return self._calibrate(step, requests, live)
 
+    def draws_for_replay(self, step: Step, request: Request) -> dict[MicroBatch, BatchDraws]:
+        """With these, the other examples keep their dropout masks when a row is taken out."""
+        touched = dict.fromkeys(swap.micro for swap in request.swaps)
+        if self._draws_only is None:
+            self._draws_only = self._calibration(step, [request], request.swaps[0].micro).draws_only
+        return {micro: BatchDraws.of(self._runner, self._draws_only, micro, {}, request.seed) for micro in touched}
+
+    def _calibration(self, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Calibration:
+        others = [x for request in requests for swap in request.swaps if swap.micro is micro for x in swap.stand_ins]
+        pool = [*others[:1], *micro.examples[:_MAX_POOL], *others[1:_MAX_POOL]]
+        return Calibration(self._runner, micro, pool, step.update.params)
+
     def _calibrate(self, step: Step, requests: Sequence[Request], live: list[MicroBatch]) -> Measured:
-        self._checks.may_wait, micro = True, live[0]
-        stand_ins = [x for request in requests for swap in request.swaps if swap.micro is micro for x in swap.stand_ins]
-        calibration = Calibration(self._runner, micro, ([*stand_ins[:1], *micro.examples[:3]] * 3)[:3])
-        self.plan = calibration.plan(step.update, self._checks.tolerance, self._use_rules)
-        self._row_check = RowCheck(self._checks)
+        self._checks.may_wait = True
+        self.plan = self._calibration(step, requests, live[0]).plan(step.update, self._checks, self._use_rules)
         return self._follow(self.plan, step, requests, live, thorough=True)
 
     def _follow(
         self, plan: Plan, step: Step, requests: Sequence[Request], live: list[MicroBatch], thorough: bool
     ) -> Measured:
+        if plan.unfused and thorough:  # the real pass's rows cannot be had again, so check those of an unfused one
+            with sdpa_kernel(SDPBackend.MATH):
+                self._follow(plan.unfused, step, [replace(x, absent={}) for x in requests], live, thorough)
         readings = {micro: self._reading(plan, step, requests, micro) for micro in live}
         for reading in readings.values():
             if reading.obstacle:
                 raise NeedsReplay(reading.obstacle)
-        engine = Layerwise(self._runner, step, readings, self._row_check, thorough, requests[0].seed)
+        check = None if plan.unfused else self._row_check
+        engine = Layerwise(self._runner, step, readings, check, thorough, requests[0].seed)
         return [engine.measure(x) for x in requests], {micro: part.draws for micro, part in engine.parts.items()}
 
     def _reading(self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Reading:
@@ -82,7 +104,7 @@ class Planner:
             return micro.reading
         runner = self._runner
         loss = runner.loss(micro, runner.make_batch(micro, micro.examples))
-        if loss is None or self._checks.fails(losses_differ(loss, micro.loss, self._checks)):
+        if loss is None or (plan is self.plan and self._checks.fails(losses_differ(loss, micro.loss, self._checks))):
             raise NeedsReplay(
                 "compiled code does not draw or round as uncompiled code does (without compiling it is fast)"
             )

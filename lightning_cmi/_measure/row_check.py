@@ -13,6 +13,8 @@ from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
 from lightning_cmi._measure.checks import COUPLED, Checks
+from lightning_cmi._measure.plan import Reading
+from lightning_cmi._measure.side_pass import SidePass
 from lightning_cmi._measure.step import NeedsReplay, RareCoupling
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
@@ -37,66 +39,69 @@ def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]
 
 
 class RowCheck:
-    """Lives as long as one plan."""
+    """Lives as long as the fit. ``weight`` is about that of one example in the step."""
 
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
         self._largest: Tensor | None = None
         self._has_quick_checks = False
+        self._was_wrong: Tensor | None = None
 
-    def quick(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], divisor: Tensor | float) -> bool:
+    def quick(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], weight: float) -> bool:
         """False if the full check should decide: this one failed, or the row has too little gradient to tell."""
         checks, last = self._checks, real[0].last
         if not last:
             return False
         error, size = self._compare(real, side, last[:1], noise)
-        floor = self._floor(size, divisor)
-        failed = error - floor > checks.tolerance.smooth * size
+        floor = self._floor(size, weight)
+        failed = error > checks.tolerance.smooth * size + floor
         if last[1:]:
             others, sizes = self._compare(real, side, last[1:], noise)
-            failed |= others - floor > checks.tolerance.kinked * sizes
-        if checks.fails((failed | (size <= 100 * floor) if checks.are_immediate else failed).any()):
+            is_kinked = others > checks.tolerance.kinked * sizes + floor
+            failed |= is_kinked if checks.are_immediate else is_kinked & checks.tolerance.is_fine
+        if checks.fails((failed | (size <= 10 * floor) if checks.are_immediate else failed)[0]):
             return False
         self._has_quick_checks = True
         return True
 
-    def full(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], divisor: Tensor | float) -> None:
+    def full(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], weight: float) -> None:
         """Compare the rows in the layer nearest to the loss, which is continuous in the input, and in all layers."""
         checks, params = self._checks, list(dict.fromkeys([*real[0].uses, *side[0].uses]))
         if not params:
             return
-        (error, size), (errors, sizes) = (
-            self._compare(real, side, x, noise) for x in (real[0].last[:1] or params, params)
-        )
-        floor = self._floor(sizes, divisor)
-        failed = error - floor > checks.tolerance.smooth * size
-        # One row may sit on a kink. A row without a gradient has no vote.
-        wrong, silent = errors - floor > checks.tolerance.kinked * sizes, sizes <= floor
-        if checks.fails(failed.any() | (wrong.any() & (wrong | silent).all())):
+        error, size = self._compare(real, side, real[0].last[:1] or params, noise)
+        errors, sizes = self._compare(real, side, params, noise)
+        floor, tolerance = self._floor(sizes, weight), checks.tolerance
+        failed = (error > tolerance.smooth * size + floor).any()
+        # One row may sit on a kink, and a row without a gradient has no vote. With coarse rounding all rows may, once.
+        wrong, silent = errors > tolerance.kinked * sizes + floor, sizes <= floor
+        is_wrong, was_wrong = wrong.any() & (wrong | silent).all(), self._was_wrong
+        self._was_wrong = is_wrong
+        if checks.fails(failed | (is_wrong if was_wrong is None else is_wrong & (was_wrong | tolerance.is_fine))):
             # A divisor or a statistic of the batch moves every row. A coupling of a few examples spares some.
             relative = error / (size + floor)
             spared = (relative < relative.max() / 100) & (size * relative.max() > 100 * floor)
-            was_missed = spared.any() or (self._has_quick_checks and not failed.any())
-            raise (RareCoupling if was_missed else NeedsReplay)(COUPLED)
+            is_rare = spared.any() and relative.max() > tolerance.kinked
+            was_passed = not failed and (self._has_quick_checks or not tolerance.is_fine)
+            raise (RareCoupling if is_rare or was_passed else NeedsReplay)(COUPLED)
 
-    def penalties(self, real: RowGradients, side: RowGradients, rescaling: Tensor | float) -> None:
-        """The gradient through uses without a rule must be the same whatever the examples are."""
-        if real.undivided or side.undivided:
-            raise NeedsReplay("a layer's input does not keep the examples apart")
-        if real.unmatched.keys() != side.unmatched.keys():
+    def structure(self, reading: Reading, side_pass: SidePass) -> None:
+        """Layers keep the examples apart, the divisor is as planned, and uses without a rule ignore the data."""
+        real, side = reading.gradients, side_pass.gradients
+        if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
             raise NeedsReplay(COUPLED)
+        failed = [x.are_wrong for x in (reading.counts, side_pass.counts) if x.are_wrong is not None]
         if ours := list(real.unmatched.values()):
-            error = norm(subtract(ours, [side.unmatched[param] / rescaling for param in real.unmatched]))
-            if self._checks.fails(error > self._checks.tolerance.smooth * norm(ours)):
-                raise NeedsReplay(COUPLED)
+            error = norm(subtract(ours, [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]))
+            failed.append(error > self._checks.tolerance.smooth * norm(ours))
+        if any(map(self._checks.fails, failed)):
+            raise NeedsReplay(COUPLED)
 
-    def sums(self, each: list[Tensor], together: list[Tensor], divisor: Tensor | float) -> None:
+    def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> None:
         """Gradients that were taken one example at a time must add up to the gradient of their batch."""
         error = norm(subtract([rows.sum(0) for rows in each], [total.reshape(-1) for total in together]))
-        size = norm(each)
-        if self._checks.fails(
-            error / len(each[0]) ** 0.5 > self._checks.tolerance.smooth * size + self._floor(size, divisor)
-        ):
+        size, allowed = norm(each), self._checks.tolerance.likely
+        if self._checks.fails(error / len(each[0]) ** 0.5 > allowed * size + self._floor(size, weight)):
             raise NeedsReplay(COUPLED)
 
     def _compare(
@@ -108,8 +113,8 @@ class RowCheck:
             return zero, zero
         return compare_rows(part for part in parts if part[0] or part[1])
 
-    def _floor(self, sizes: Tensor, divisor: Tensor | float) -> Tensor:
+    def _floor(self, sizes: Tensor, weight: float) -> Tensor:
         """Well-fitted examples have gradients that are mostly rounding error, on the scale of the ill-fitted ones."""
-        largest = sizes.amax() * divisor
+        largest = sizes.amax() / weight
         self._largest = largest if self._largest is None else torch.fmax(self._largest, largest)
-        return self._largest * (100 * self._checks.tolerance.unit / divisor)
+        return self._largest * (100 * self._checks.tolerance.unit * weight)

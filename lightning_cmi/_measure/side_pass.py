@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from lightning_cmi._base.tensors import gradient, scaled
 from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import Plan
+from lightning_cmi._measure.plan import CHANGED_DIVISOR, Plan
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, side_loss
 from lightning_cmi._measure.weighting import Counts
 from lightning_cmi._per_example.graph import Graph, walk
@@ -44,9 +44,11 @@ class SidePasses:
         if loss is None:
             raise NeedsReplay("the training step returns None for some examples and not for others")
         graph = walk(loss, self.plan.layouts)
-        if graph.obstacle:
-            raise NeedsReplay(graph.obstacle)
-        return loss, graph, self.plan.weighting.counts(graph, len(examples))
+        counts = self.plan.weighting.counts(graph, len(examples))
+        if graph.obstacle or counts is None:
+            raise NeedsReplay(graph.obstacle or CHANGED_DIVISOR)
+        self.plan.weighting.guard(graph, counts)
+        return loss, graph, counts
 
     def read(self, examples: Sequence[Any], rows: Sequence[int], last_only: bool = False) -> SidePass:
         """Run a pass, and read all its rows."""
@@ -59,11 +61,12 @@ class SidePasses:
     def gradient(self, examples: Sequence[Any], rows: Sequence[int], params: Sequence[Tensor]) -> list[Tensor]:
         """What some examples contribute together."""
         loss, _, counts = self.loss(examples, rows)
-        return gradient(loss * (counts.divisor / self.counts.divisor), params, self.runner.scale)
+        return gradient(loss * (counts.total / self.counts.divisor), params, self.runner.scale)
 
     def one_by_one(self, examples: Sequence[Any], rows: Sequence[int]) -> list[Tensor]:
         """The gradients that the plan writes out, each from a batch of one: per parameter, (examples, elements)."""
-        if not self.plan.draws and (found := self._vectorised(examples)) is not None:
+        is_uniform = self.draws.mode(rows) is None and not isinstance(self.counts.each, Tensor)
+        if is_uniform and (found := self._vectorised(examples)) is not None:
             return found
         each = [self.gradient([x], [row], self.plan.written_out) for x, row in zip(examples, rows, strict=True)]
         return [torch.stack(column).reshape(len(each), -1) for column in zip(*each, strict=True)]
@@ -77,7 +80,7 @@ class SidePasses:
         stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *batches)
         wrapper, scale = _Loss(self.runner, self.micro), self.runner.scale
         names: dict[Tensor, str] = {param: name for name, param in wrapper.named_parameters()}
-        factor = scale * self.plan.weighting.counts(None, 1).divisor / self.counts.divisor
+        factor = scale / self.counts.divisor
         each = vmap(grad(lambda params, batch: functional_call(wrapper, params, (batch,)).sum() * factor), (None, 0))
         with warnings.catch_warnings(), torch.no_grad():
             warnings.filterwarnings("error", ".*performance drop")  # vmap would loop, and more slowly than we do

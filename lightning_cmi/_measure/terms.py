@@ -42,6 +42,14 @@ class Measurement:
     written_out: dict[int, Gradients] = field(default_factory=dict)
     #: For the baselines, if the step is separable: its gradient without penalties, and its examples' total weight.
     whole: tuple[list[Tensor], float] | None = None
+    #: Whether that turned out not to hold, since the examples count unequally.
+    is_uneven: Tensor | bool = False
+
+
+def hidden_terms(evidence: Tensor, rate: float) -> Terms:
+    """From the evidence that each candidate was in the batch: a row for the members, and one for any twins."""
+    member, *others = hidden_log_ratio(evidence, rate)
+    return {"hidden_llr_increment": member - others[0] if others else member}
 
 
 class Pairs:
@@ -68,21 +76,22 @@ class Pairs:
         names = ("squared_gradient_norm", "training_set_incoherence", "two_sample_incoherence")
         return {"squared_gradient": scaled[0], "squared_incoherence": scaled[1], **dict(zip(names, plain, strict=True))}
 
-    def hidden(self, rate: float, present: bool) -> Terms:
+    def hidden(self, rate: float) -> Terms:
         """The llr increment of a test that is not told the batch. A move goes from no candidate in it to one."""
-        taken_out = self._member if present else NOTHING
-        without = self._change(taken_out, NOTHING)
-        moves = [self._change(taken_out, one) - without for one in (self._member, self._stand_in)[: self._sides]]
-        evidence = [self._noise_product(move) - square(self._grams.scaled, move) / 2 for move in moves]
-        if present:
-            evidence = [a + product(self._grams.scaled, moves[0], x) for a, x in zip(evidence, moves, strict=True)]
-        member, *others = (hidden_log_ratio(a, rate) for a in evidence)
-        return {"hidden_llr_increment": member - sum(others)}
+        without = self._change(self._member, NOTHING)
+        moves = [-without, self._change(self._member, self._stand_in) - without][: self._sides]
+        evidence = [self._evidence(move) + product(self._grams.scaled, moves[0], move) for move in moves]
+        return hidden_terms(torch.stack(evidence), rate)
+
+    def absent_evidence(self) -> Tensor:
+        """The evidence that the first side's examples were in the batch, which they were not."""
+        return self._evidence(self._change(NOTHING, self._member))
+
+    def _evidence(self, move: Tensor) -> Tensor:
+        return self._noise_product(move) - square(self._grams.scaled, move) / 2
 
     def _change(self, out: Candidate, into: Candidate) -> Tensor:
         """G, less G with one candidate taken out and another put in."""
-        if out is into:
-            return torch.zeros_like(self._whole)
         difference = self._counts.difference(out, into, self._own)
         if not self._clipping:
             return difference

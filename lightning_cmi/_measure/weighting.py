@@ -1,14 +1,15 @@
 """How examples make up the gradient G: as a sum or a mean, which may then be clipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_cmi._base.tensors import norm
+from lightning_cmi._base.tensors import norm, upload
 from lightning_cmi._per_example.graph import Graph
+from lightning_cmi._per_example.rules import saved
 
 
 class Candidate(NamedTuple):
@@ -23,21 +24,33 @@ NOTHING = Candidate(0.0, 0.0)
 
 @dataclass(frozen=True)
 class Counts:
-    """The divisor of one pass's loss, and what each example adds to it."""
+    """What each example of one pass adds to the divisor of its loss, and that divisor."""
 
-    each: float
-    divisor: float
+    each: Tensor | float
+    divisor: Tensor | float
+    #: True where the graph shows that the loss was divided by something else.
+    are_wrong: Tensor | None = None
 
-    def of(self, rows: Tensor | slice) -> Tensor | float:
-        """What some rows add."""
-        return self.each
+    @property
+    def total(self) -> Tensor | float:
+        """The divisor, or 0 if no example counts."""
+        return self.each.sum() if isinstance(self.each, Tensor) else self.divisor
+
+    def of(self, rows: Sequence[int] | slice) -> Tensor | float:
+        """What some rows add, as a column."""
+        if not isinstance(self.each, Tensor):
+            return self.each
+        return self.each[rows if isinstance(rows, slice) else upload(rows, self.each.device, torch.long), None]
 
     def difference(self, out: Candidate, into: Candidate, own: Tensor) -> Tensor:
         """The pass's data gradient ``own``, less the same with one candidate taken out and another put in.
 
-        The gradients may be tensors, or coefficients of a basis.
+        The gradients may be tensors, or coefficients of a basis. A mean over nothing has no gradient.
         """
         change, lost = out.gradient - into.gradient, out.adds - into.adds
+        if isinstance(lost, Tensor):
+            left = torch.as_tensor(self.total - out.adds + into.adds)  # exactly 0 if no other example counts
+            return torch.where(left == 0, own, (self.divisor * change - lost * own) / left).to(own.dtype)
         if lost == 0:
             return torch.as_tensor(change)
         return own if lost == self.divisor else (self.divisor * change - lost * own) / (self.divisor - lost)
@@ -46,19 +59,29 @@ class Counts:
 class Weighting:
     """A sum over the examples."""
 
-    def counts(self, graph: Graph | None, size: int) -> Counts:
-        """Those of a pass over ``size`` examples."""
+    def counts(self, graph: Graph, size: int) -> Counts | None:
+        """Those of a pass over ``size`` examples. None if its graph does not show them."""
         return Counts(0.0, 1.0)
+
+    def guard(self, graph: Graph, counts: Counts) -> None:
+        """Prepare the graph of a side pass for its backward pass."""
 
     def total_weight(self, micro_batches: int, examples: int) -> int:
         """What the weights of all examples of a step add up to, if each micro-batch has the weight 1."""
         return examples
 
 
+@dataclass(frozen=True)
 class Mean(Weighting):
     """A mean over the examples."""
 
-    def counts(self, graph: Graph | None, size: int) -> Counts:
+    def counts(self, graph: Graph, size: int) -> Counts | None:
+        # A rare label that `cross_entropy` ignores changes the divisor too little for the other checks.
+        for node in graph.near:
+            divisor = saved(node, "total_weight") if node.name() == "NllLossBackward0" else None
+            is_exact = divisor is not None and size <= 2 / torch.finfo(divisor.dtype).eps
+            if is_exact and node._saved_reduction == 1 and node._saved_target.numel() == size:
+                return Counts(1.0, float(size), torch.as_tensor(divisor != size))
         return Counts(1.0, float(size))
 
     def total_weight(self, micro_batches: int, examples: int) -> int:

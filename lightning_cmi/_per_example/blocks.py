@@ -119,6 +119,8 @@ def _across_sides(factor: Tensor, sides: int) -> Tensor:
 
 def _self_products(factor: Tensor, sides: int) -> Tensor:
     grouped = _across_sides(factor, sides)
+    if grouped.shape[1] == 1:
+        return torch.linalg.vector_norm(grouped, dim=2, keepdim=True).square()
     return torch.bmm(grouped, grouped.mT)
 
 

@@ -8,23 +8,32 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._per_example.blocks import Block, Outer
-from lightning_cmi._per_example.rules import RULES, Recipe, matrix, output_shape
+from lightning_cmi._per_example.rules import BATCH_NORMS, RULES, Recipe, matrix, output_shape
 
-_CAST, _TRANSPOSE, _EMBEDDING = "ToCopyBackward0", "TBackward0", "EmbeddingBackward0"
-_VIEWS = frozenset(
-    f"{name}Backward0"
-    for name in ("ToCopy", "T", "Transpose", "Permute", "View", "UnsafeView", "Unsqueeze", "Slice", "Select")
+_CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
+_VIEWS = (
+    "ToCopy T Transpose Permute View UnsafeView ReshapeAlias Clone Squeeze Unsqueeze Slice Select Split SplitWithSizes"
 )
-_BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0")
+_FUNCTIONS = (
+    "Unbind Neg Abs Exp Log Sqrt Rsqrt Reciprocal Sin Cos Tanh Sigmoid Softplus Softmax Relu Clamp ClampMin ClampMax"
+)
+#: Operations on one tensor. What they make of a parameter is as free of data as the parameter.
+_UNARY = {f"{name}Backward{k}" for name in f"{_VIEWS} {_FUNCTIONS}".split() for k in range(3)} | {"PowBackward0"}
+_ARITHMETIC = {f"{name}Backward{k}" for name in ("Add", "Sub", "Rsub", "Mul", "Div") for k in range(2)}
+_LOOKUPS = ("EmbeddingBackward0", "IndexBackward0", "IndexSelectBackward0")
 
 
 @dataclass(eq=False)
 class Site:
-    """A use of a parameter that a rule covers. ``chain`` holds the views between the node and the parameter."""
+    """A use of a parameter that a rule covers.
+
+    ``chain`` leads from the node to the parameter, through views and functions of the parameter alone. Each of its
+    nodes stands with the number of its output that is used.
+    """
 
     node: Any
     param: Tensor
-    chain: list[Any]
+    chain: list[tuple[Any, int]]
     recipe: Recipe
 
     def builder(self) -> Callable[[list[Tensor]], Block] | None:
@@ -32,15 +41,15 @@ class Site:
         build = self.recipe.build
         if not self.chain:
             return lambda pieces: build(*pieces)
-        if build is matrix and len(self.chain) == 1 and self.chain[0].name() == _TRANSPOSE:
+        if build is matrix and len(self.chain) == 1 and self.chain[0][0].name() == _TRANSPOSE:
             return lambda pieces: Outer(*pieces)
         return None
 
     def through_chain(self, pieces: list[Tensor]) -> Tensor:
-        """Each example's gradient, sent back through the views. The graph must not have been freed."""
-        rows = list(self.recipe.build(*pieces).dense().reshape(-1, *output_shape(self.chain[0])))
-        for node in self.chain:
-            rows = [node(row) for row in rows]
+        """Each example's gradient, sent back through the chain. The graph must not have been freed."""
+        rows = list(self.recipe.build(*pieces).dense().reshape(-1, *output_shape(*self.chain[0])))
+        for node, output in self.chain:
+            rows = [_backward(node, output, row) for row in rows]
         return torch.stack([row.to_dense().reshape(-1) for row in rows])
 
 
@@ -55,7 +64,8 @@ class Graph:
     unmatched: list[tuple[Any, int, Tensor]] = field(default_factory=list)
     #: Each parameter's final node.
     leaves: dict[Tensor, Any] = field(default_factory=dict)
-    #: All other nodes by name.
+    #: The nodes from the loss to the last sites, and all nodes but the leaves by name.
+    near: list[Any] = field(default_factory=list)
     nodes: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
@@ -71,13 +81,9 @@ class Graph:
     @property
     def obstacle(self) -> str | None:
         """Why the examples are known not to have gradients of their own."""
-        if any(node._saved_training and output_shape(node)[0] > 1 for node in self.named(*_BATCH_NORMS)):
-            return "BatchNorm in training mode couples the examples of a batch (GroupNorm and LayerNorm do not)"
-        if any(map(_is_class_weighted_mean, self.named("NllLossBackward0", "NllLoss2DBackward0"))):
-            return (
-                "a class-weighted mean divides by a sum that depends on the batch "
-                "(`reduction='none'`, then `.mean()`, does not)"
-            )
+        for node in self.named(*BATCH_NORMS, "NativeBatchNormLegitBackward1"):
+            if getattr(node, "_saved_training", False) and output_shape(node)[0] > 1:  # InstanceNorm has 1
+                return "BatchNorm in training mode couples the examples of a batch (GroupNorm and LayerNorm do not)"
         return None
 
     def named(self, *names: str) -> list[Any]:
@@ -97,7 +103,9 @@ def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
         graph.nodes.setdefault(name, []).append(node)
         sites = _sites(node, name, inputs, params, graph.leaves) if name in RULES else {}
         graph.sites.extend(sites.values())
-        graph.last_sites.extend(sites.values() if is_near else ())
+        if is_near:
+            graph.near.append(node)
+            graph.last_sites.extend(sites.values())
         for position, (source, _) in enumerate(inputs):
             if source is None or position in sites:
                 continue
@@ -113,32 +121,38 @@ def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
 
 def _sites(node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]) -> dict[int, Site]:
     sites = {}
-    for position, (source, _) in enumerate(inputs):
+    for position, (source, output) in enumerate(inputs):
         leaf, chain = source, []
-        while leaf is not None and (
-            leaf.name() in _VIEWS or (name == "AddBackward0" and _is_table(leaf, node, source))
-        ):
+        while leaf is not None and (edge := _only_input(leaf, name == "AddBackward0" and (node, source))):
             if leaf.name() != _CAST:
-                chain.append(leaf)
-            leaf = leaf.next_functions[0][0]
+                chain.append((leaf, output))
+            leaf, output = edge
         param = getattr(leaf, "variable", None)
         if param is None or param not in params:
             continue
-        recipe = RULES[name](node, position, output_shape(chain[0]) if chain else param.shape)
+        recipe = RULES[name](node, position, output_shape(*chain[0]) if chain else param.shape)
         if recipe is not None:
             sites[position] = Site(node, param, chain, recipe)
             leaves[param] = leaf
     return sites
 
 
-def _is_table(candidate: Any, node: Any, source: Any) -> bool:
+def _only_input(node: Any, added_in: Any) -> tuple[Any, int] | None:
+    """The edge to a node's input, if it is a function of that alone. The checks show if the data has a part in it."""
+    name = node.name()
+    if name in _UNARY or (added_in and name in _LOOKUPS and _is_table(*added_in)):
+        return node.next_functions[0]
+    if name in _ARITHMETIC and len(edges := [edge for edge in node.next_functions if edge[0] is not None]) == 1:
+        return edges[0] if output_shape(*edges[0]) == output_shape(node) else None
+    return None
+
+
+def _is_table(node: Any, source: Any) -> bool:
     """An embedding that is looked up once and added to every example, as learned positions are."""
-    if candidate.name() != _EMBEDDING:
-        return False
     shape, total = output_shape(source), output_shape(node)
     return shape != total or total[:1] == torch.Size([1])
 
 
-def _is_class_weighted_mean(node: Any) -> bool:
-    is_readable = not getattr(node._raw_saved_weight, "unpack_hook", None)
-    return node._saved_reduction == 1 and is_readable and node._saved_weight is not None
+def _backward(node: Any, output: int, gradient: Tensor) -> Tensor:
+    found = node(*(gradient if k == output else None for k in range(len(node._input_metadata))))
+    return found if isinstance(found, Tensor) else next(x for x in found if x is not None)

@@ -107,7 +107,8 @@ class RowReader:
         if grads[0] is None:
             return
         with torch.no_grad():
-            cuts = [self._cut(grads[0], site.recipe.dims, site.param, True)]
+            output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
+            cuts = [self._cut(output, site.recipe.dims, site.param, True)]
             cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]
             pieces, build = [cut for cut in cuts if cut is not None], site.builder()
             if len(pieces) < len(cuts):

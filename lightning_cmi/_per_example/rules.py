@@ -10,7 +10,7 @@ It returns None if it does not cover that use.
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,17 +22,19 @@ from torch import Tensor
 from lightning_cmi._per_example.blocks import Block, Dense, Lookup, Outer, outer_is_cheaper
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
     """How to build a block for one use of a parameter.
 
     ``build`` gets the output gradient and then each saved tensor, cut to (rows, positions, *its last dimensions*).
     ``dims``, and the number beside each saved tensor, count those; all earlier dimensions are examples and positions.
+    Where the output gradient is laid out otherwise, the two dimensions in ``swap`` are exchanged first.
     """
 
     build: Callable[..., Block]
     dims: int
     saved: tuple[tuple[Tensor, int], ...] = ()
+    swap: tuple[int, int] | None = None
 
 
 Rule = Callable[[Any, int, torch.Size], Recipe | None]
@@ -43,11 +45,15 @@ def output_shape(node: Any, output: int = 0) -> torch.Size:
     return torch.Size(node._input_metadata[output].shape)
 
 
+def saved(node: Any, name: str) -> Tensor | None:
+    """A tensor that a node has saved. None under activation checkpointing, where reading it runs the pass again."""
+    is_packed = getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None)
+    return None if is_packed else getattr(node, f"_saved_{name}")
+
+
 def _recipe(node: Any, build: Callable[..., Block], dims: int, **saved_dims: int) -> Recipe | None:
-    # Under activation checkpointing, reading a saved tensor would run the forward pass again.
-    if any(getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) for name in saved_dims):
-        return None
-    return Recipe(build, dims, tuple((getattr(node, f"_saved_{name}"), n) for name, n in saved_dims.items()))
+    found = tuple((tensor, n) for name, n in saved_dims.items() if (tensor := saved(node, name)) is not None)
+    return Recipe(build, dims, found) if len(found) == len(saved_dims) else None
 
 
 def matrix(d: Tensor, a: Tensor) -> Outer:
@@ -56,7 +62,13 @@ def matrix(d: Tensor, a: Tensor) -> Outer:
 
 
 def _mm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return _recipe(node, matrix, 1, **{"self": 1}) if position == 1 else None
+    """Also a batch of one matrix, which is what ``einsum`` makes of a parameter."""
+    if shape[:-2].numel() > 1:
+        return None
+    if position == 1:
+        return _recipe(node, matrix, 1, **{"self": 1})
+    columns = saved(node, "mat2")
+    return None if columns is None else Recipe(Outer, 1, ((columns.mT, 1),), swap=(-1, -2))
 
 
 def _addmm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
@@ -65,26 +77,84 @@ def _addmm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     return _recipe(node, matrix, 1, mat1=1) if position == 2 else _broadcast(node, position, shape)
 
 
+def _linear(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    if position == 1:
+        return _recipe(node, Outer, 1, input=1)
+    return _broadcast(node, position, shape) if position == 2 else None
+
+
+def _mv(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    return _recipe(node, lambda d, a: _reduce_to(shape, d[..., None], a), 0, **{"self": 1}) if position else None
+
+
 def _reduce_to(shape: torch.Size, d: Tensor, a: Tensor | None = None) -> Dense:
-    values = (d if a is None else d * a).sum(1)
-    return Dense(values.sum_to_size(len(values), *shape).reshape(len(values), -1))
+    values = d if a is None else d * a
+    values = values.squeeze(1) if values.shape[1] == 1 else values.sum(1)
+    if values.shape[1:] != shape:
+        values = values.sum_to_size(len(values), *shape)
+    return Dense(values if values.ndim == 2 else values.reshape(len(values), -1))
 
 
 def _broadcast(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     """A parameter that is repeated for every example: a bias, a class token, a table of positions."""
     while shape and shape[0] == 1:
         shape = shape[1:]
-    return Recipe(partial(_reduce_to, shape), len(shape)) if len(output_shape(node)) > len(shape) else None
+    whole = output_shape(node)
+    if len(whole) > len(shape):
+        return Recipe(partial(_reduce_to, shape), len(shape))
+    if len(whole) == len(shape) > 2 and shape[1] == 1 and (whole[1] > 1 or node.name() != "MulBackward0"):
+        return Recipe(partial(_reduce_to, shape[:1] + shape[2:]), len(shape) - 1, swap=(0, 1))  # the sequence first
+    return None
+
+
+def _repeat(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    whole = output_shape(node)
+    is_broadcast = all(size in (1, total) for size, total in zip(shape[::-1], whole[::-1], strict=False))
+    return _broadcast(node, position, shape) if is_broadcast else None
 
 
 def _add(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     return _broadcast(node, position, shape) if node._saved_alpha == 1 else None
 
 
+def _times(node: Any, position: int, shape: torch.Size, factor: Callable[[], Tensor | None]) -> Recipe | None:
+    """A repeated parameter in an elementwise operation, whose derivative ``factor`` gives."""
+    if (plain := _broadcast(node, position, shape)) is None:
+        return None
+    with torch.no_grad():
+        found = factor()
+    if found is None:
+        return None
+    whole = found.expand(output_shape(node))
+    return replace(plain, saved=((whole.transpose(*plain.swap) if plain.swap else whole, plain.dims),))
+
+
 def _mul(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    plain = _broadcast(node, position, shape)
-    recipe = plain and _recipe(node, plain.build, plain.dims, **{"self" if position else "other": plain.dims})
-    return recipe if recipe and recipe.saved[0][0].shape == output_shape(node) else None
+    return _times(node, position, shape, partial(saved, node, "self" if position else "other"))
+
+
+def _sub(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    plain, sign = _broadcast(node, position, shape), -node._saved_alpha if position else 1
+    return plain and replace(plain, build=lambda d: plain.build(d * sign))
+
+
+def _div(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    def derivative() -> Tensor | None:
+        below = saved(node, "other")
+        above = saved(node, "self") if position else below
+        return None if above is None or below is None else -above / below**2 if position else 1 / below
+
+    return _times(node, position, shape, derivative)
+
+
+def _where(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    chosen = saved(node, "condition")
+    return None if chosen is None else _times(node, position, shape, lambda: ~chosen if position else chosen)
+
+
+def _prelu(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    a = saved(node, "self") if position else None
+    return None if a is None else _times(node, position, shape, lambda: a.clamp_max(0))
 
 
 def _embedding(node: Any, position: int, shape: torch.Size) -> Recipe | None:
@@ -104,6 +174,14 @@ def _layer_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     if position == 1:
         return _recipe(node, build, len(shape), input=len(shape), result1=len(shape), result2=len(shape))
     return _broadcast(node, position, shape) if position == 2 else None
+
+
+def _rms_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+    a, inverse = saved(node, "input"), saved(node, "result1")
+    if position != 1 or a is None or inverse is None:
+        return None
+    pieces = ((a, len(shape)), (inverse.reshape(-1, *[1] * len(shape)), len(shape)))
+    return Recipe(lambda d, a, inverse: _reduce_to(shape, d, a * inverse), len(shape), pieces)
 
 
 def _per_channel(values: Tensor) -> Dense:
@@ -128,10 +206,11 @@ def _group_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
 
 
 def _frozen_batch_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    if node._saved_training:
+    if getattr(node, "_saved_training", False):
         return None
+    eps = node._saved_epsilon if hasattr(node, "_saved_epsilon") else node._saved_eps
     statistics = {"running_mean": node._saved_running_mean, "running_var": node._saved_running_var}
-    return _channel_norm(node, position, partial(F.batch_norm, **statistics, eps=node._saved_eps))
+    return _channel_norm(node, position, partial(F.batch_norm, **statistics, eps=eps))
 
 
 def _convolution(node: Any, position: int, shape: torch.Size) -> Recipe | None:
@@ -141,7 +220,8 @@ def _convolution(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     geometry = (shape, node._saved_stride, node._saved_padding, node._saved_dilation, node._saved_groups)
     kernel = partial(_kernel, *geometry)
     # A transposed convolution is a convolution with input and output gradient exchanged.
-    return _recipe(node, (lambda d, a: kernel(a, d)) if node._saved_transposed else kernel, dims, input=dims)
+    build = (lambda d, a: kernel(a, d)) if getattr(node, "_saved_transposed", "Transpose" in node.name()) else kernel
+    return _recipe(node, build, dims, **{"input" if hasattr(node, "_raw_saved_input") else "self": dims})
 
 
 def _kernel(shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int, d: Tensor, a: Tensor) -> Block:
@@ -163,15 +243,34 @@ def _kernel(shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups:
     return Outer(d.movedim(1, 2).reshape(rows, shape[0], -1).mT, right)
 
 
+#: The nodes of BatchNorm, on any device.
+BATCH_NORMS = (
+    "NativeBatchNormBackward0",
+    "NativeBatchNormLegitBackward0",
+    "NativeBatchNormLegitNoTrainingBackward0",
+    "BatchNormNoUpdateBackward0",
+    "CudnnBatchNormBackward0",
+    "MiopenBatchNormBackward0",
+)
+_CONVOLUTIONS = ("Convolution", "ConvolutionOverrideable", "MpsConvolution", "MpsConvolutionTranspose")
 RULES: dict[str, Rule] = {
     "AddmmBackward0": _addmm,
     "MmBackward0": _mm,
+    "BmmBackward0": _mm,
+    "MvBackward0": _mv,
+    "LinearBackward0": _linear,  # MPS
     "AddBackward0": _add,
-    "ExpandBackward0": _broadcast,
+    "SubBackward0": _sub,
     "MulBackward0": _mul,
+    "DivBackward0": _div,
+    "WhereBackward0": _where,
+    "PreluKernelBackward0": _prelu,
+    "ExpandBackward0": _broadcast,
+    "RepeatBackward0": _repeat,
     "EmbeddingBackward0": _embedding,
     "NativeLayerNormBackward0": _layer_norm,
     "NativeGroupNormBackward0": _group_norm,
-    "NativeBatchNormBackward0": _frozen_batch_norm,
-    "ConvolutionBackward0": _convolution,
+    "FusedRmsNormBackward0": _rms_norm,  # CUDA
+    **dict.fromkeys(BATCH_NORMS, _frozen_batch_norm),
+    **{f"{name}Backward0": _convolution for name in _CONVOLUTIONS},
 }

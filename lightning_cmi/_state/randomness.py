@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.utils.data import get_worker_info
 
 from lightning_cmi._base.seeds import derive_seed
 
@@ -35,33 +37,54 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-class Streams:
-    """The global streams of torch, NumPy and Python, one accelerator's, and some generators that the user owns."""
+def kernel_dropout_problem(module: nn.Module) -> str | None:
+    """cuDNN keeps the state of its recurrent layers' dropout to itself, and starts it anew whenever torch's is set."""
+    for name, layer in module.named_modules():
+        has_dropout = isinstance(layer, nn.RNNBase) and layer.training and layer.dropout and layer.num_layers > 1
+        if has_dropout and torch.backends.cudnn.is_acceptable(next(layer.parameters())):
+            return (
+                f"cuDNN draws the dropout of `{name}` from a state that cannot be put back, so a side pass would "
+                "change the training. Stack single layers with `nn.Dropout` between them, or set "
+                "`torch.backends.cudnn.enabled = False`."
+            )
+    return None
 
-    def __init__(self, generators: Sequence[Any] = (), device: torch.device = _CPU) -> None:
+
+def _device_in_use() -> torch.device:
+    """A loader's worker cannot use the GPU of the process that it was forked from."""
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps") if torch.backends.mps.is_available() and get_worker_info() is None else _CPU
+
+
+class Streams:
+    """The global streams of torch, NumPy and Python, one accelerator's, and some generators that the user owns.
+
+    Without a ``device`` it is the current GPU if one is in use, since a dataset or a collate function may draw there.
+    """
+
+    def __init__(self, generators: Sequence[Any] = (), device: torch.device | None = None) -> None:
         self._own = list(generators)
-        self._device = device
+        self._device = device or _device_in_use()
 
     def _generators(self) -> list[Any]:
         return [torch.default_generator, np.random, random, *self._own]
 
     def save(self) -> list[Any]:
         """Where every stream stands."""
-        states = [get_state(generator) for generator in self._generators()]
-        if self._device.type != "cpu":
-            states.append(torch.get_device_module(self._device).get_rng_state(self._device))
-        return states
+        on_device = None if self._device == _CPU else torch.get_device_module(self._device).get_rng_state(self._device)
+        return [on_device, *map(get_state, self._generators())]
 
     def load(self, states: list[Any]) -> None:
-        """Put every stream back where ``save`` found it."""
-        for generator, state in zip(self._generators(), states, strict=False):
+        """Put every stream back where ``save`` found it. None leaves one as it is."""
+        if states[0] is not None:
+            torch.get_device_module(self._device).set_rng_state(states[0], self._device)
+        for generator, state in zip(self._generators(), states[1:], strict=False):
             if state is not None:
                 set_state(generator, state)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(states[-1], self._device)
 
     def seed(self, seed: int) -> None:
-        """Start the host's streams afresh, each from a seed of its own."""
+        """Start the streams afresh, each from a seed of its own."""
         for number, generator in enumerate(self._generators()):
             own = derive_seed(seed, number)
             if isinstance(generator, torch.Generator):
@@ -70,6 +93,9 @@ class Streams:
                 generator.bit_generator.state = type(generator.bit_generator)(own).state
             else:
                 generator.seed(own % 2**32)
+        if self._device.type != "cpu":
+            state = torch.Generator(self._device).manual_seed(derive_seed(seed, "device")).get_state()
+            torch.get_device_module(self._device).set_rng_state(state, self._device)
 
     @contextmanager
     def forked(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ CASES = {
     "mean, per example": by("per_example", Setup()),
     "mean, replayed": by("replay", Setup()),
     "dropout": DROPOUT,
+    "dropout, replayed": by("replay", DROPOUT),
     "a micro-batch left empty": SINGLES,
     "left empty, accumulated": replace(SINGLES, trainer={"accumulate_grad_batches": 2}),
     "left empty, with a penalty": replace(SINGLES, penalty=l2),

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_cmi import AssumptionWarning, CMIBound, UnsupportedSetupError
+from tests.helpers import device
 from tests.helpers.oracle import Oracle
 from tests.helpers.recording import footprint, record
 
@@ -40,11 +41,12 @@ def compare(setup, callback, recording, engine=None):
 
 class EngineName(pl.Callback):
     def on_train_batch_end(self, trainer, *_):
-        self.engines = next(c for c in trainer.callbacks if isinstance(c, CMIBound))._pipeline.engine
+        self.engines = next(c for c in trainer.callbacks if isinstance(c, CMIBound))._pipeline.engine.choice
 
 
 def check(setup, fits=1, **trainer_options):
     """Assert that the callback is exact and only watches. Returns it."""
+    setup = device.moved(setup)
     recording, expected = record(setup, fits=fits, **trainer_options)
     callback, spy = CMIBound(**{"num_pairs": 4, "seed": 1, **setup.callback}), EngineName()
     module, train, held_out = setup.build()
@@ -54,7 +56,9 @@ def check(setup, fits=1, **trainer_options):
             trainer = setup.make_trainer([callback, spy], **trainer_options)
             trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate))
     torch.testing.assert_close(footprint(trainer), expected, rtol=0, atol=0)
-    assert setup.engine in (None, spy.engines.name), (spy.engines.name, spy.engines.obstacle)
+    # In float32, and on accelerators, torch has fused kernels for which there is no layer rule.
+    is_fused = device.chosen and (setup.engine, spy.engines.name) == ("layerwise", "per_example")
+    assert is_fused or setup.engine in (None, spy.engines.name), (spy.engines.name, spy.engines.obstacle)
     assert compare(setup, callback, recording, spy.engines.name) > 0 or setup.engine is None
     return callback
 

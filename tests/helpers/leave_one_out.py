@@ -127,7 +127,9 @@ def check(setup, callbacks=None, fits=1, **trainer_options):
     recording, expected = record(setup, fits=fits, **trainer_options)
     callbacks, engines = callbacks or [watcher(setup)], []
     (callback,) = [x for x in callbacks if isinstance(x, LeaveOneOutBound)]
-    spy = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: engines.append(callback._pipeline.engine.name))
+    spy = pl.callbacks.LambdaCallback(
+        on_train_epoch_end=lambda *_: engines.append(callback._pipeline.engine.choice.name)
+    )
     module, train, held_out = setup.build()
     loader = setup.make_loader(train)
     with pytest.warns(AssumptionWarning, match=setup.warns) if setup.warns else warnings.catch_warnings():

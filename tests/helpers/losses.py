@@ -70,7 +70,7 @@ class Busy(Module):
         self.mean.update(loss.item())
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log_dict({"accuracy": self.accuracy}, on_epoch=True)
-        self.outputs.append(loss.detach() + torch.rand((), generator=self.generator))
+        self.outputs.append(loss.detach() + torch.rand((), generator=self.generator, device="cpu"))
         self.calls += 1
         self.total += loss.detach().float()
         self.meter.total += loss.item()
@@ -112,17 +112,16 @@ LOSSES = {
     "sum": Setup(reduce=torch.sum),
     "fixed class weights": Setup(losses=lambda net, batch: (1 + batch[1]) * cross_entropies(net, batch)),
     "class-weighted mean": Setup(
-        loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor([1.0, 2, 5])), **REPLAY
+        loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor([1.0, 2, 5])), baselines=False
     ),
     "ignored class": Setup(
         data=rare_class,
         loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], ignore_index=2),
         size=30,
-        engine=None,
-        baselines=None,
+        baselines=False,
     ),
     "mean over tokens": Setup(
-        data=tagged_tokens, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]), **REPLAY
+        data=tagged_tokens, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]), baselines=False
     ),
     "sum over tokens": Setup(
         data=tagged_tokens,

@@ -79,7 +79,7 @@ def zero_start():
 
 
 def custom(*middle):
-    layer = Net(lambda net, x: torch.sin(x * net.frequency.exp()), frequency=torch.randn(6))
+    layer = Net(lambda net, x: torch.sin(x * net.frequency.cumsum(0)), frequency=torch.randn(6))
     return mlp(layer, *middle)
 
 
@@ -115,6 +115,35 @@ def embedding(**options):
     return Setup(lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)), tokens)
 
 
+def bare(function, shape=(6,), **parts):
+    """One parameter ``p`` that is used without a layer, between dropouts, on hidden states of (batch, 5, 6)."""
+
+    def net():
+        layer = Net(lambda net, x: function(net.p, x), p=torch.rand(shape) + 0.5)
+        body = nn.Sequential(nn.Embedding(11, 6), nn.Dropout(0.2), layer, nn.Tanh(), nn.Dropout(0.2), nn.Flatten())
+        return nn.Sequential(body, nn.Linear(body(torch.zeros(2, 5, dtype=torch.long)).shape[1], 3))
+
+    return Setup(net, tokens, **parts)
+
+
+BARE = {
+    "temperature": bare(lambda p, x: x / p, ()),
+    "log temperature": bare(lambda p, x: x * (2 * p).exp().clamp(max=100), (1,)),
+    "layer scale": bare(lambda p, x: x + (1 - p.sigmoid()) * x.flip(2)),
+    "offset": bare(lambda p, x: x - p),
+    "repeated token": bare(lambda p, x: torch.cat([p.repeat(len(x), 1, 1), x], 1), (1, 1, 6)),
+    "mask token": bare(lambda p, x: torch.where(x[..., :1] > 0, p, x) + p * (x[..., 1:2] > 0)),
+    "indexed positions": bare(lambda p, x: x + p[torch.arange(5)], (9, 6)),
+    "positions, sequence first": bare(lambda p, x: (x.transpose(0, 1) + p[:5]).transpose(0, 1), (9, 1, 6)),
+    "queries": bare(lambda p, x: (p @ x.mT).softmax(2) @ x, (2, 6)),
+    "queries, sequence first": bare(lambda p, x: p[:, None].repeat(1, len(x), 1).transpose(0, 1) @ x.mT, (2, 6)),
+    "queries by einsum": bare(
+        lambda p, x: torch.einsum("qd,btd->bqt", p, x) + torch.einsum("btd,qd->bqt", x, p), (2, 6)
+    ),
+    "one query": bare(lambda p, x: (x @ p).softmax(1)[..., None] * x),
+    "prelu": bare(lambda p, x: F.prelu(x, p), (5,)),
+    "pruned weight": bare(lambda p, x: F.linear(x, p * torch.ones(6, 6).tril()), (6, 6)),
+}
 BUFFERS = "changes buffers"
 MODELS = {
     "mlp": Setup(),
@@ -150,7 +179,7 @@ MODELS = {
     "transformer": Setup(transformer, tokens),
     "transformer, sequence first": Setup(partial(transformer, False, norm_first=True, activation="gelu"), tokens),
     "transformer from zero": Setup(zero_start, tokens),
-    "class token": Setup(class_token, tokens, engine="per_example"),
+    "class token": Setup(class_token, tokens),
     "lstm": Setup(partial(recurrent, nn.LSTM), tokens),
     "lstm in float32": Setup(
         partial(recurrent, nn.LSTM), tokens, trainer={"precision": "32-true"}, engine=None, tolerance=1e-3
@@ -162,7 +191,7 @@ MODELS = {
     "unused": Setup(lambda: Net(lambda net, x: net.body(x), body=mlp(), spare=nn.Linear(2, 2))),
     "custom": Setup(custom, engine="per_example"),
     "custom with dropout": Setup(lambda: custom(nn.Dropout(0.3)), engine="per_example"),
-    "custom only": Setup(lambda: Net(lambda net, x: x @ net.w.sin(), w=torch.randn(4, 3)), engine="per_example"),
+    "custom only": Setup(lambda: Net(lambda net, x: x @ net.w.cumsum(0), w=torch.randn(4, 3)), engine="per_example"),
     "functional": Setup(lambda: Net(lambda net, x: F.linear(x, net.w) + net.b, w=torch.randn(3, 4), b=torch.ones(3))),
     "weight norm": Setup(lambda: mlp(weight_norm(nn.Linear(6, 6))), engine="per_example"),
     "spectral norm": Setup(lambda: mlp(spectral_norm(nn.Linear(6, 6))), engine="per_example", warns=BUFFERS),
@@ -175,4 +204,5 @@ MODELS = {
         lambda: mlp(torch.compile(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), backend="aot_eager"))
     ),
     "hugging face": Setup(bert, tokens),
+    **BARE,
 }

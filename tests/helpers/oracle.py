@@ -11,7 +11,10 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.utilities import move_data_to_device
 from torch.utils.data import default_collate
+
+from tests.helpers import device
 
 THETA = {
     "bayes": lambda x: 1 / (1 + math.exp(min(-x, 700))),
@@ -27,15 +30,19 @@ class Oracle:
         self.setup, self.steps, self.theta = setup, steps, THETA[decision]
         module, self.train, self.held_out = setup.build()
         self.precision = setup.trainer.get("precision", "64-true")
-        self.net = module.net.double() if self.precision == "64-true" else module.net
+        self.net = module.net.double() if self.precision == "64-true" else module.net.to(device.name())
         self.module = module
 
     def _backward(self, parcel, examples, weight, row=None):
         torch.set_rng_state(parcel.collate_state)
-        batch = (self.setup.collate or default_collate)(copy.deepcopy(examples))
+        if self.setup.collate_like:
+            batch = self.setup.collate_like(examples, parcel.examples)
+        else:
+            batch = (self.setup.collate or default_collate)(copy.deepcopy(examples))
+        batch = move_data_to_device(batch, device.name())
         if self.precision == "64-true":
             batch = apply_to_collection(batch, torch.Tensor, lambda x: x.double() if x.is_floating_point() else x)
-        torch.set_rng_state(parcel.state)
+        device.set_random_state(parcel.device_state)
         batch = self.module.on_after_batch_transfer(batch, 0)
         self.net.epoch = parcel.epoch
         self.module.on_train_batch_start(batch, 0)
@@ -43,11 +50,12 @@ class Oracle:
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64 if self.precision == "64-true" else default)
         try:
-            with torch.autocast("cpu", low, cache_enabled=False) if low else nullcontext():
+            with torch.autocast(device.name(), low, cache_enabled=False) if low else nullcontext():
                 if row is None:
                     loss = self.setup.total_loss(self.net, batch)
                 else:
-                    loss = self.setup.losses(self.net, batch)[row].sum()
+                    with device.context():
+                        loss = self.setup.losses(self.net, batch)[row].sum()
         finally:
             torch.set_default_dtype(default)
         scale = 1024 if self.precision == "16-mixed" else 1
@@ -65,7 +73,7 @@ class Oracle:
             p.grad = torch.zeros_like(p) if name in settings else None
 
     def _collect(self, settings):
-        return {name: p.grad.double().clone() for name, p in self.net.named_parameters() if name in settings}
+        return {name: p.grad.cpu().double().clone() for name, p in self.net.named_parameters() if name in settings}
 
     def gradient(self, step, change=lambda parcel, rank: parcel.examples):
         """The gradient that the optimizer would have applied, had each batch been ``change(batch)``."""
@@ -96,7 +104,7 @@ class Oracle:
         before, _, settings, _ = step
         total = 0.0
         for name, group in settings.items():
-            std, old = self.gain_and_std(group)[1], before[name].double()
+            std, old = self.gain_and_std(group)[1], before[name].cpu().double()
             if group["seen"] is not None:
                 residual = group["seen"] - gradient[name]
             else:

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from tests.helpers import device
+
 
 class Indexed(Dataset):
     def __init__(self, data):
@@ -42,7 +44,7 @@ class Recording(pl.Callback):
         def unwrap(batch):
             if isinstance(batch, Parcel):
                 self.parcel, batch = batch, batch.batch
-                self.parcel.state = torch.get_rng_state()
+                self.parcel.state, self.parcel.device_state = torch.get_rng_state(), device.random_state()
             return real(batch)
 
         plugin.convert_input = unwrap
@@ -66,7 +68,12 @@ class Recording(pl.Callback):
             values = {key: value(self.count) if callable(value) else value for key, value in group.items()}
             for p in filter(lambda p: p.requires_grad, group["params"]):
                 seen = getattr(optimizer, "_inner", None) and optimizer._inner.seen[p]
-                settings[names[p]] = {**values, "params": None, "after": p.detach().double().clone(), "seen": seen}
+                settings[names[p]] = {
+                    **values,
+                    "params": None,
+                    "after": p.detach().cpu().double().clone(),
+                    "seen": seen,
+                }
         windows = [self.window]
         if self.trainer.world_size > 1:
             windows = [None] * self.trainer.world_size
@@ -92,7 +99,7 @@ def footprint(trainer):
     ours = ("bound", "pathwise", "diagnostics")
     return {
         "state": module.state_dict(),
-        "streams": [torch.get_rng_state(), torch.tensor(np.random.get_state()[1].astype(int)), random.getstate()[1]],
+        "streams": [device.random_state(), torch.tensor(np.random.get_state()[1].astype(int)), random.getstate()[1]],
         "logs": {key: value for key, value in trainer.callback_metrics.items() if not key.startswith(ours)},
         "traces": getattr(module, "traces", list)(),
     }

@@ -1,6 +1,7 @@
 """A training set-up as plain data, and the means to run it through a real Trainer."""
 
 import random
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cmi import LangevinDynamics
+from tests.helpers import device
 
+SCRATCH = tempfile.TemporaryDirectory()  # for the checkpoint of a run that is refused part-way
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -67,10 +70,14 @@ class Setup:
     baselines: bool = True
     warns: str | None = None
     tolerance: float = 1e-6
+    collate_like: Callable | None = (
+        None  # for the oracle: collates examples as the real ones, its second argument, were
+    )
 
     def total_loss(self, net, batch):
-        loss = self.loss(net, batch) if self.loss else self.reduce(self.losses(net, batch))
-        return loss + self.penalty(net) if self.penalty else loss
+        with device.context():
+            loss = self.loss(net, batch) if self.loss else self.reduce(self.losses(net, batch))
+            return loss + self.penalty(net) if self.penalty else loss
 
     def build(self, seed=0):
         """The module, the training set and the held-out set."""
@@ -83,7 +90,14 @@ class Setup:
         return DataLoader(data, **{"collate_fn": self.collate, **self.loader(data), **overrides})
 
     def make_trainer(self, callbacks, **overrides):
-        options = {**QUIET, "max_epochs": 2, "precision": "64-true", **self.trainer, **overrides}
+        options = {
+            **QUIET,
+            "default_root_dir": SCRATCH.name,
+            "max_epochs": 2,
+            "precision": "64-true",
+            **self.trainer,
+            **overrides,
+        }
         options = {key: value() if callable(value) else value for key, value in options.items()}
         return pl.Trainer(**{**options, "callbacks": [*callbacks, *options.get("callbacks", ())]})
 

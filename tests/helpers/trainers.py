@@ -39,7 +39,7 @@ class WatchedAdam(torch.optim.AdamW):
     """Lets the oracle see what Adam saw."""
 
     def step(self, closure=None):
-        self.seen = {p: p.grad.double().clone() for p in self.param_groups[0]["params"] if p.requires_grad}
+        self.seen = {p: p.grad.cpu().double().clone() for p in self.param_groups[0]["params"] if p.requires_grad}
         return super().step(closure)
 
 
@@ -131,10 +131,15 @@ TRAINERS = {
     "max_steps": Setup(trainer={"max_steps": 4}),
     "fast_dev_run": Setup(trainer={"fast_dev_run": True}, callback={"num_pairs": 8}),
     "float32": Setup(trainer={"precision": "32-true"}, tolerance=1e-4),
-    "bf16-mixed": Setup(trainer={"precision": "bf16-mixed"}, engine="replay", tolerance=1e-4, loss=Setup().total_loss),
-    "bf16-mixed, layer-wise": Setup(
-        trainer={"precision": "bf16-mixed"}, callback={"engine": "layerwise"}, tolerance=2e-2
+    "bf16-mixed": Setup(trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
+    "bf16-mixed, replayed": Setup(
+        trainer={"precision": "bf16-mixed"},
+        callback={"engine": "replay"},
+        engine="replay",
+        tolerance=1e-4,
+        loss=Setup().total_loss,
     ),
+    "bf16-mixed, hidden": replace(HIDDEN, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "noisy Adam": Setup(optimizer=noisy_adam),
     "noisy Adam with clipping": Setup(optimizer=noisy_adam, trainer={"gradient_clip_val": 0.6}, baselines=False),
     "hidden": HIDDEN,

@@ -120,3 +120,10 @@ def test_every_function_has_a_test():
     own = [name for name, value in vars(internals).items() if getattr(value, "__module__", "") == internals.__name__]
     names = [name for name in own if not name.startswith("_")]
     assert len(names) >= 8 and [name for name in names if f"test_{name}" not in globals()] == []
+
+
+def test_save_checkpoint_alone(pl, tmp_path):
+    trainer = fit(pl, {})
+    trainer.strategy.barrier = None
+    internals.save_checkpoint_alone(trainer, f"{tmp_path}/new/saved.ckpt")
+    assert torch.load(tmp_path / "new" / "saved.ckpt", weights_only=True)["global_step"] == 5

@@ -14,7 +14,6 @@ from tests.helpers.checks import assert_refused
 from tests.helpers.losses import contrastive
 from tests.helpers.models import MODELS
 from tests.helpers.setups import Module, Setup, fit, mlp, vectors
-from tests.helpers.trainers import HIDDEN
 
 
 class Manual(Module):
@@ -34,7 +33,6 @@ SETUPS = {
     ),
     "no layer rule covers `net.1.frequency`": replace(MODELS["custom"], callback={"engine": "layerwise"}),
     "'per_example'.*rest of its batch": Setup(loss=contrastive, callback={"engine": "per_example"}),
-    "cannot hide batches.*layerwise": replace(HIDDEN, trainer={"precision": "bf16-mixed"}),
 }
 
 

@@ -131,10 +131,10 @@ def test_a_failed_check_waits_on_the_device_and_stops_the_next_report(as_on_an_a
         yield
 
     setup = Setup(loss=loss)
-    with pytest.raises(UnsupportedSetupError, match=r"not to be a plain sum.*engine='replay'"):
+    with pytest.raises(UnsupportedSetupError, match=r"not to be a sum.*engine='replay'"):
         run(setup, callback := watcher(setup), coupling)
     for read in (callback.compute, callback.pairs):
-        with pytest.raises(UnsupportedSetupError, match="not to be a plain sum"):
+        with pytest.raises(UnsupportedSetupError, match="not to be a sum"):
             read()
 
 

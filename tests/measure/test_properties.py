@@ -19,6 +19,8 @@ from tests.helpers.models import Net
 from tests.helpers.setups import Module, Setup, cross_entropies, langevin, vectors
 from tests.helpers.trainers import noisy_adam, staircases, warm_up
 
+pytestmark = pytest.mark.exactness
+
 #: With these, a plain sum or mean must be measured layer-wise.
 FAST_LAYERS = [
     partial(nn.Linear, 4, 4),

@@ -8,6 +8,8 @@ from tests.helpers.checks import check
 from tests.helpers.setups import Setup
 from tests.helpers.trainers import TRAINERS, staircases
 
+pytestmark = pytest.mark.exactness
+
 
 @pytest.mark.parametrize("name", TRAINERS)
 def test_trainer_is_exact_and_untouched(name):
@@ -31,7 +33,7 @@ def test_a_second_fit_continues_the_sums():
     assert check(Setup(), fits=2).state_dict()["run"]["updates"] == 12
 
 
-@pytest.mark.parametrize(("engine", "tolerance"), [("auto", 1e-3), ("layerwise", 1e-2)])
+@pytest.mark.parametrize(("engine", "tolerance"), [("replay", 1e-3), ("auto", 1e-2)])
 def test_a_grad_scaler_that_skips_steps(engine, tolerance):
     def plugins():
         return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**21))]
@@ -40,7 +42,7 @@ def test_a_grad_scaler_that_skips_steps(engine, tolerance):
         trainer={"precision": "16-mixed", "max_epochs": 4},
         callback={"engine": engine},
         tolerance=tolerance,
-        engine={"auto": "replay"}.get(engine, engine),
+        engine={"auto": "layerwise"}.get(engine, engine),
         warns="not applied",
     )
     assert 4 < check(setup, precision=None, plugins=plugins).state_dict()["run"]["updates"] < 12

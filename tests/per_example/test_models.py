@@ -7,6 +7,8 @@ import pytest
 from tests.helpers.checks import check
 from tests.helpers.models import MODELS
 
+pytestmark = pytest.mark.exactness
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_model_is_exact_and_untouched(name):
