@@ -23,6 +23,8 @@ class Run:
     weights: int | None = None
     #: How many draws of the PoissonSampler have been used.
     draws: int = 0
+    #: Under Opacus, some of the random numbers that each fit began with.
+    marks: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @classmethod

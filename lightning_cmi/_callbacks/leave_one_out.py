@@ -16,6 +16,7 @@ from lightning_cmi._callbacks.base import Fit, Start
 from lightning_cmi._callbacks.shifts import ShiftCallback
 from lightning_cmi._data import members as checks
 from lightning_cmi._data.examples import Source
+from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import assumptions
 from lightning_cmi._lightning.member_losses import Loss, MemberLosses
@@ -118,7 +119,7 @@ class LeaveOneOutBound(ShiftCallback):
         is_augmented = evaluated.source.is_random or self._losses.batches.is_random
         warnings = [checks.AUGMENTED * is_augmented, checks.repeats_warning(members)]
         warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]
-        is_full = getattr(trainer.train_dataloader.batch_sampler, "rate", None) == 1  # then there is nothing to hide
+        is_full = poisson_rate(trainer.train_dataloader) == 1  # then there is nothing to hide
         run = Run(seed, {"hide_batches": self._hide_batches and not is_full}, [members.fingerprint], members.indices)
         return Start(problems, run, [members], warnings)
 

@@ -23,10 +23,12 @@ from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Comparison
 from lightning_cmi._measure.engine import Engine
+from lightning_cmi._measure.private import PrivateEngine
 from lightning_cmi._measure.step import Step
 from lightning_cmi._measure.tolerance import product_dtype
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
+from lightning_cmi._optim.private import PrivateOptimizer, is_private
 from lightning_cmi.metrics._collection import RunMetrics
 
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -61,10 +63,16 @@ class Pipeline:
         dtype = _MIXED.get(trainer.precision, narrowest)
         self._runner = LightningRunner(trainer)
         self._checks = Checks(product_dtype(dtype, module, module.device), module.device)
-        self.engine = Engine(self._runner, choice, dtype, self._checks, ranks, self._announce)
+        optimizer = trainer.optimizers[0]
+        self.engine: Engine | PrivateEngine
+        if is_private(optimizer):
+            optimizer = PrivateOptimizer(optimizer, ranks)
+            self.engine = PrivateEngine(self._runner, self._checks, ranks, self._announce)
+        else:
+            self.engine = Engine(self._runner, choice, dtype, self._checks, ranks, self._announce)
         self.recorder = Recorder(trainer, self._runner, self._checks, self.engine.listen)
         self.recorder.attach(stack)
-        stack.callback(trainer.optimizers[0].register_observer(self.on_update).remove)
+        stack.callback(optimizer.register_observer(self.on_update).remove)
 
     def on_update(self, update: Update) -> None:
         """The optimizer calls this once the gradient is final, and before the weights move."""

@@ -1,20 +1,23 @@
 """The base of the callbacks that follow members, and measure their shifts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from lightning_cmi._base.arguments import seed_setting
+from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import write_json
 from lightning_cmi._callbacks.base import Fit, WatchingCallback
 from lightning_cmi._callbacks.pipeline import Pipeline
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._lightning import assumptions, problems
+from lightning_cmi._lightning import assumptions, private, problems
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.choice import ENGINES
 from lightning_cmi._measure.comparison import Comparison
+from lightning_cmi._optim.private import is_private
 from lightning_cmi.metrics._collection import RunMetrics
 
 
@@ -59,6 +62,8 @@ class ShiftCallback(WatchingCallback):
         found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
         if len({callback._engine for callback in _all_of(trainer)}) > 1:
             found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
+        if any(map(is_private, trainer.optimizers[:1])):
+            found += private.private_problems(trainer, self._engine)
         return found
 
     def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
@@ -69,10 +74,21 @@ class ShiftCallback(WatchingCallback):
             if self._is_first
             else first._pipeline
         )
+        if is_private(fit.trainer.optimizers[0]):
+            self._run = self._warn_of_opacus(fit, self._run)
         members, *stand_ins = samples
         self._pipeline.add(
             Comparison(members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates), self._metrics
         )
+
+    def _warn_of_opacus(self, fit: Fit, run: Run) -> Run:
+        """Returns the run, with the marks by which a later fit can tell that it repeats this one's noise."""
+        marks, is_repeated = private.mark_streams(fit.trainer, run.marks)
+        if self._is_first:
+            fit.dashboard.warn(private.NOT_PRIVATE, UserWarning)
+        if is_repeated:
+            fit.dashboard.warn(private.REPLAYED)
+        return replace(run, marks=[*run.marks, *marks])
 
     def _progress(self) -> dict[str, Any]:
         assert self._run is not None

@@ -19,7 +19,8 @@ class Collator:
     """
 
     def __init__(self, collate_fn: Callable[[Any], Any], dataset: Any = ()) -> None:
-        self.collate_fn, self.is_default = collate_fn, collate_fn is default_collate
+        self.collate_fn = collate_fn
+        self.is_default = getattr(collate_fn, "wrapped_collator_fn", collate_fn) is default_collate  # Opacus wraps it
         self._source, self._own = Source(dataset, range(len(dataset))), OwnStreams(collate_fn)
 
     def protect(self, examples: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_cmi._base.opacus import opacus_class
 from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._state.randomness import Streams
@@ -58,6 +59,14 @@ def samplers_of(loader: DataLoader) -> list[Any]:
     return found
 
 
+def poisson_rate(loader: Any) -> float | None:
+    """The chance that an example joins a batch, if the sampler is ours or that of Opacus for one process."""
+    sampler = getattr(loader, "batch_sampler", None)
+    if opacus_class(sampler) == "UniformWithReplacementSampler":
+        return sampler.sample_rate  # type: ignore[union-attr]
+    return sampler.rate if isinstance(sampler, PoissonSampler) else None
+
+
 def is_weighted(loader: DataLoader) -> bool:
     """Whether examples are drawn with unequal weights."""
     weighted = [sampler for sampler in samplers_of(loader) if isinstance(sampler, WeightedRandomSampler)]
@@ -73,6 +82,10 @@ def indices_in_use(loader: DataLoader) -> Sequence[int]:
         return range(len(getattr(samplers[0], "data_source", everything)))
     if isinstance(samplers[0], PoissonSampler):
         return range(samplers[0].num_examples)
+    if opacus_class(samplers[0]) == "UniformWithReplacementSampler":
+        return range(samplers[0].num_samples)
+    if opacus_class(samplers[0]) == "DistributedUniformWithReplacementSampler":
+        return range(samplers[0].total_size)
     if isinstance(samplers[-1], WeightedRandomSampler):
         return samplers[-1].weights.nonzero()[:, 0].tolist()
     is_wrapper = isinstance(samplers[0], DistributedSampler)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_cmi._base.run import Run
+from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, overrides
 from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._optim.base import NoiseOptimizer, Update
+from lightning_cmi._optim.private import is_private
 
 _STRATEGIES = (*classes("strategies.SingleDeviceStrategy"), *classes("strategies.DDPStrategy"))
 
@@ -116,6 +118,13 @@ def _first_layer(module: nn.Module, kind: type) -> str | None:
 def optimizer_problem(trainer: Any) -> str | None:
     """A shift is measured in units of the optimizer's noise."""
     optimizer = trainer.optimizers[0] if trainer.optimizers else None
+    if is_private(optimizer):
+        return None
+    if any("autograd_grad_sample_hooks" in vars(layer) for layer in trainer.lightning_module.modules()):
+        return (
+            f"The module has Opacus's hooks, but the optimizer is a plain {type(optimizer).__name__}. Return the "
+            "optimizer that `make_private` gives from `configure_optimizers`, or call `to_standard_module()`."
+        )
     if isinstance(optimizer, NoiseOptimizer):
         return None
     return (
@@ -126,7 +135,22 @@ def optimizer_problem(trainer: Any) -> str | None:
 
 def hiding_problem(trainer: Any) -> str | None:
     """Hidden batches need one Poisson draw per example and update."""
-    if not isinstance(getattr(trainer.train_dataloader, "batch_sampler", None), PoissonSampler):
+    sampler, private = (
+        getattr(trainer.train_dataloader, "batch_sampler", None),
+        any(map(is_private, trainer.optimizers)),
+    )
+    if private and not isinstance(sampler, PoissonSampler):
+        if trainer.world_size > 1:
+            return (
+                "Across processes, Opacus's samplers drop empty batches or draw an example several times, so "
+                "`hide_batches=True` does not hold. Use `lightning_cmi.PoissonSampler`, or turn it off."
+            )
+        if poisson_rate(trainer.train_dataloader) is None:
+            return (
+                "`hide_batches=True` holds only for Poisson sampling. Train on the loader that `make_private` returns "
+                "with `poisson_sampling=True`, or on a `DPLightningDataModule`, or turn it off."
+            )
+    elif not isinstance(sampler, PoissonSampler):
         return (
             "`hide_batches=True` holds only for Poisson sampling. Give the DataLoader "
             "`batch_sampler=lightning_cmi.PoissonSampler(len(dataset), rate)`, or turn it off."

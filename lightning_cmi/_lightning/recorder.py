@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.tensors import filled, norm
 from lightning_cmi._data.examples import Source
+from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.tracking import Record, Tracker
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, is_ours, overrides
@@ -122,7 +123,8 @@ class Recorder:
         self._window, self._raw, self._steps = [], None, self._steps + 1
         self._tracker.wanted = None if self._hidden or self._may_accumulate else self._members
         if self._hidden:
-            rate, self.draws = self._tracker.loader.batch_sampler.rate, self._record.indices.number + 1  # type: ignore[union-attr]
+            # Opacus's sampler does not number its draws.
+            rate, self.draws = poisson_rate(self._tracker.loader), getattr(self._record.indices, "number", -1) + 1
         final = filled(params, [p.grad for p in params])
         return Step(
             self._steps,

@@ -24,7 +24,14 @@ GRADIENT_EDITED = (
     "Make the change in the module's `on_before_optimizer_step`, and let it depend on the gradient alone."
 )
 NOT_ZEROED = "The gradients are not zeroed between updates. Let `optimizer_zero_grad` call `optimizer.zero_grad()`."
-_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED, NOT_ZEROED)
+NOT_PER_EXAMPLE = (
+    "An example's `grad_sample` is not the same in a small batch as it was in training, so Opacus does not clip each "
+    "example's own gradient. Usual causes: a class-weighted mean, `ignore_index`, a mean over tokens, unmasked "
+    "padding, a loss that compares examples, a wrong `loss_reduction`, a hook that edits `grad_sample`, or random "
+    "draws other than dropout, `rand` and `randn`. Use a plain sum or mean of per-example losses, and augment in the "
+    "dataset."
+)
+_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED, NOT_ZEROED, NOT_PER_EXAMPLE)
 
 
 class Checks:

@@ -1,0 +1,25 @@
+"""A workload as Opacus trains it: with Poisson batches, clipped examples and noise."""
+
+import torch
+
+
+class WithOpacus:
+    """Has the settings of the workload that it wraps. Both timed processes train with Opacus, on the same batches."""
+
+    def __init__(self, workload):
+        vars(self).update(vars(workload))
+        self._build = workload.build
+
+    def build(self):
+        from opacus import PrivacyEngine  # the other workloads' processes should not load it
+
+        module, loader, held_out = self._build()
+        module.net, optimizer, loader = PrivacyEngine().make_private(
+            module=module.net,
+            optimizer=torch.optim.SGD(module.parameters(), lr=0.1),
+            data_loader=loader,
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+        )
+        module.configure_optimizers = lambda: optimizer
+        return module, loader, held_out

@@ -1,0 +1,179 @@
+"""Runs with Opacus against the literal oracle, and against the same runs without us."""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from opacus.schedulers import ExponentialGradClip, ExponentialNoise
+from torch import nn
+from torch.utils.data import default_collate
+
+from lightning_cmi import CMIBound, LeaveOneOutBound, PoissonSampler
+from lightning_cmi._measure import private_shifts
+from tests.helpers.private import USUAL_WARNINGS, Module, Oracle, Private, Recording, compare, convolutional, mlp
+
+pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
+
+
+def schedulers(optimizer):
+    both = ExponentialNoise(optimizer, gamma=0.9), ExponentialGradClip(optimizer, gamma=1.2)
+    return lambda: [scheduler.step() for scheduler in both]
+
+
+def penalised(net, x, y):
+    """Opacus's hooks do not see the penalty, so it has no effect."""
+    return F.cross_entropy(net(x), y) + sum(p.square().sum() for p in net.parameters())
+
+
+def errors(module, batch):
+    return (module(batch[0]).argmax(1) != batch[1]).double()
+
+
+def partly_frozen():
+    net = mlp()
+    net[0].weight.requires_grad_(False)
+    return net
+
+
+class ThroughWrapper(Module):
+    def training_step(self, batch):
+        return self.case.loss(self.private["model"], *batch[:2])
+
+
+SHUFFLED = Private(poisson=False)
+SPARSE = Private(net=convolutional, size=6, loader=lambda data: {"batch_size": 1})
+KNOWN = {
+    "Poisson": Private(),
+    "shuffled": SHUFFLED,
+    "empty batches": SPARSE,
+    "dropout": Private(lambda: mlp(nn.Dropout())),
+    "a sum": Private(
+        loss=lambda net, x, y: F.cross_entropy(net(x), y, reduction="sum"), options={"loss_reduction": "sum"}
+    ),
+    "schedulers": Private(after_step=schedulers),
+    "per-layer clipping": Private(options={"clipping": "per_layer", "max_grad_norm": [0.3, 2.0, 1.0, 0.5]}),
+    "Adam, and a frozen weight": Private(partly_frozen, inner=lambda params: torch.optim.Adam(params, 0.1)),
+    "a target ε": Private(options={"target_epsilon": 8, "target_delta": 1e-3, "epochs": 2, "alphas": [2, 4, 8]}),
+    "what Opacus ignores": Private(loss=penalised, trainer={"gradient_clip_val": 0.01}),
+    "accumulation and repeats": replace(
+        SHUFFLED,
+        loader=lambda data: {"batch_size": 4, "sampler": [i % 5 for i in range(11)]},
+        trainer={"accumulate_grad_batches": 2},
+        options={"max_grad_norm": 0.7},
+    ),
+    "a worker and a collate_fn": Private(
+        loader=lambda data: {"batch_size": 4, "num_workers": 1, "collate_fn": lambda x: default_collate(x)}
+    ),
+    "no wrapper": Private(options={"wrap_model": False}),
+    "functorch": Private(options={"grad_sample_mode": "functorch"}),
+    "expanded weights": replace(
+        SHUFFLED, options={"grad_sample_mode": "ew"}, module=ThroughWrapper, after_step=lambda x: x.zero_grad
+    ),
+}
+HIDDEN = {
+    **{name: (KNOWN[name], 1 / 3) for name in ("Poisson", "schedulers", "per-layer clipping")},
+    "empty batches": (SPARSE, 1 / 6),
+    "our sampler": (
+        replace(SHUFFLED, size=24, loader=lambda data: {"batch_sampler": PoissonSampler(24, 0.6, seed=0)}),
+        0.6,
+    ),
+}
+
+
+def watch(case, callback, **options):
+    """The recording of a run without the callback, which the run with it must repeat bit for bit."""
+    runs = []
+    for callbacks in ([], [callback]):
+        recording = Recording()
+        module = case.fit(*callbacks, recording, **options)
+        attributes = [vars(x).keys() for x in (*module.net.modules(), *module.parameters(), *module.trainer.optimizers)]
+        tensors = [[step[key] for key in ("before", "seen", "gradients")] for step in recording.steps]
+        runs.append(([tensors, torch.get_rng_state()], [module.engine.accountant.history, attributes]))
+    torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
+    assert runs[0][1] == runs[1][1]
+    return recording
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_known_batches(name):
+    callback = CMIBound(num_pairs=4, seed=0)
+    recording = watch(KNOWN[name], callback)
+    assert name != "empty batches" or any(not step["batches"][0][0] for step in recording.steps)
+    compare(KNOWN[name], callback, recording)
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_hidden_batches(name):
+    (case, rate), callback = HIDDEN[name], CMIBound(num_pairs=3, seed=0, hide_batches=True)
+    compare(case, callback, watch(case, callback), rate)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("accumulation and repeats", None), ("empty batches", None), ("empty batches", 1 / 6)]
+)
+def test_leaving_one_out_beside_twins(name, rate):
+    case, recording = KNOWN[name], Recording()
+    left_out, swapped = (
+        LeaveOneOutBound(num_members=4, loss=errors, hide_batches=bool(rate)),
+        CMIBound(num_pairs=2, seed=0),
+    )
+    module = case.fit(left_out, swapped, recording)
+    oracle, found = Oracle(case, recording), left_out.members()
+    members = found["member"].tolist()
+    expected = [oracle.hidden(rate, member) if rate else oracle.known(member)[0] for member in members]
+    assert found["llr"].tolist() == pytest.approx(expected, abs=1e-8) and any(expected)
+    assert found["loss"].tolist() == errors(module, oracle.train[members]).tolist()
+    compare(case, swapped, recording)
+
+
+def test_side_passes_in_chunks():
+    callback, recording = CMIBound(num_pairs=8, seed=0, hide_batches=True), Recording()
+    with mock.patch.object(private_shifts, "_MAX_ELEMENTS", 4 * 51):  # four examples
+        Private().fit(callback, recording, max_epochs=1)
+    compare(Private(), callback, recording, 1 / 3)
+
+
+def test_float32():
+    callback = CMIBound(num_pairs=4, seed=0, hide_batches=True)
+    compare(Private(), callback, watch(Private(), callback, precision="32-true"), 1 / 3, tolerance=1e-4)
+
+
+def test_mixed_precision_is_right_up_to_its_rounding():
+    callback = CMIBound(num_pairs=4, seed=0, engine="per_example")
+    compare(SHUFFLED, callback, watch(SHUFFLED, callback, precision="bf16-mixed"), tolerance=0.05)
+
+
+def test_absent_candidates_get_fresh_masks_also_beside_an_empty_batch(capsys):
+    dropout = nn.Dropout()
+
+    def note(layer, inputs, output):
+        if len(output) > 20:
+            print(*(output[:16] != 0).int().flatten().tolist(), sep="", file=sys.stderr)  # a list would be put back
+
+    dropout.register_forward_hook(note)
+    case = Private(lambda: mlp(dropout), loader=lambda data: {"batch_size": 1})
+    recording = watch(case, CMIBound(num_pairs=12, seed=0, hide_batches=True), max_epochs=1)
+    assert any(not step["batches"][0][0] for step in recording.steps)
+    masks = [line for line in capsys.readouterr().err.splitlines() if line.isdigit()]
+    assert len(set(masks)) == len(masks) >= 10
+    assert "".join(masks).count("1") / len("".join(masks)) == pytest.approx(0.5, abs=0.06)
+
+
+def test_dropout_that_sets_in_later_is_followed():
+    class Later(Module):
+        def on_train_epoch_start(self):
+            self.net[2].p = 0.5 * self.current_epoch
+
+    callback, recording = CMIBound(num_pairs=12, seed=0), Recording()
+    case = Private(lambda: mlp(nn.Dropout()), module=Later)
+    case.fit(callback, recording)
+    oracles = [Oracle(case, recording), Oracle(case, recording)]
+    oracles[0].steps, oracles[0].net[2].p, oracles[1].steps = recording.steps[:3], 0, recording.steps[3:]
+    found = callback.pairs()
+    expected = [
+        sum(x.known(int(m), int(t))[0] for x in oracles) for m, t in zip(found["member"], found["twin"], strict=True)
+    ]
+    assert found["llr"].tolist() == pytest.approx(expected)
