@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 _Z = 1.959964
@@ -9,7 +10,7 @@ _Z = 1.959964
 _TAIL = 2.0
 
 
-def mean_interval(values: Tensor, ceiling: float = math.inf, llr: Tensor | None = None) -> Tensor:
+def mean_interval(values: Tensor, ceiling: float = math.inf, widening: float = 1.0) -> Tensor:
     """Return (low, high) within [0, ceiling], for the expectation of independent values in that range.
 
     A sample from a heavy tail usually lacks the largest values, and then understates both mean and spread. So each
@@ -18,8 +19,7 @@ def mean_interval(values: Tensor, ceiling: float = math.inf, llr: Tensor | None 
     (Dirichlet) weights. For values that are 0 or 1 that is the Clopper-Pearson interval. The point is computed from
     the exact first three moments of the weighted mean, with Wilson and Hilferty's formula for a gamma quantile.
 
-    Values that depend on the noise of one run are not independent. With that run's ``llr``, each end moves further
-    from the mean by the factor √(1 + z²), where z is the run's ``miscalibration``.
+    For values that are not independent, each end moves further from the mean by the factor ``widening``.
 
     One value says nothing about the spread, and gives the whole range. Zeros alone give no scale, so without a
     ceiling they give (0, 0).
@@ -37,7 +37,7 @@ def mean_interval(values: Tensor, ceiling: float = math.inf, llr: Tensor | None 
         return values.new_tensor([0.0, ceiling if len(exact) == 1 else 0.0])
     deviations = (exact - mean) / unseen  # in this unit, cubes neither overflow nor vanish
     moments = len(exact), float(deviations.square().sum()), float(deviations.pow(3).sum())
-    reach = unseen * (1 if llr is None else math.hypot(1, miscalibration(llr)))
+    reach = unseen * widening
     low = mean + reach * min(_quantile(-_Z, -mean / unseen, *moments), 0)
     high = mean + reach * max(_quantile(_Z, 1 - mean / unseen, *moments), 0)
     return values.new_tensor([max(low, 0), min(high, ceiling)])
@@ -48,13 +48,40 @@ def normal_interval(mean: Tensor, error: Tensor) -> Tensor:
     return mean + error.nan_to_num(math.inf) * mean.new_tensor([-_Z, _Z])
 
 
+def sharing_increment(before: Tensor, after: Tensor) -> Tensor:
+    """(Σh)² and Σh² over the pairs, for a step that took their ``llr`` from ``before`` to ``after``.
+
+    With t = tanh(llr/2), h = sign(t)(t' - t) is the part of the step's change in a pair's exposure |t| that is chance.
+    It has mean 0, so these add up, over the steps, to the variance of the pairs' total, and to what that would be if
+    each pair had noise of its own.
+    """
+    start = (before / 2).tanh()
+    chance = ((after / 2).tanh() - start) * start.sign()
+    return torch.stack([chance.sum().square(), chance.dot(chance)])
+
+
+def shared_noise_factor(sharing: Tensor, llr: Tensor | None = None) -> float:
+    """How many times wider an interval over pairs must be, because they share their noise.
+
+    ``sharing`` has the sums of ``sharing_increment``, in one row for each process that follows pairs of its own. What a
+    pair shares with the other processes' pairs is taken to be as much again for each. Where nothing has been measured,
+    as in states of format version 1, the factor is √(1 + z²) with z the ``miscalibration`` of ``llr``, or else 1.
+
+    >>> shared_noise_factor(torch.tensor([[9.0, 1.0]]))
+    3.0
+    """
+    together, apart = sharing.sum(0).tolist()
+    if apart > 0:
+        return math.sqrt(1 + len(sharing) * max(together / apart - 1, 0))
+    return 1.0 if llr is None else math.hypot(1, miscalibration(llr))
+
+
 def miscalibration(llr: Tensor) -> float:
     """By how many standard errors the test is too sure of itself in this run, were the pairs independent.
 
     With t = tanh(llr/2) and given its size, the test is right with probability (1 + |t|)/2. So t² - t has mean 0 and
     variance t²(1 - t²), and its standardised sum is near standard normal for independent pairs. Pairs with similar
-    shifts meet the same noise, and then this sum strays further. It is the one mean whose truth is known, so it shows
-    how far that noise has carried the other means.
+    shifts meet the same noise, and then this sum strays further. It is one draw, and so a rough sign of that.
 
     >>> import torch
     >>> round(miscalibration(torch.tensor([1.0] * 50 + [-1.0] * 50)), 2)

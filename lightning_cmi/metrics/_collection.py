@@ -10,6 +10,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi.functional._intervals import shared_noise_factor
 from lightning_cmi.metrics._diagnostics import GradientSizes, Occurrences
 from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, interval_keys
 from lightning_cmi.metrics._leave_one_out import HiddenLeaveOneOut, LeaveOneOut
@@ -19,6 +20,7 @@ from lightning_cmi.metrics._pairs import (
     HiddenTotalVariation,
     KnownTotalVariation,
     Li,
+    LlrMetric,
     Negrea,
     OptimizedCMI,
     TotalVariation,
@@ -30,7 +32,11 @@ def pair_metrics(run: Run) -> list[KeyedMetric]:
     count, hidden = len(run.member), run.settings["hide_batches"]
     first = HiddenTotalVariation if hidden else TotalVariation
     rest: tuple[Any, ...] = (Negrea, Li, OptimizedCMI, GradientSizes, Occurrences, *[KnownTotalVariation] * hidden)
-    return [first(count), CMI(count, run.settings["decision"]), *(make(count) for make in rest)]
+    ours = [first(count), CMI(count, run.settings["decision"]), *(make(count) for make in rest)]
+    leader, *others = [metric for metric in ours[hidden:] if isinstance(metric, LlrMetric)]
+    for metric in others:
+        metric._follow(leader)
+    return ours
 
 
 def member_metrics(run: Run) -> list[KeyedMetric]:
@@ -39,11 +45,11 @@ def member_metrics(run: Run) -> list[KeyedMetric]:
 
 
 class Reading(NamedTuple):
-    """A key with its metric's sums on the host, and the run's ``llr`` if the shared noise enters those sums."""
+    """A key with its metric's sums on the host, and the factor by which the shared noise widens its interval."""
 
     key: Key
     sums: Sums
-    llr: Tensor | None
+    widening: float
 
 
 class RunMetrics(MetricCollection):
@@ -68,6 +74,7 @@ class RunMetrics(MetricCollection):
                 sums = {
                     name: torch.as_tensor(state["sums"][stored], dtype=torch.float64)
                     for name, stored in _stored(metric)
+                    if stored in state["sums"] or name not in metric._newer
                 }
                 metric.load_state_dict(sums, strict=False)
         self._ours = [(metric, named_terms(metric)) for metric in ours]
@@ -91,10 +98,10 @@ class RunMetrics(MetricCollection):
         if not self._ours:
             raise RuntimeError("These metrics have not seen any training yet. Call `trainer.fit` first.")
         values = {}
-        for key, sums, llr in self.readings():
+        for key, sums, widening in self.readings():
             values[key.name] = key.combine(key.values(sums))
             if key.has_interval:
-                values.update(zip(interval_keys(key.name), key.interval(sums, llr), strict=True))
+                values.update(zip(interval_keys(key.name), key.interval(sums, widening), strict=True))
         left_out = [*self._unsaved, *self.undefined()] if self._own else []
         for name, (metric, _) in self._own.items():
             if name not in left_out:
@@ -109,9 +116,11 @@ class RunMetrics(MetricCollection):
     def readings(self) -> Iterator[Reading]:
         """Each of our keys that is defined."""
         found, undefined = self.sums(), self.undefined()
+        # The baselines' sums hold no noise, but it moves their weights. They borrow the factor for known batches.
+        borrowed = [1.0, *(shared_noise_factor(sums.sharing) for sums in found if hasattr(sums, "sharing"))][-1]
         for (metric, _), sums in zip(self._ours, found, strict=True):
-            llr = found[0].llr if hasattr(sums, "llr") else None
-            yield from (Reading(key, sums, llr) for key in metric.keys if key.name not in undefined)
+            widening = shared_noise_factor(sums.sharing, found[0].llr) if hasattr(sums, "sharing") else borrowed
+            yield from (Reading(key, sums, widening) for key in metric.keys if key.name not in undefined)
 
     @property
     def declared(self) -> list[Key]:

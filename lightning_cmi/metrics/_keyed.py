@@ -31,8 +31,8 @@ class Key:
         pooled: Whether ``pool_runs`` gives it.
         source: Who the bound is due to, for the closing table.
         row: Its place in the table of ``lightning-cmi table``, if it has one.
-        needs_runs: Whether it varies more between runs than one run can see. One run's interval then holds only for
-            that run's own trajectory, and no table or chart shows it.
+        needs_runs: Whether it varies between runs mainly through what one run cannot see: the start and the
+            trajectory. One run's interval is then logged, but no table or chart shows it.
     """
 
     name: str
@@ -59,9 +59,9 @@ class Key:
         """The number, for each of some means of the values."""
         return self.combine(means[..., None])
 
-    def interval(self, sums: Sums, llr: Tensor | None) -> Tensor:
+    def interval(self, sums: Sums, widening: float) -> Tensor:
         """The two ends of one run's 95% interval."""
-        return self.of_means(self.run_ends(sums, llr))
+        return self.of_means(self.run_ends(sums, widening))
 
     def independent_ends(self, values: Tensor) -> Tensor:
         """The 95% interval for the mean of some values, were they independent."""
@@ -71,9 +71,9 @@ class Key:
         """The standard error of the mean of one run's values."""
         return standard_error(self.values(sums))
 
-    def run_ends(self, sums: Sums, llr: Tensor | None) -> Tensor:
-        """The 95% interval for that mean. With the run's ``llr`` it allows for the noise that the pairs share."""
-        return mean_interval(self.values(sums), self.ceiling, llr)
+    def run_ends(self, sums: Sums, widening: float) -> Tensor:
+        """The 95% interval for that mean. ``widening`` allows for the noise that the pairs share."""
+        return mean_interval(self.values(sums), self.ceiling, widening)
 
 
 def interval_keys(key: str) -> tuple[str, str]:
@@ -92,6 +92,8 @@ class KeyedMetric(Metric):
     _stored_as: Mapping[str, str | None] = {}
     #: The states that count, and so still hold once training has diverged.
     _counts: ClassVar[tuple[str, ...]] = ()
+    #: The states that the first release did not store. They start from 0 where they are missing.
+    _newer: ClassVar[tuple[str, ...]] = ()
 
     def compute(self) -> Tensor:
         """The estimate over the steps so far. It is NaN once any sum is not finite."""
@@ -114,6 +116,9 @@ class KeyedMetric(Metric):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
+        if any(prefix + name in state_dict for name in self._defaults):
+            for name in self._newer:
+                state_dict.setdefault(prefix + name, self._defaults[name])
         for name in self._defaults:
             if (saved := state_dict.get(prefix + name)) is not None:
                 own = getattr(self, name)

@@ -41,7 +41,7 @@ class _RiskKey(Key):
     def run_error(self, sums: Sums) -> Tensor:
         return self.variances(sums).sum().sqrt()
 
-    def run_ends(self, sums: Sums, llr: Tensor | None) -> Tensor:
+    def run_ends(self, sums: Sums, widening: float) -> Tensor:
         return normal_interval(self.values(sums).mean(), self.run_error(sums))
 
 

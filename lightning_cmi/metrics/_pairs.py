@@ -18,6 +18,7 @@ from lightning_cmi.functional._bounds import (
     negrea_bound,
     trajectory_cmi_bound,
 )
+from lightning_cmi.functional._intervals import shared_noise_factor, sharing_increment
 from lightning_cmi.functional._sums import (
     OPT_FAMILIES,
     OPT_SCALES,
@@ -59,7 +60,9 @@ class PairMetric(KeyedMetric):
     def interval(self) -> Tensor:
         """The two ends of the estimate's 95% interval, for this run."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self.keys[0].interval(self._sums(), getattr(self, "llr", None))
+            sums = self._sums()
+            widening = shared_noise_factor(sums.sharing, sums.llr) if hasattr(sums, "sharing") else 1.0
+            return self.keys[0].interval(sums, widening)
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""
@@ -81,7 +84,30 @@ class PairMetric(KeyedMetric):
         return ax.figure, ax
 
 
-class TotalVariation(PairMetric):
+class LlrMetric(PairMetric):
+    """Keeps each pair's ``llr``, and two sums that measure how far the pairs share their noise."""
+
+    _per_pair: ClassVar[tuple[str, ...]] = ("llr",)
+    _newer = ("sharing",)
+    llr: Tensor
+    sharing: Tensor
+
+    def __init__(self, num_pairs: int, **kwargs: Any) -> None:
+        super().__init__(num_pairs, **kwargs)
+        self._add_sum("sharing", 1, 2)
+        self._leaders: list[LlrMetric] = []  # a list, so that it is no submodule
+
+    def _follow(self, leader: "LlrMetric") -> None:
+        """Save work: take ``sharing`` from a metric with the same ``llr`` that is always updated first."""
+        self._leaders = [leader]
+
+    def _add_to_llr(self, increment: Tensor) -> None:
+        llr = self.llr + increment
+        self.sharing = self._leaders[0].sharing if self._leaders else self.sharing + sharing_increment(self.llr, llr)
+        self.llr = llr
+
+
+class TotalVariation(LlrMetric):
     """``bound/tv``: mean ``|tanh(llr/2)|``.
 
     >>> metric = TotalVariation(num_pairs=1)
@@ -94,24 +120,21 @@ class TotalVariation(PairMetric):
         Key("bound/tv", "Total variation", lambda s: exposure(s.llr), ceiling=1.0, source="total variation", row=8),
         Key("diagnostics/information", "Information", lambda s: information(s.llr), ceiling=math.log(2)),
     )
-    _per_pair = ("llr",)
-    llr: Tensor
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
         """Add one step: ‖δ‖² and ⟨ε, δ⟩ per pair."""
         squared_shift = self._term("squared_shift", squared_shift)
-        self.llr = self.llr + llr_increment(squared_shift, self._term("noise_product", noise_product))
+        self._add_to_llr(llr_increment(squared_shift, self._term("noise_product", noise_product)))
 
 
-class HiddenTotalVariation(PairMetric):
+class HiddenTotalVariation(LlrMetric):
     """The keys of ``TotalVariation``, for a test that is not told the batches."""
 
     keys = TotalVariation.keys
-    _per_pair, _stored_as = ("llr",), {"llr": "hidden_llr"}
-    llr: Tensor
+    _stored_as = {"llr": "hidden_llr", "sharing": "hidden_sharing"}  # noqa: RUF012
 
     def update(self, hidden_llr_increment: Tensor) -> None:
-        self.llr = self.llr + hidden_llr_increment
+        self._add_to_llr(hidden_llr_increment)
 
 
 class KnownTotalVariation(TotalVariation):
@@ -120,8 +143,7 @@ class KnownTotalVariation(TotalVariation):
     keys = (replace(TotalVariation.keys[0], name="diagnostics/tv_known_batches", pooled=False, row=None),)
 
 
-class _DiscountedMetric(PairMetric):
-    llr: Tensor
+class _DiscountedMetric(LlrMetric):
     kl: Tensor
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
@@ -129,7 +151,7 @@ class _DiscountedMetric(PairMetric):
         squared_shift = self._term("squared_shift", squared_shift)
         noise_product = self._term("noise_product", noise_product)
         self.kl = self.kl + self._kl_increment(squared_shift)
-        self.llr = self.llr + llr_increment(squared_shift, noise_product)
+        self._add_to_llr(llr_increment(squared_shift, noise_product))
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
         raise NotImplementedError

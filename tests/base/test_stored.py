@@ -1,6 +1,7 @@
 """What a release stored opens, and continues, to the values that the release gave. Only public names are used."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -23,11 +24,21 @@ VALUES = {
 }
 
 
-def assert_holds(found, expected):
-    """Later releases may give more keys."""
+def assert_holds(found, expected, is_continued):
+    """Later releases may give more keys.
+
+    A run that goes on measures the noise that its pairs share, where the first release guessed it. So its intervals
+    differ from that release's, and need only hold their estimates.
+    """
     assert expected and expected.keys() - found.keys() == set()
     for key, value in expected.items():
-        np.testing.assert_allclose(np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key)
+        if is_continued and key == "interval":
+            assert found[key][0] <= found["value"] <= found[key][1] and found[key][0] < found[key][1]
+        elif is_continued and (end := re.search("_(low|high)(?=/)", key)):
+            reach = found[key] - found[key.replace(end[0], "")]
+            assert reach > 0 if end[1] == "high" else reach < 0, key
+        else:
+            np.testing.assert_allclose(np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key)
 
 
 @pytest.mark.filterwarnings("ignore:.*will be overridden by")
@@ -38,7 +49,7 @@ def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
     if source.suffix == ".yaml" and Version(pl.__version__) < Version(source.read_text().split("==")[1].split()[0]):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
-    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action])
+    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action], action == "resume")
 
 
 def test_every_kind_is_stored():

@@ -5,8 +5,8 @@ import pytest
 import torch
 from scipy import stats
 
-from lightning_cmi.functional._intervals import mean_interval, miscalibration
-from tests.validation import coverage
+from lightning_cmi.functional._intervals import mean_interval, miscalibration, shared_noise_factor
+from lightning_cmi.metrics import TotalVariation
 
 DRAWS = {
     "exponential": (lambda rng, shape: rng.exponential(size=shape), 1.0, math.inf),
@@ -42,34 +42,30 @@ def test_zeros_and_ones_give_clopper_pearson(ones):
     assert found.tolist() == pytest.approx(list(exact), abs=0.02 * (exact.high - exact.low))
 
 
-def linear_runs(dimensions, runs=400, count=256):
-    """llr for shifts of length 1 in a space of few or many dimensions. The pairs of a run share the noise."""
-    rng = np.random.default_rng(0)
-    if dimensions is None:
-        return torch.tensor(rng.normal(0.5, 1, (runs, count)))
-    shifts = rng.normal(size=(runs, count, dimensions))
-    shifts /= np.linalg.norm(shifts, axis=2, keepdims=True)
-    return torch.tensor(0.5 - (shifts @ rng.normal(size=(runs, dimensions, 1)))[..., 0])
-
-
 def test_miscalibration_is_standard_normal_for_independent_pairs():
-    assert stats.kstest([miscalibration(llr) for llr in linear_runs(None)], "norm").pvalue > 0.01
+    runs = torch.tensor(np.random.default_rng(0).normal(0.5, 1, (400, 256)))
+    assert stats.kstest([miscalibration(llr) for llr in runs], "norm").pvalue > 0.01
 
 
-def test_coverage_when_the_pairs_share_their_noise():
-    truth, runs = 2 * stats.norm.cdf(0.5) - 1, linear_runs(dimensions=30)
-
-    def covered(told):
-        low, high = torch.stack([mean_interval((x / 2).tanh().abs(), 1.0, x if told else None) for x in runs]).T
-        return ((low <= truth) & (truth <= high)).double().mean()
-
-    assert covered(told=False) < 0.75 and covered(told=True) > 0.9
+@pytest.mark.parametrize("dimensions", [3, 30])
+def test_the_shared_noise_is_measured(dimensions):
+    """Constant shifts of total length 1, in a space of few dimensions. The pairs of a run share the noise."""
+    rng, truth, found = np.random.default_rng(0), 2 * stats.norm.cdf(0.5) - 1, []
+    for _ in range(150):
+        shifts, metric = torch.tensor(rng.normal(size=(256, dimensions))), TotalVariation(256)
+        shifts /= shifts.norm(dim=1, keepdim=True) * math.sqrt(10)
+        for noise in torch.tensor(rng.normal(size=(10, dimensions))):
+            metric.update(shifts.square().sum(1), shifts @ noise)
+        found.append([metric.interval(), mean_interval((metric.llr / 2).tanh().abs(), 1.0)])
+    measured, independent = (torch.stack(ends).T for ends in zip(*found, strict=True))
+    covered = [((low <= truth) & (truth <= high)).double().mean() for low, high in (measured, independent)]
+    assert covered[0] >= 0.9 and covered[1] < 0.75
+    assert (measured[1] - measured[0]).median() < 1.5 * 2 * 1.96 * independent.mean(0).std()  # and not by being wide
 
 
 @pytest.mark.parametrize("llr", [0.0, 30.0, 1e6])
 def test_a_test_that_knows_nothing_or_everything_widens_nothing(llr):
-    values = torch.arange(50.0)
-    torch.testing.assert_close(mean_interval(values, llr=torch.full((50,), llr)), mean_interval(values))
+    assert shared_noise_factor(torch.zeros(1, 2), torch.full((50,), llr)) == pytest.approx(1)
 
 
 def test_many_values_give_the_normal_interval():
@@ -109,13 +105,3 @@ def test_is_deterministic_and_draws_nothing():
     assert torch.equal(mean_interval(values), mean_interval(values))
     assert torch.equal(torch.get_rng_state(), before)
     assert mean_interval(values).dtype == values.dtype
-
-
-def test_the_coverage_study_keeps_its_runs(tmp_path, capsys, monkeypatch):
-    arguments = [str(tmp_path), "--runs", "3", "--steps", "2"]
-    coverage.main(arguments)
-    printed = capsys.readouterr().out
-    assert "\n1 run, 256 pairs | " in printed and "\n2 runs pooled | " in printed
-    monkeypatch.delattr(coverage, "train")
-    coverage.main(arguments)
-    assert capsys.readouterr().out == printed

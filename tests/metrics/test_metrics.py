@@ -86,9 +86,11 @@ def test_the_interval_is_that_of_simulated_weights(name):
     weights = np.random.default_rng(0).dirichlet(np.ones(len(terms) + 1), 40_000)
     largest = min(2 * max(terms), 1 if name == "tv" else math.inf)
     ends = np.array([np.quantile(weights @ [*terms, unseen], q) for unseen, q in [(0, 0.025), (largest, 0.975)]])
-    t = np.tanh((data[0] ** 2 / 2 - data[0] * data[1]).sum((0, 2)) / 2)
-    z = 0 if name in ("li", "negrea") else (t**2 - t).sum() / math.sqrt((t**2 - t**4).sum())
-    low, high = map(outer, (fmean(terms) + math.hypot(1, z) * (ends - fmean(terms))).clip(0))
+    t = np.tanh((data[0] ** 2 / 2 - data[0] * data[1]).sum(2).cumsum(0) / 2)
+    chance = np.sign(t[:-1]) * np.diff(t, axis=0)
+    factor = 1 if name in ("li", "negrea") else math.sqrt(np.square(chance.sum(1)).sum() / np.square(chance).sum())
+    assert factor > 1.1 or name in ("li", "negrea")
+    low, high = map(outer, (fmean(terms) + factor * (ends - fmean(terms))).clip(0))
     assert feed(METRICS[name](80), *data).interval().tolist() == pytest.approx([low, high], abs=0.03 * (high - low))
 
 
@@ -120,6 +122,14 @@ def test_a_pickled_or_saved_metric_continues(name):
         assert_same(metric.compute(), started.compute())
     for metric in (loaded, used, pickle.loads(pickle.dumps(started)), started.clone(), started):
         assert_same(feed(metric, shifts[3:], noise[3:]).compute(), expected)
+
+
+def test_a_state_without_the_shared_noise_replaces_what_a_metric_has_measured():
+    saved = feed(TotalVariation(10), *draws()).state_dict()
+    del saved["sharing"]
+    fresh, used = TotalVariation(10), feed(TotalVariation(10), *draws(scale=2.0))
+    fresh.load_state_dict(saved), used.load_state_dict(saved)
+    assert_same(used.interval(), fresh.interval())
 
 
 def test_the_sums_of_another_metric_are_not_loaded():
@@ -217,6 +227,10 @@ def test_two_processes_join_their_pairs(tmp_path):
 
     expected = {name: results(feed(make(10), shifts, noise)) for name, make in METRICS.items()}
     expected |= {f"{name}, same pairs": values for name, values in expected.items()}
+    for name, make in METRICS.items():
+        if hasattr(joined := feed(make(10), shifts, noise), "sharing"):  # each process measures it on its own pairs
+            joined.sharing = torch.cat([feed(make(5), own, noise).sharing for own in np.split(shifts, 2, 1)])
+            expected[name] = results(joined)
     torch.testing.assert_close(in_two_processes(follow, tmp_path), [expected, expected], rtol=1e-12, atol=0)
 
 

@@ -1,131 +1,86 @@
-"""How often does a 95% interval cover the many-run value, on the quick start's digits MLP?
+"""How often does a 95% interval cover the value of many runs?
 
-python -m tests.validation.coverage FOLDER [--runs 200]
+python -m tests.validation.coverage
 """
 
 import argparse
-import logging
 import random
-import warnings
-from pathlib import Path
 
-import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader
 
-from examples.quickstart import Classifier, digits
-from lightning_cmi import CMIBound
-from lightning_cmi._base.stored import write_json
+from lightning_cmi._base.run import Run
 from lightning_cmi._report.pooling import estimates
-from lightning_cmi._report.runs import load_runs
-from lightning_cmi.functional._intervals import standard_error
-from lightning_cmi.metrics import CMI, Li, Negrea, TotalVariation
-from lightning_cmi.metrics._keyed import Sums
-from tests.helpers.setups import QUIET
+from lightning_cmi.metrics._collection import RunMetrics, member_metrics, pair_metrics
+from lightning_cmi.metrics._own import TERMS
+from tests.validation.simulation import Runs, Training, digits, normal_inputs, random_labels, sign_labels
 
-BOUNDS = [metric.keys[0].name for metric in (CMI, TotalVariation, Negrea, Li)]
-
-
-class Keeper(pl.Callback):
-    """Writes the sums after each step that has a file."""
-
-    def __init__(self, bound, files):
-        self.bound, self.files = bound, files
-
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step in self.files:
-            write_json(self.bound.state_dict(), str(self.files[trainer.global_step]))
+KEYS = ("risk/bound", "bound/tv", "bound/cmi", "bound/negrea", "bound/li")
+QUICKSTART = Training(digits, (64, 32, 10), beta=1e4)
+#: Each with its steps and its runs.
+SETUPS = {
+    "MLP, 5 steps": (QUICKSTART, 5, 200),
+    "MLP, 30 steps": (QUICKSTART, 30, 200),
+    "MLP, 300 steps": (QUICKSTART, 300, 100),
+    "linear, hidden batches": (Training(digits, (64, 10), beta=2e3, rate=0.1), 100, 100),
+    "random labels": (Training(normal_inputs(random_labels), (40, 1), beta=30), 40, 200),
+    "sign labels": (Training(normal_inputs(sign_labels, 256, 256), (40, 1), beta=1e3), 30, 200),
+}
+AT_ONCE = 10
 
 
-def train(seed, files):
-    """One run, with a fresh split, start and noise."""
-    torch.manual_seed(seed)
-    members, held_out = ([(x, int(y)) for x, y in part] for part in digits())  # lists load faster
-    bound = CMIBound(held_out)
-    trainer = pl.Trainer(**QUIET, callbacks=[bound, Keeper(bound, files)], max_epochs=1, limit_val_batches=0)
-    full_batches = [list(range(len(members)))] * max(files)  # in one epoch, which saves the reports
-    trainer.fit(Classifier(), DataLoader(members, batch_sampler=full_batches))
+def follow(training, steps, count):
+    """Some runs with both callbacks' metrics, at their default sizes. For each run, its readings by key."""
+    runs = Runs(training, count)
+    sizes = [min(default, runs.train[1].shape[1]) for default in (1024, 256)]
+    settings = {"decision": "bayes", "hide_batches": training.rate < 1}
+    collections = [(RunMetrics(), RunMetrics()) for _ in range(count)]
+    for both in collections:
+        for metrics, make, size in zip(both, (member_metrics, pair_metrics), sizes, strict=True):
+            metrics.restart([x for x in make(Run(0, settings, [], list(range(size)))) if x.keys[0].name in KEYS])
+    for _ in range(steps):
+        found = runs.step(*sizes)
+        for k, both in enumerate(collections):
+            for metrics, terms in zip(both, found, strict=True):
+                metrics.update(**{name: terms[name][k] for name in TERMS if name in terms})
+    for (members, _), errors in zip(collections, runs.errors(*runs.train), strict=True):
+        members["risk/bound"].set_loss(errors[: sizes[0]])
+    return [{x.key.name: x for one in both for x in one.readings() if x.key.name in KEYS} for both in collections]
 
 
-def pooled(runs):
-    """The product's estimates, from the sums of runs that share nothing."""
-    return {key.name: found for key, found in estimates([[readings] for readings in runs]).items()}
+def coverage(runs, choices, change=lambda reading: reading):
+    """For each key, the share of intervals that hold the value of all the runs that they did not use.
 
-
-def over_pairs(key, sums):
-    """The interval that takes the pairs to be independent."""
-    return sums[key].key.interval(sums[key].sums, None).tolist()
-
-
-def normal_interval(key, sums):
-    """The mean ± 1.96 standard errors, for comparison."""
-    estimator = sums[key].key
-    values = estimator.values(sums[key].sums)
-    return estimator.of_means(
-        (values.mean() + standard_error(values) * torch.tensor([-1.96, 1.96])).clamp_min(0)
-    ).tolist()
-
-
-def quarter(reading, start):
-    sums = Sums(**{name: values[start::4] for name, values in vars(reading.sums).items()})
-    return reading._replace(sums=sums, llr=getattr(sums, "llr", None))
-
-
-def trials(runs):
-    """For each way of making an interval: its name, and a list of (the runs used, each bound's two ends)."""
-
-    def ends(used):
-        return {key: (found.low, found.high) for key, found in pooled(used).items()}
-
-    count, rng = len(runs[0]["bound/cmi"].sums.kl), random.Random(0)
-    yield f"1 run, {count} pairs", [([i], ends([sums])) for i, sums in enumerate(runs)]
-    tails = [([i], {key: over_pairs(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
-    yield f"1 run, {count} pairs, without the allowance for shared noise", tails
-    normal = [([i], {key: normal_interval(key, sums) for key in BOUNDS}) for i, sums in enumerate(runs)]
-    yield f"1 run, {count} pairs, normal interval", normal
-    quarters = [(i, {key: quarter(sums[key], j) for key in BOUNDS}) for i, sums in enumerate(runs) for j in range(4)]
-    yield f"1 run, {count // 4} pairs", [([i], ends([sums])) for i, sums in quarters]
-    for size in (size for size in (2, 3, 10) if size < len(runs)):
-        choices = [rng.sample(range(len(runs)), size) for _ in range(3 * len(runs))]
-        yield f"{size} runs pooled", [(chosen, ends([runs[i] for i in chosen])) for chosen in choices]
-
-
-def report(step, runs):
-    """Each interval is held against the value from all the runs that it did not use."""
-    print(f"\nAfter {step} steps: covered (interval too low, too high), median width over the value")
-    print("", *BOUNDS, sep=" | ")
-    found = pooled(runs)
-    print(f"{len(runs)} runs", *(f"{found[key].value:.3f} ± {found[key].error:.3f}" for key in BOUNDS), sep=" | ")
-    sums = {key: torch.stack([run[key].key.values(run[key].sums) for run in runs]) for key in BOUNDS}
-    for name, made in trials(runs):
-        others = [[i for i in range(len(runs)) if i not in used] for used, _ in made]
-        cells = []
-        for key in BOUNDS:
-            truth = torch.stack([runs[0][key].key.combine(sums[key][rest].flatten()) for rest in others])
-            low, high = torch.tensor([ends[key] for _, ends in made]).T
-            under, over = (high < truth).double().mean(), (low > truth).double().mean()
-            cells.append(f"{1 - under - over:.1%} ({under:.1%}, {over:.1%}), {((high - low) / truth).median():.2f}")
-        print(name, *cells, sep=" | ")
+    Beside it stands their median width, over that of ± 1.96 times the estimates' real spread.
+    """
+    made = [estimates([[{name: change(x) for name, x in runs[k].items()}] for k in chosen]) for chosen in choices]
+    for name in KEYS:
+        key = runs[0][name].key
+        means = torch.stack([key.values(run[name].sums).mean() for run in runs])
+        truth = key.of_means(torch.stack([(means.sum() - means[x].sum()) / (len(runs) - len(x)) for x in choices]))
+        value, low, high = torch.tensor([(x[key].value, x[key].low, x[key].high) for x in made]).T
+        width = (high - low).median() / (3.92 * value.std())
+        yield f"{100 * ((low <= truth) & (truth <= high)).double().mean():.1f} ({width:.1f})"
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="keeps each run's sums; runs found there are not repeated")
-    parser.add_argument("--runs", type=int, default=200)
-    parser.add_argument("--first_seed", type=int, default=100)
-    parser.add_argument("--steps", type=int, nargs="+", default=[30, 300])
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of runs")
     options = parser.parse_args(arguments)
-    warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec|no `val_dataloader`)")
-    options.folder.mkdir(parents=True, exist_ok=True)
-    seeds = range(options.first_seed, options.first_seed + options.runs)
-    runs = [{step: options.folder / f"seed_{seed}_step_{step}.json" for step in options.steps} for seed in seeds]
-    for seed, files in zip(seeds, runs, strict=True):
-        if not all(path.exists() for path in files.values()):
-            train(seed, files)
-    for step in options.steps:
-        report(step, [load_runs(files[step])[0].readings for files in runs])
+    print("Percent covered (width)", "runs in all", *KEYS, sep=" | ")
+    for name in options.setups:
+        training, steps, count = SETUPS[name]
+        torch.manual_seed(list(SETUPS).index(name))
+        runs = [x for _ in range(round(options.scale * count / AT_ONCE)) for x in follow(training, steps, AT_ONCE)]
+        singles, rng = [[k] for k in range(len(runs))], random.Random(0)
+        rows = {
+            "1 run": coverage(runs, singles),
+            "1 run, independent pairs": coverage(runs, singles, lambda reading: reading._replace(widening=1)),
+            "3 runs": coverage(runs, [rng.sample(range(len(runs)), 3) for _ in range(2 * len(runs))]),
+        }
+        for row, cells in rows.items():
+            print(f"{name}, {row}", len(runs), *cells, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.INFO)
     main()
