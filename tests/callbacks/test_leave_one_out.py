@@ -1,19 +1,24 @@
 """LeaveOneOutBound against its literal oracle, which sees only the iterates."""
 
+import importlib
+import sys
 from dataclasses import replace
 
 import pytest
 from torch import nn
 
-from lightning_cmi import CMIBound, PoissonSampler
+from lightning_cmi import CMIBound, LeaveOneOutBound, PoissonSampler
 from tests.helpers import checks
 from tests.helpers.data import DATA
-from tests.helpers.leave_one_out import check, compare, watcher
+from tests.helpers.leave_one_out import bounded_loss, check, compare, watcher
 from tests.helpers.losses import LOSSES, l2
 from tests.helpers.models import MODELS
 from tests.helpers.recording import record
-from tests.helpers.setups import Setup, fit, mlp
+from tests.helpers.setups import QUIET, Setup, fit, mlp
 from tests.helpers.trainers import FULL_BATCH, HIDDEN, TRAINERS
+from tests.lightning import test_namespaces as namespaces
+from tests.measure import test_device as device
+from tests.measure.test_device import as_on_an_accelerator  # noqa: F401
 
 DROPOUT = Setup(lambda: mlp(nn.Dropout(0.3)))
 SINGLES = Setup(size=4, loader=lambda data: {"batch_size": 3, "shuffle": True})
@@ -78,3 +83,34 @@ def test_a_checkpoint_continues(setup, tmp_path):
     fit(setup, resumed, ckpt_path=path, max_epochs=4)
     compare(setup, resumed, recording)
     assert resumed.state_dict()["run"]["updates"] == 2 * first.state_dict()["run"]["updates"]
+
+
+@pytest.mark.parametrize("name", ["mlp", "hidden"])
+def test_it_reads_nothing_from_the_device_between_logging_steps(name, as_on_an_accelerator):  # noqa: F811
+    setup, plain, watched = device.CASES[name], device.Reads(), device.Reads()
+    device.run(setup, None, plain.counting)
+    device.run(setup, callback := watcher(setup, num_members=120), watched.counting)
+    assert +watched.counts == +plain.counts and callback.compute()["risk/tv"] > 0
+
+
+def halved_loss(module, batch):
+    return bounded_loss(module, batch) / 2
+
+
+@namespaces.each
+def test_lightning_cli_gives_what_python_gives(pl, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["main.py"])
+    arguments = f"{{num_members: 5, loss: {__name__}.halved_loss}}"
+    (config := tmp_path / "config.yaml").write_text(
+        "seed_everything: 0\n"
+        f"trainer: {{max_epochs: 4, callbacks: [{{class_path: lightning_cmi.LeaveOneOutBound, init_args: {arguments}}}]}}"
+    )
+    cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI(
+        namespaces.module_class(pl),
+        args=["fit", f"--config={config}"],
+        trainer_defaults=QUIET,
+        save_config_callback=None,
+    )
+    expected = namespaces.fit(pl, [LeaveOneOutBound(num_members=5, loss=halved_loss)]).callback_metrics
+    assert 0 < expected["risk/train"] < 0.5
+    namespaces.assert_same(cli.trainer.callback_metrics, expected)

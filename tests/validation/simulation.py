@@ -71,23 +71,30 @@ class Runs:
         scores = self._forward(inputs)[1]
         return ((scores[..., 0] > 0 if self.is_logistic else scores.argmax(-1)) != labels).double()
 
+    def draw(self):
+        """Who is in the batch, and the noise."""
+        drawn = (torch.rand(self.train[1].shape) < self.training.rate).float()
+        return drawn, [torch.randn_like(weight) for weight in self.weights]
+
     def step(self, members=0, pairs=0, without=None):
         """Update the weights, and return the terms for so many members, and for so many pairs.
 
         The training example ``without`` is left out of every batch.
         """
-        drawn = (torch.rand(self.train[1].shape) < self.training.rate).float()
+        drawn, noise = self.draw()
         if without is not None:
             drawn[:, without] = 0
         size, factors = drawn.sum(1, keepdim=True), self._factors(*self.train)
         shares = (drawn / size.clamp_min(1))[..., None]
-        gradient, noise = [a.mT @ (d * shares) for a, d in factors], [torch.randn_like(w) for w in self.weights]
-        found = []
+        gradient, found = [a.mT @ (d * shares) for a, d in factors], []
         for count, sides in ((members, 1), (pairs, 2)):
+            if not count:
+                found.append({})
+                continue
             candidates = [[(a[:, :count], d[:, :count]) for a, d in factors]]
             candidates += [self._factors(*(x[:, :count] for x in self.others))] * (sides - 1)
             gram = _gram(candidates, [gradient, noise])
-            found.append(self._terms(gram, drawn[:, :count, None].double(), size[..., None].double()) if count else {})
+            found.append(self._terms(gram, drawn[:, :count, None].double(), size[..., None].double()))
         for weight, g, epsilon in zip(self.weights, gradient, noise, strict=True):
             weight -= self.training.lr * (g - epsilon / self.training.gain)
         return found
