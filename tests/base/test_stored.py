@@ -24,17 +24,17 @@ VALUES = {
 }
 
 
-def assert_holds(found, expected, is_continued):
+def assert_holds(found, expected, has_trained):
     """Later releases may give more keys.
 
-    A run that goes on measures the noise that its pairs share, where the first release guessed it. So its intervals
+    Training measures the noise that its pairs share, where the first release guessed it. So its intervals then
     differ from that release's, and need only hold their estimates.
     """
     assert expected and expected.keys() - found.keys() == set()
     for key, value in expected.items():
-        if is_continued and key == "interval":
+        if has_trained and key == "interval":
             assert found[key][0] <= found["value"] <= found[key][1] and found[key][0] < found[key][1]
-        elif is_continued and (end := re.search("_(low|high)(?=/)", key)):
+        elif has_trained and (end := re.search("_(low|high)(?=/)", key)):
             reach = found[key] - found[key.replace(end[0], "")]
             assert reach > 0 if end[1] == "high" else reach < 0, key
         else:
@@ -49,7 +49,8 @@ def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
     if source.suffix == ".yaml" and Version(pl.__version__) < Version(source.read_text().split("==")[1].split()[0]):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
-    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action], action == "resume")
+    has_trained = action == "resume" or source.suffix == ".yaml"  # to open a config is to run it
+    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action], has_trained)
 
 
 def test_every_kind_is_stored():

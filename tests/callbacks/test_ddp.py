@@ -41,7 +41,7 @@ def test_two_processes(tmp_path):
         for process in processes:
             process.kill()
     assert codes == [0, 0], "\n".join(log.read_text()[-2500:] for log in logs)
-    assert logs[0].read_text().count("passed: ") == len(CASES) + 5
+    assert logs[0].read_text().count("passed: ") == len(CASES) + 6
 
 
 class Picklable(pl.LightningModule):

@@ -101,10 +101,9 @@ def halved_loss(module, batch):
 def test_lightning_cli_gives_what_python_gives(pl, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["main.py"])
     arguments = f"{{num_members: 5, loss: {__name__}.halved_loss}}"
-    (config := tmp_path / "config.yaml").write_text(
-        "seed_everything: 0\n"
-        f"trainer: {{max_epochs: 4, callbacks: [{{class_path: lightning_cmi.LeaveOneOutBound, init_args: {arguments}}}]}}"
-    )
+    callback = f"{{class_path: lightning_cmi.LeaveOneOutBound, init_args: {arguments}}}"
+    config = tmp_path / "config.yaml"
+    config.write_text(f"seed_everything: 0\ntrainer: {{max_epochs: 4, callbacks: [{callback}]}}")
     cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI(
         namespaces.module_class(pl),
         args=["fit", f"--config={config}"],

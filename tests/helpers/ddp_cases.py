@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.utils.data import RandomSampler, SubsetRandomSampler
 
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
+from tests.helpers import leave_one_out
 from tests.helpers.checks import check, compare
 from tests.helpers.losses import Busy, l2
 from tests.helpers.own_metrics import Divergence
@@ -68,6 +69,13 @@ def main(folder):
         callback = check(setup, **TWO)
         assert torch.equal(*on_all_ranks(callback.pairs()["llr"])), name
         print("passed:", name, flush=True)
+
+    for name in ("dropout, logging and metrics", "padded and clipped", "with replacement", "hidden"):
+        setup, pairs = CASES[name], CMIBound(num_pairs=2, seed=1, hide_batches=name == "hidden")
+        members = leave_one_out.watcher(setup, num_members=7)
+        compare(setup, pairs, leave_one_out.check(setup, [members, pairs], **TWO))
+        assert torch.equal(*on_all_ranks(torch.stack(list(members.compute().values())))), name
+    print("passed: leaving one out", flush=True)
 
     weight = torch.zeros(5, requires_grad=True)
     torch.manual_seed(dist.get_rank())

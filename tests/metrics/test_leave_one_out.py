@@ -102,7 +102,7 @@ def test_two_processes_join_their_members_and_the_interval_is_no_narrower(tmp_pa
 @pytest.mark.parametrize("case", [list(validation.KNOWN)[k] for k in (2, 5)], ids=["known", "hidden"])
 def test_known_answers(case):
     torch.manual_seed(0)
-    for values, expected in zip(validation.known_answers(*case, count=500), validation.KNOWN[case], strict=True):
+    for values, expected in zip(validation.known_answers(*case, count=1000), validation.KNOWN[case], strict=True):
         assert abs(values.mean() - expected) < 3 * standard_error(values) < 0.04
 
 

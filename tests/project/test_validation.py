@@ -46,7 +46,8 @@ def test_the_plain_loop_gives_the_callbacks_sums_on_the_same_draws(rate):
     torch.testing.assert_close(totals[:, order], torch.stack(expected), rtol=1e-4, atol=1e-5)
 
 
-def test_the_commands_print_their_tables(capsys):
+def test_the_commands_print_their_tables(capsys, monkeypatch):
+    monkeypatch.setattr(leave_one_out, "STEPS", 2)
     coverage.main(["--setups", "random labels", "--scale", "0.05"])
     leave_one_out.main(["--runs", "3"])
     printed = capsys.readouterr().out

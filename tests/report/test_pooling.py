@@ -8,7 +8,7 @@ from pytorch_lightning.loggers import CSVLogger
 from scipy import stats
 
 from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError, pool_runs
-from lightning_cmi.functional._intervals import mean_interval
+from lightning_cmi.functional._intervals import mean_interval, miscalibration
 from tests.helpers.setups import Setup, fit
 
 
@@ -78,10 +78,10 @@ def test_runs_that_agree_by_chance_keep_the_spread_of_their_pairs():
     assert interval(pooled) == pytest.approx((2 * mean_interval(torch.tensor(np.tile(kl, 2)))).sqrt().tolist())
 
 
-def test_a_single_run_allows_for_the_shared_noise_except_in_the_baselines():
+def test_a_single_run_of_version_1_guesses_the_shared_noise_except_in_the_baselines():
     kl = torch.tensor(np.random.default_rng(0).exponential(size=400))
-    pooled = pool_runs([state(kl)])
-    assert interval(pooled) == pytest.approx((2 * mean_interval(kl, llr=kl)).sqrt().tolist())
+    pooled, widening = pool_runs([state(kl)]), math.hypot(1, miscalibration(kl))
+    assert interval(pooled) == pytest.approx((2 * mean_interval(kl, widening=widening)).sqrt().tolist())
     assert interval(pooled, "li") == pytest.approx((8 * mean_interval(kl)).sqrt().tolist())
 
 
