@@ -1,6 +1,6 @@
 """Collating again, as training did."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class Collator:
         examples = list(examples)
         if state is None:
             return self._collate(examples)
-        with self._lent(examples, made=all(part is not None for part in state)), self._own.streams.forked():
+        with self._lent(examples, state), self._own.streams.forked():
             self._own.streams.load(state)
             return self._collate(examples)
 
@@ -53,10 +53,10 @@ class Collator:
             self._own.streams.seed(seed)
             return self._collate(examples)
 
-    def _lent(self, examples: list[Any], made: bool = True) -> Any:
+    def _lent(self, examples: list[Any], state: Sequence[Any] = ()) -> Any:
         if not self._own.is_known:
             self._own.try_first_use(lambda: self._collate(examples))
-        return self._own.in_place(made)
+        return self._own.in_place(state)
 
     def _collate(self, examples: list[Any]) -> Any:
         columns = self._source.columns

@@ -19,6 +19,7 @@ class OwnStreams:
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        self._kept: list[Any] = []
         self._made: list[Any] = []
         self._entries: list[tuple[dict[Any, Any], Any, Any, Any]] = []  # attributes, name, before, after
         self.streams = Streams()
@@ -30,9 +31,10 @@ class OwnStreams:
         For a generator that it made, that is the state which it was made with, or None if that cannot be told.
         """
         before = Snapshot([self._owner], contents=False)
-        states, result = Streams(before.generators).save(), use()
+        shared, own = Streams().save(), {id(generator): get_state(generator) for generator in before.generators}
+        result = use()
         self._find(before)
-        return result, [*states, *map(_initial_state, self._made)]
+        return result, [*shared, *(own[id(generator)] for generator in self._kept), *map(_initial_state, self._made)]
 
     def try_first_use(self, use: Callable[[], Any]) -> None:
         """Run a first use on the side, and take the generators that it makes away from the owner again."""
@@ -43,8 +45,9 @@ class OwnStreams:
         self._put([old for _, _, old, _ in self._entries])
 
     @contextmanager
-    def in_place(self, made: bool = True) -> Iterator[None]:
-        """Inside, the owner holds the generators of ``streams``. Without ``made``, it has to make its own again."""
+    def in_place(self, state: Sequence[Any] = ()) -> Iterator[None]:
+        """Inside, the owner holds the generators of ``streams``. If ``state`` lacks one, it has to make them again."""
+        made = all(part is not None for part in state[len(state) - len(self._made) :])
         held = [attributes.get(name, MISSING) for attributes, name, _, _ in self._entries]
         self._put([new if made else old for _, _, old, new in self._entries])
         try:
@@ -53,12 +56,14 @@ class OwnStreams:
             self._put(held)
 
     def _find(self, before: Snapshot) -> None:
-        for entry in before.changed_entries():
-            found = Snapshot([entry[-1]], contents=False).generators
-            if new := [x for x in found if not any(x is known for known in before.generators + self._made)]:
-                self._entries.append(entry)
-                self._made += new
-        self.streams, self.is_known = Streams(before.generators + self._made), True
+        known, changed = {id(generator): generator for generator in before.generators}, list(before.changed_entries())
+        found = Snapshot([new for *_, new in changed], contents=False).generators
+        self._made = [generator for generator in found if id(generator) not in known]
+        if self._made:  # what else has changed may note that they exist, and they may have replaced others
+            self._entries, held = changed, set(map(id, Snapshot([self._owner], contents=False).generators))
+            known = {key: generator for key, generator in known.items() if key in held}
+        self._kept = list(known.values())
+        self.streams, self.is_known = Streams(self._kept + self._made), True
 
     def _put(self, values: Sequence[Any]) -> None:
         for (attributes, name, _, _), value in zip(self._entries, values, strict=True):

@@ -26,6 +26,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.device, torc
 _OPAQUE = (type, types.ModuleType, enum.Enum, logging.Logger, random.SystemRandom, nn.Parameter)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
 _CONTAINERS = (dict, list, set, deque, tuple)
+_GLOBAL_GENERATORS = {id(torch.default_generator), id(random._inst), id(np.random.mtrand._rand)}
 _DEPTH = 6  # links followed from the nearest module
 _LONG = 256  # of a longer container, only the containers directly in it are restored with it
 _LARGE = 2**20  # larger tensors are copied again only when their version moves, and larger arrays never
@@ -108,7 +109,9 @@ class Snapshot:
 
     def _add(self, roots: Iterable[Any]) -> None:
         self._visit(roots, _DEPTH)
-        while self._later:  # these come last, since a generator's number decides the seed that it gets
+        # A generator's number decides the seed that it gets. So these come last, and add no global one a second time.
+        self._seen |= _GLOBAL_GENERATORS
+        while self._later:
             value, depth = self._later.pop(0)
             self._visit([value], depth)
         if self._iterators is not None:

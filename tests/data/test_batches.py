@@ -1,5 +1,6 @@
 """Batches that are no tensors in plain containers, stacked batches, and collators with generators of their own."""
 
+import os
 import random
 from dataclasses import dataclass, replace
 
@@ -98,15 +99,18 @@ GENERATORS = {
 
 
 class Masking:
-    """Makes its generator on first use, with another seed in each worker."""
+    """Makes its generator on first use in each process, with another seed in each worker."""
+
+    process = None
 
     def __init__(self, make, is_lazy=True):
         self.make = make
         if not is_lazy:
-            self.generator = make(5)
+            self.generator, self.process = make(5), os.getpid()
 
     def __call__(self, examples):
-        if not hasattr(self, "generator"):
+        if self.process != os.getpid():
+            self.process = os.getpid()
             self.generator = self.make(5 + (get_worker_info().id if get_worker_info() else 0))
         is_torch = isinstance(self.generator, torch.Generator)
         draws = [torch.rand((), generator=self.generator) if is_torch else self.generator.random() for _ in examples]
@@ -123,7 +127,8 @@ def test_a_collator_that_makes_its_generator_on_first_use(kind):
     assert_same(masked(GENERATORS[kind]), masked(GENERATORS[kind], is_lazy=False))
 
 
-def test_such_a_collator_in_workers():
+@pytest.mark.parametrize("is_lazy", [True, False])
+def test_such_a_collator_in_workers(is_lazy):
     """The first three steps are each run again, and are the first and second batches of the workers."""
-    setup = masked(GENERATORS["torch"], num_workers=2, persistent_workers=True)
+    setup = masked(GENERATORS["torch"], is_lazy, num_workers=2, persistent_workers=True)
     torch.testing.assert_close(footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0)

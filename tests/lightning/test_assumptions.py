@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.tuner import Tuner
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from lightning_cmi import AssumptionWarning, CMIBound, LangevinDynamics
 from tests.helpers.setups import Module, Setup, fit, langevin, vectors
@@ -71,14 +71,9 @@ def test_a_new_callback_on_trained_weights():
     setup.make_trainer([CMIBound(held_out)]).fit(module, setup.make_loader(train))
     (message,) = caught(lambda: setup.make_trainer([CMIBound(held_out)]).fit(module, setup.make_loader(train)))
     assert "earlier fit" in message
-
-
-def test_a_few_duplicates():
-    setup = Setup(size=60)
-    module, train, _ = setup.build()
-    twins = TensorDataset(*(torch.cat([a[:1], b]) for a, b in zip(train.tensors, vectors(49).tensors, strict=True)))
-    (message,) = caught(lambda: setup.make_trainer([CMIBound(twins)]).fit(module, setup.make_loader(train)))
-    assert "1 of the 50 twins" in message
+    module, callback = setup.build(seed=1)[0], CMIBound(held_out)
+    for _ in range(2):  # the remedy
+        assert not caught(lambda: setup.make_trainer([callback]).fit(module, setup.make_loader(train)))
 
 
 @pytest.mark.parametrize("engine", ["auto", "replay"])

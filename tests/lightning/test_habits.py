@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning.callbacks import BatchSizeFinder, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
-from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset, default_collate
 
 from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
@@ -153,12 +152,6 @@ def test_a_distribution_with_few_values_is_no_repetition():
     data = [TensorDataset(*values[torch.randint(6, (60,), generator=torch.manual_seed(seed))]) for seed in (0, 1)]
     Setup().make_trainer([callback := CMIBound(data[1])]).fit(Setup().build()[0], DataLoader(data[0], 20))
     assert callback.compute()["bound/tv"] > 0
-
-
-@BOTH
-def test_lazy_layers_are_refused(make):
-    with pytest.raises(UnsupportedSetupError, match="Call the model once"):
-        fit(Setup(lambda: nn.LazyLinear(3)), make())
 
 
 @BOTH

@@ -210,6 +210,11 @@ class Listed(Stacked):
         return [self[index] for index in indices]
 
 
+class Short(Listed):
+    def __getitems__(self, indices):
+        return super().__getitems__(indices[:4] if len(indices) == 5 else indices)
+
+
 class MovesOn:
     """Offers half of the examples in the first two epochs, and then the other half."""
 
@@ -388,6 +393,12 @@ REFUSED = [
         "sampler has moved on.*`Subset`",
         Case(loader=lambda data: {"batch_size": 3, "sampler": MovesOn()}, trainer=LONGER),
         Case(train=lambda data: DataLoader(Subset(data, range(6)), 3), trainer=LONGER),
+    ),
+    ("`Short.__getitems__` returns 4 examples for 5", Case(data=Short), Case(data=Listed)),
+    (
+        "does not give integer indices",
+        Case(train=lambda data: DataLoader(dict(zip("abcd", data, strict=False)), 2, sampler="abcd")),
+        Case(train=lambda data: DataLoader(list(data)[:4], 2)),
     ),
     ("no validation loader.*twins=", Case(val=lambda *_: None), replace(TWINS, val=lambda *_: None)),
     (
