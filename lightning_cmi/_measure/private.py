@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 from typing import Any, cast
 
@@ -20,22 +21,24 @@ from lightning_cmi._measure.plan import Plan
 from lightning_cmi._measure.private_rows import (
     ClippedExamples,
     ExampleCheck,
+    NotPerExample,
     PrivateRows,
     Rows,
     as_rows,
     grad_samples_kept,
 )
 from lightning_cmi._measure.private_shifts import ClippedShifts
-from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step
+from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, Step
 from lightning_cmi._measure.step_checks import StepChecks
 from lightning_cmi._measure.terms import Terms
 from lightning_cmi._optim.private import PrivateUpdate
 
 _FIRST_STEPS = 3  # that may wait for the device
+_ANY_BATCH = " Let it take batches of any size, and give any twins the form of training examples."
 
 
 class PrivateEngine:
-    """Has no other engine to fall back on. A step that fails its checks breaks Opacus's own guarantee as well."""
+    """Refuses where ``Engine`` would replay: Opacus too needs every example to have a gradient of its own."""
 
     def __init__(self, runner: Runner, checks: Checks, ranks: Ranks, announce: Callable[[str, str], None]) -> None:
         self._runner, self._checks, self._ranks, self._announce = runner, checks, ranks, announce
@@ -58,15 +61,15 @@ class PrivateEngine:
         total = _update(step).clipped_sum
         if self._ranks.world_size > 1:
             self._ranks.add_up(total := [x.contiguous().clone() for x in total])
-        found = (
-            self._measure(step, requests, total) if any(requests) else [ClippedShifts(step, x, total) for x in requests]
-        )
+        found = self._measure(step, requests, total)
         return [all_terms(x.request, x.parts(self._ranks), False, self._checks, self._ranks) for x in found]
 
     def review(self) -> None:
         """No verdict here can change the engine."""
 
     def _measure(self, step: Step, requests: Sequence[Request], total: list[Tensor]) -> list[ClippedShifts]:
+        if not any(requests):  # only other processes have members
+            return [ClippedShifts(step, request, total) for request in requests]
         self._measured += 1
         checks = self._checks
         checks.may_wait = self._measured <= _FIRST_STEPS
@@ -77,13 +80,13 @@ class PrivateEngine:
         ):
             try:
                 found = self._follow_or_calibrate(step, requests, total)
-            except NeedsReplay as reason:
+            except NotPerExample as reason:
                 if self._measured > 1:
                     checks.stop(NOT_PER_EXAMPLE)  # earlier steps may have passed by chance
-                message = str(reason)
-                raise UnsupportedSetupError(
-                    message if message == NOT_PER_EXAMPLE else f"This Opacus run cannot be measured, because {message}."
-                ) from reason
+                raise UnsupportedSetupError(str(reason)) from None
+            except NeedsReplay as reason:
+                remedy = _ANY_BATCH if isinstance(reason, BatchRejected) else ""
+                raise UnsupportedSetupError(f"This Opacus run cannot be measured: {reason}.{remedy}") from reason
         checks.may_wait = False
         self._announce("per_example", "Opacus clips each example's gradient")
         return found
@@ -126,12 +129,10 @@ class PrivateEngine:
             raise NeedsReplay("not every batch has exactly one backward pass. Let `training_step` return a loss")
         real = [as_rows(x, micro.size) for x, micro in zip(update.examples, step.micro_batches, strict=True)]
         if self._checks.may_wait:
-            first, *others = map(ClippedExamples(update.max_norm).total, real)
-            for other in others:
-                first = add(first, other)
+            ours = reduce(add, map(ClippedExamples(update.max_norm).total, real))
             theirs = [x.flatten() for x in update.clipped_sum]
             limit = upload(update.max_norm, theirs[0].device).norm()
-            if norm(subtract(theirs, first)) > self._checks.tolerance.smooth * (norm(theirs) + limit):
+            if norm(subtract(theirs, ours)) > self._checks.tolerance.smooth * (norm(theirs) + limit):
                 raise NeedsReplay("`summed_grad` is not the sum of the clipped `grad_sample`. Change neither")
         return real
 

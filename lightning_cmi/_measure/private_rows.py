@@ -67,6 +67,10 @@ class ClippedExamples:
         return [factor.to(x.dtype) @ x for x, factor in zip(rows, self.factors(rows), strict=True)]
 
 
+class NotPerExample(NeedsReplay):
+    """An example's gradient depends on its batch. The message is for the user, as it stands."""
+
+
 class ExampleCheck:
     """Opacus assumes that an example's gradient does not depend on the rest of its batch. This checks it."""
 
@@ -79,11 +83,11 @@ class ExampleCheck:
             return
         ratios = (sizes[0] / sizes[1], sizes[1] / sizes[0])
         if not all(self._checks.read(self._differ(real, [x * ratio for x in side])) for ratio in ratios):
-            raise NeedsReplay(
-                "an example's gradient changes with the size of its batch. Pass `loss_reduction='mean'` to "
-                "`make_private` if the loss is a mean over the batch, and 'sum' if it is a sum"
+            raise NotPerExample(
+                "An example's `grad_sample` changes with the size of its batch. Pass `loss_reduction='mean'` to "
+                "`make_private` if the loss is a mean over the batch, and 'sum' if it is a sum."
             )
-        raise NeedsReplay(NOT_PER_EXAMPLE)
+        raise NotPerExample(NOT_PER_EXAMPLE)
 
     def _differ(self, real: Rows, side: Rows) -> Tensor:
         tolerance = self._checks.tolerance

@@ -9,11 +9,7 @@ from torch import Tensor
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.tensors import upload
 from lightning_cmi._measure.comparison import Request, Swap
-from lightning_cmi._measure.private_rows import (
-    ClippedExamples,
-    PrivateRows,
-    Rows,
-)
+from lightning_cmi._measure.private_rows import ClippedExamples, PrivateRows, Rows
 from lightning_cmi._measure.step import MicroBatch, Step
 from lightning_cmi._measure.terms import Pairs, Terms, hidden_terms
 from lightning_cmi._measure.weighting import Clipping, Counts

@@ -83,10 +83,10 @@ HIDDEN = {
 }
 
 
-def watch(case, callback, **options):
-    """The recording of a run without the callback, which the run with it must repeat bit for bit."""
+def watch(case, *ours, **options):
+    """The recording of a run without our callbacks, which the run with them must repeat bit for bit."""
     runs = []
-    for callbacks in ([], [callback]):
+    for callbacks in ([], ours):
         recording = Recording()
         module = case.fit(*callbacks, recording, **options)
         attributes = [vars(x).keys() for x in (*module.net.modules(), *module.parameters(), *module.trainer.optimizers)]
@@ -115,17 +115,17 @@ def test_hidden_batches(name):
     ("name", "rate"), [("accumulation and repeats", None), ("empty batches", None), ("empty batches", 1 / 6)]
 )
 def test_leaving_one_out_beside_twins(name, rate):
-    case, recording = KNOWN[name], Recording()
+    case = KNOWN[name]
     left_out, swapped = (
         LeaveOneOutBound(num_members=4, loss=errors, hide_batches=bool(rate)),
         CMIBound(num_pairs=2, seed=0),
     )
-    module = case.fit(left_out, swapped, recording)
+    recording = watch(case, left_out, swapped)
     oracle, found = Oracle(case, recording), left_out.members()
     members = found["member"].tolist()
     expected = [oracle.hidden(rate, member) if rate else oracle.known(member)[0] for member in members]
     assert found["llr"].tolist() == pytest.approx(expected, abs=1e-8) and any(expected)
-    assert found["loss"].tolist() == errors(module, oracle.train[members]).tolist()
+    assert found["loss"].tolist() == errors(case.fit(), oracle.train[members]).tolist()
     compare(case, swapped, recording)
 
 

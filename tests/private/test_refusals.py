@@ -99,6 +99,7 @@ REFUSED = {
     "a coupled layer": (shuffled(net=lambda: mlp(Centred())), {}, NOT_OWN),
     "edited gradients": (shuffled(module=EditsGradSamples), {}, NOT_OWN),
     "an edited sum": (shuffled(module=EditsSum), {}, "`summed_grad` is not the sum"),
+    "one batch size only": (shuffled(loss=lambda net, x, y: net(x.view(4, 4)).mean()), {}, "batches of any size"),
     "two rows an example": (shuffled(loss=two_views), {}, "one row per example"),
 }
 
