@@ -4,6 +4,7 @@ import os
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader
 
+from examples import private as example
+from examples.minibatch.command import run_command
 from lightning_cmi import AssumptionWarning, CMIBound, PoissonSampler, UnsupportedSetupError
 from lightning_cmi._callbacks.pipeline import Pipeline
 from lightning_cmi._measure.checks import Checks
@@ -20,6 +23,7 @@ from tests.helpers.processes import in_two_processes
 from tests.helpers.setups import QUIET
 from tests.measure.test_device import Reads
 from tests.project.test_architecture import FILES, imports
+from tests.project.test_minibatch_examples import folder  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
 
@@ -51,9 +55,9 @@ def test_a_model_made_private_before_the_fit():
     compare(Private(), callback, recording, 1 / 3)
 
 
-def saved(folder, case, *callbacks):
-    case.fit(*callbacks, max_epochs=1).trainer.save_checkpoint(folder / "saved.ckpt")
-    return folder / "saved.ckpt"
+def saved(path, case, *callbacks):
+    case.fit(*callbacks, max_epochs=1).trainer.save_checkpoint(path / "saved.ckpt")
+    return path / "saved.ckpt"
 
 
 def test_resuming_continues_the_sums_and_warns_of_privacy_only_once(tmp_path):
@@ -136,3 +140,12 @@ def test_nothing_is_read_from_the_device_between_reports(hide_batches, monkeypat
     monkeypatch.setattr(Pipeline, "on_update", on_update)
     module = Private(lambda: mlp(torch.nn.Dropout())).fit(CMIBound(num_pairs=12, hide_batches=hide_batches))
     assert module.trainer.global_step == 6 and not reads.counts
+
+
+def test_the_example(folder, tmp_path, capsys):  # noqa: F811
+    options = ["--epsilons=[1]", "--num_runs=2", "--epochs=1", "--num_members=8", f"--folder={folder}"]
+    with mock.patch.object(example, "STEPS_PER_EPOCH", 3):
+        run_command(example.sweep, [*options, f"--figure={tmp_path / 'figure.png'}"])
+    epsilon, worst, average, *_ = capsys.readouterr().out.splitlines()[1].split()
+    assert (epsilon, worst) == ("1", "46.2%") and 0 < float(average[:-1]) < 46.2
+    assert (tmp_path / "figure.png").stat().st_size
