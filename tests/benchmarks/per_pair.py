@@ -9,7 +9,7 @@ from torch.func import functional_call, grad, vmap
 
 from lightning_cmi import LangevinDynamics
 from tests.benchmarks.turns import now
-from tests.benchmarks.workloads import images, mlp
+from tests.benchmarks.models import images, mlp
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -13,7 +13,6 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from lightning_cmi import CMIBound
 from tests.benchmarks.workloads import WORKLOADS
 
 
@@ -52,7 +51,7 @@ def train(name, watched, pipe):
     workload = WORKLOADS[name]
     module, loader, held_out = workload.build()
     callbacks = [Turns(pipe, workload.warm_up, workload.turn)]
-    callbacks += [CMIBound(held_out, **workload.callback)] * watched
+    callbacks += [workload.watcher(held_out)] * watched
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
