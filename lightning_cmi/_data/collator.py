@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_cmi._data.examples import Source
+from lightning_cmi._data.kept import KeptBatch
 from lightning_cmi._state.first_use import OwnStreams
 
 
@@ -38,6 +39,8 @@ class Collator:
 
     def __call__(self, examples: Iterable[Any], state: list[Any] | None) -> Any:
         """A batch on the side, with the random state of a real one if there is one."""
+        if isinstance(examples, KeptBatch) and self.collate_fn is default_collate and not self._source.columns:
+            return examples.stacked(default_collate)
         examples = list(examples)
         if state is None:
             return self._collate(examples)

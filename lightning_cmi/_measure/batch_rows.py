@@ -87,10 +87,9 @@ class BatchRows:
             self.is_uneven = (seen.amax() != seen.amin()) | self.is_uneven
         return self._blocks(sides, each), counts
 
-    def absent(self, candidates: Sequence[tuple[Any, ...]], seed: int) -> tuple[Blocks, Tensor | float]:
-        """For pairs outside the batch, as one side. A pair's candidates share one fresh draw, as present ones do."""
-        count, checked = len(candidates), self._checked_rows(self._reading.rows[0], full=True)
-        examples = [example for side in zip(*candidates, strict=True) for example in side]
+    def absent(self, examples: list[Any], count: int, seed: int) -> tuple[Blocks, Tensor | float]:
+        """For ``count`` members outside the batch and then their twins. Each pair shares a fresh draw."""
+        checked = self._checked_rows(self._reading.rows[0], full=True)
         rows = [len(checked) + k % count for k in range(len(examples))]
         passes = replace(self._passes, draws=self.draws.only(checked, seed))
         side, each = self._side_pass(passes, examples, rows, checked[0], checked.index)
@@ -120,7 +119,7 @@ class BatchRows:
         check = self._check
         for full in (True,) if self._thorough else (False, True):
             checked = self._checked_rows(member_row, full) if check else []
-            batch = [*examples, *(self._micro.examples[row] for row in checked)], [*rows, *map(draws_of, checked)]
+            batch = examples + [self._micro.examples[row] for row in checked], [*rows, *map(draws_of, checked)]
             side = passes.read(*batch, last_only=not (examples or full))
             if check is None:
                 break

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.seeds import derive_seed
+from lightning_cmi._data.kept import KeptCandidates
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._measure.step import MicroBatch, Step
 
@@ -34,6 +35,8 @@ class Request:
     #: If the batches are hidden: their rate, and for each absent pair fresh draws of its member and stand-ins.
     rate: float | None = None
     absent: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    #: Those candidates and the present pairs', if they are the same at every step.
+    kept: KeptCandidates | None = None
 
     def __bool__(self) -> bool:
         return bool(self.swaps or self.absent)
@@ -65,6 +68,7 @@ class Comparison:
     hide_batches: bool
     seed: int
     earlier_updates: int
+    _kept: list[KeptCandidates] = field(default_factory=list, init=False)  # made at the first step
 
     def request(self, step: Step, ranks: Ranks) -> Request:
         """Find the members of a step, and fetch what stands in for them. Every process must call this."""
@@ -80,16 +84,24 @@ class Comparison:
             several = (table[:, :-1].sum(0) > 1).nonzero()[:, 0].tolist()
             shared = {pair: int(table[:, pair].argmax()) for pair in several}
             request = replace(request, shared=shared, num_examples=int(table[:, -1].sum()))
-        if self.hide_batches:
-            own = (pair for pair, index in enumerate(self.members.indices) if index % ranks.world_size == ranks.rank)
-            pairs, seed = [pair for pair in own if pair not in present], self._seed("absent", step, ranks)
-            drawn = zip(pairs, self.members.draw(pairs, seed), self._draw(pairs, seed + 1), strict=True)
-            request = replace(request, rate=step.rate, absent={pair: (x, *others) for pair, x, others in drawn})
-        return request
+        return self._with_absent(request, present, step, ranks) if self.hide_batches else request
 
     def trial(self, micro: MicroBatch, request: Request) -> Request:
         """A request as if the first row held a member."""
         return replace(request, swaps=[Swap(0, micro, 0, self._draw([0], request.seed)[0])], shared={}, absent={})
+
+    def _with_absent(self, request: Request, present: set[int], step: Step, ranks: Ranks) -> Request:
+        own = [pair for pair, index in enumerate(self.members.indices) if index % ranks.world_size == ranks.rank]
+        if own and not self._kept:
+            self._kept.append(KeptCandidates([self.members, *self.stand_ins], own))
+        for kept in self._kept:
+            kept.recheck()
+            if kept.by_pair:
+                absent = {pair: examples for pair, examples in kept.by_pair.items() if pair not in present}
+                return replace(request, rate=step.rate, absent=absent, kept=kept)
+        pairs, seed = [pair for pair in own if pair not in present], self._seed("absent", step, ranks)
+        drawn = zip(pairs, self.members.draw(pairs, seed), self._draw(pairs, seed + 1), strict=True)
+        return replace(request, rate=step.rate, absent={pair: (x, *others) for pair, x, others in drawn})
 
     def _draw(self, pairs: list[int], seed: int) -> list[tuple[Any, ...]]:
         drawn = [sample.draw(pairs, seed) for sample in self.stand_ins]

@@ -159,6 +159,11 @@ def _rows_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
 
 
 class _SharedDraws(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch would otherwise wrap the call for each operation, which costs as much as a small one does."""
+        return False
+
     def __init__(self, draws: BatchDraws, rows: Sequence[int]) -> None:
         super().__init__()
         self._draws, self._rows, self._count = draws, rows, 0

@@ -7,6 +7,7 @@ from functools import reduce
 
 from torch import Tensor
 
+from lightning_cmi._data.kept import KeptBatch
 from lightning_cmi._measure.absent import EqualAbsent
 from lightning_cmi._measure.batch_rows import BatchRows
 from lightning_cmi._measure.comparison import Request
@@ -63,7 +64,7 @@ class Layerwise:
                     terms |= pairs.baselines(part.weight, total_weight)
                 result.terms.append(([swap.pair for swap in chunk], terms))
             if request.absent:
-                result.terms.extend(self._absent(part, request, basis))
+                result.terms[:0] = self._absent(part, request, basis)  # the terms of present pairs replace these
         for pair in sorted(apart):
             grouped = ((part, [x for x in by_pair[pair] if x.micro is micro]) for micro, part in self.parts.items())
             if found := [part.written_out(swaps) for part, swaps in grouped if swaps]:
@@ -74,9 +75,12 @@ class Layerwise:
         step, equal = self._step, None
         if not step.clipping and not isinstance(part.counts.each, Tensor):
             equal = EqualAbsent(step.update, part.data_gradient(), part.counts)
-        for pairs in part.chunks(list(request.absent)):
-            candidates = [request.absent[pair] for pair in pairs]
-            (blocks, added), count = part.absent(candidates, request.seed + 1 + pairs[0]), sum(map(len, candidates))
+        by_pair = (request.kept and request.kept.by_pair) or request.absent  # all pairs, where their batch can be kept
+        for pairs in part.chunks(list(by_pair)):
+            examples = [example for side in zip(*(by_pair[pair] for pair in pairs), strict=True) for example in side]
+            if request.kept:
+                examples = KeptBatch(examples, request.kept.collated, tuple(pairs))
+            (blocks, added), count = part.absent(examples, len(pairs), request.seed + 1 + pairs[0]), len(examples)
             if equal is not None:
                 evidence = equal.evidence(blocks, count)
             else:

@@ -90,7 +90,13 @@ class RowCheck:
         real, side = reading.gradients, side_pass.gradients
         if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
             raise NeedsReplay(COUPLED)
-        failed = [x.are_wrong for x in (reading.counts, side_pass.counts) if x.are_wrong is not None]
+        failed, checks = [], self._checks
+        if not (checks.are_immediate and checks.tolerance.is_fine is True):  # a rarely ignored label would slip through
+            failed = [
+                x.shown != x.shown.new_full((), x.divisor)
+                for x in (reading.counts, side_pass.counts)
+                if x.shown is not None
+            ]
         if ours := list(real.unmatched.values()):
             error = norm(subtract(ours, [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]))
             failed.append(error > self._checks.tolerance.smooth * norm(ours))

@@ -28,8 +28,8 @@ class Counts:
 
     each: Tensor | float
     divisor: Tensor | float
-    #: True where the graph shows that the loss was divided by something else.
-    are_wrong: Tensor | None = None
+    #: The divisor that the graph shows, if it shows one where a plain mean is expected.
+    shown: Tensor | None = None
 
     @property
     def total(self) -> Tensor | float:
@@ -76,13 +76,9 @@ class Mean(Weighting):
     """A mean over the examples."""
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
-        # A rare label that `cross_entropy` ignores changes the divisor too little for the other checks.
-        for node in graph.near:
-            divisor = saved(node, "total_weight") if node.name() == "NllLossBackward0" else None
-            is_exact = divisor is not None and size <= 2 / torch.finfo(divisor.dtype).eps
-            if is_exact and node._saved_reduction == 1 and node._saved_target.numel() == size:
-                return Counts(1.0, float(size), torch.as_tensor(divisor != size))
-        return Counts(1.0, float(size))
+        nodes = [x for x in graph.nodes.get("NllLossBackward0", ()) if x._saved_reduction == 1]
+        is_one_each = nodes and (target := saved(nodes[0], "target")) is not None and target.numel() == size
+        return Counts(1.0, float(size), saved(nodes[0], "total_weight") if is_one_each else None)
 
     def total_weight(self, micro_batches: int, examples: int) -> int:
         return micro_batches

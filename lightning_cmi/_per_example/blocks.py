@@ -23,8 +23,15 @@ class Dense:
 
     values: Tensor
 
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
     def dense(self) -> Tensor:
         return self.values
+
+    def add_to(self, rows: Tensor, is_first: bool) -> None:
+        rows.add_(self.values)
 
     def gram(self, sides: int) -> Tensor:
         return _self_products(self.values[:, None], sides)
@@ -40,8 +47,15 @@ class Outer:
     left: Tensor
     right: Tensor
 
+    @property
+    def width(self) -> int:
+        return self.left.shape[2] * self.right.shape[2]
+
     def dense(self) -> Tensor:
         return (self.left.mT @ self.right).flatten(1)
+
+    def add_to(self, rows: Tensor, is_first: bool) -> None:
+        rows.view(len(rows), self.left.shape[2], -1).baddbmm_(self.left.mT, self.right, beta=0 if is_first else 1)
 
     def gram(self, sides: int) -> Tensor:
         return _sum_positions(_self_products(self.left, sides) * _self_products(self.right, sides), sides)
@@ -59,9 +73,17 @@ class Lookup:
     right: Tensor
     table_size: int
 
+    @property
+    def width(self) -> int:
+        return self.table_size * self.right.shape[2]
+
     def dense(self) -> Tensor:
-        table = self.right.new_zeros(len(self.right), self.table_size, self.right.shape[2])
-        return table.scatter_add_(1, self.left.expand_as(self.right), self.right).flatten(1)
+        rows = self.right.new_zeros(len(self.right), self.width)
+        self.add_to(rows, is_first=True)
+        return rows
+
+    def add_to(self, rows: Tensor, is_first: bool) -> None:
+        rows.view(len(rows), self.table_size, -1).scatter_add_(1, self.left.expand_as(self.right), self.right)
 
     def gram(self, sides: int) -> Tensor:
         indices = _across_sides(self.left, sides)
@@ -84,18 +106,22 @@ def join(*sides: Sequence[Block]) -> Block:
     blocks = [block for side in sides for block in side]
     first = blocks[0]
     if all(sides) and not isinstance(first, Dense) and all(type(block) is type(first) for block in blocks):
-        left, right = (_stack_factors(sides, name) for name in ("left", "right"))
         if isinstance(first, Lookup):
-            return Lookup(left, right, first.table_size)
-        joined = Outer(left, right)
-        return joined if outer_is_cheaper(left.shape[1], left.shape[2], right.shape[2]) else Dense(joined.dense())
-    totals = [_total([block.dense() for block in side]) if side else None for side in sides]
-    known = next(total for total in totals if total is not None)
-    return Dense(_cat([torch.zeros_like(known) if total is None else total for total in totals]))
-
-
-def _total(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])
+            return Lookup(_stack_factors(sides, "left"), _stack_factors(sides, "right"), first.table_size)
+        positions = max(sum(block.left.shape[1] for block in side) for side in sides)  # type: ignore[union-attr]
+        if outer_is_cheaper(positions, first.left.shape[2], first.right.shape[2]):
+            return Outer(_stack_factors(sides, "left"), _stack_factors(sides, "right"))
+    if all(len(side) == 1 and isinstance(side[0], Dense) for side in sides):
+        return Dense(_cat([block.dense() for block in blocks]))
+    like = first.values if isinstance(first, Dense) else first.right
+    values = like.new_empty(len(sides), len(like), first.width)
+    for side, rows in zip(sides, values, strict=True):
+        ordered = sorted(side, key=lambda block: not isinstance(block, Outer))
+        if not (ordered and isinstance(ordered[0], Outer)):  # a product needs no zeros to start from
+            rows.zero_()
+        for number, block in enumerate(ordered):
+            block.add_to(rows, is_first=not number)
+    return Dense(values.flatten(0, 1))
 
 
 def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:

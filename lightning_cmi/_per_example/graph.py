@@ -45,6 +45,7 @@ class Site:
             return lambda pieces: Outer(*pieces)
         return None
 
+    @torch.no_grad()
     def through_chain(self, pieces: list[Tensor]) -> Tensor:
         """Each example's gradient, sent back through the chain. The graph must not have been freed."""
         rows = list(self.recipe.build(*pieces).dense().reshape(-1, *output_shape(*self.chain[0])))

@@ -106,16 +106,15 @@ class RowReader:
     def _on_site(self, site: Site, grads: Sequence[Tensor | None]) -> None:
         if grads[0] is None:
             return
-        with torch.no_grad():
-            output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
-            cuts = [self._cut(output, site.recipe.dims, site.param, True)]
-            cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]
-            pieces, build = [cut for cut in cuts if cut is not None], site.builder()
-            if len(pieces) < len(cuts):
-                self._found.undivided.add(site.param)
-            else:
-                use = (build, pieces) if build else (_as_dense, [site.through_chain(pieces)])
-                self._found.uses.setdefault(site.param, []).append(use)
+        output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
+        cuts = [self._cut(output, site.recipe.dims, site.param, True)]
+        cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]
+        pieces, build = [cut for cut in cuts if cut is not None], site.builder()
+        if len(pieces) < len(cuts):
+            self._found.undivided.add(site.param)
+        else:
+            use = (build, pieces) if build else (_as_dense, [site.through_chain(pieces)])
+            self._found.uses.setdefault(site.param, []).append(use)
 
     def _cut(self, tensor: Tensor, dims: int, param: Tensor, is_gradient: bool) -> Tensor | None:
         """(rows, positions, the last ``dims`` dimensions). A weight and its bias share their output gradient's cut."""
@@ -126,11 +125,12 @@ class RowReader:
             positions, rest = divmod(lead.numel(), self._size)
             if rest or not positions:
                 return None
-            if layout == BATCH_FIRST:
-                cut = tensor.reshape(self._size, positions, *tail)
-            else:
-                cut = tensor.reshape(positions, self._size, *tail).transpose(0, 1)
-            cut = cut.detach() if self._index is None else cut.index_select(0, self._index)
+            cut = tensor.detach() if tensor.requires_grad else tensor
+            if layout == BATCH_LAST:
+                cut = cut.reshape(positions, self._size, *tail).transpose(0, 1)
+            elif lead[:1] != (self._size,):  # otherwise the rows are taken first, since reshaping may copy
+                cut = cut.reshape(self._size, positions, *tail)
+            cut = (cut if self._index is None else cut.index_select(0, self._index)).reshape(-1, positions, *tail)
             if cut.dtype != param.dtype and cut.is_floating_point():
                 cut = cut.to(param.dtype)
             # The tensor is kept so that its id stays taken.

@@ -95,6 +95,13 @@ class KeyedMetric(Metric):
     #: The states that the first release did not store. They start from 0 where they are missing.
     _newer: ClassVar[tuple[str, ...]] = ()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A plain attribute, such as a state, needs none of the checks that would take half the time of an update."""
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def compute(self) -> Tensor:
         """The estimate over the steps so far. It is NaN once any sum is not finite."""
         return self.keys[0].combine(self.keys[0].values(self._sums()))

@@ -2,8 +2,8 @@
 
 import argparse
 
-from tests.benchmarks.turns import compare, use_one_core
 from tests.benchmarks.models import cnn, mlp
+from tests.benchmarks.turns import compare, use_one_core
 from tests.benchmarks.workloads import WORKLOADS
 
 RIVALLED = {"pairs-mlp": mlp, "pairs-cnn": cnn}

@@ -93,7 +93,9 @@ def bert():
     from transformers import BertConfig, BertForSequenceClassification
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 512}
-    return BertForSequenceClassification(BertConfig(vocab_size=5000, max_position_embeddings=64, num_labels=10, **sizes))
+    return BertForSequenceClassification(
+        BertConfig(vocab_size=5000, max_position_embeddings=64, num_labels=10, **sizes)
+    )
 
 
 def gpt2():

@@ -8,8 +8,8 @@ from opacus import GradSampleModule
 from torch.func import functional_call, grad, vmap
 
 from lightning_cmi import LangevinDynamics
-from tests.benchmarks.turns import now
 from tests.benchmarks.models import images, mlp
+from tests.benchmarks.turns import now
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

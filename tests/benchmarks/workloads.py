@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_cmi import CMIBound, LangevinDynamics, LeaveOneOutBound, PoissonSampler
 from tests.benchmarks import models
 from tests.benchmarks.models import cnn, images, mlp
+from tests.benchmarks.private import WithOpacus
 
 
 class Classifier(pl.LightningModule):
@@ -103,7 +104,9 @@ WORKLOADS = {
     "mlp-full": Workload(mlp, 20_000, 64, 1, warm_up=17),
     "mlp": MLP,
     "cnn": CNN,
-    "cnn-extras": replace(CNN, net=partial(cnn, 0.25), data=models.Shifted, module=WithMetric, trainer={"gradient_clip_val": 0.5}),
+    "cnn-extras": replace(
+        CNN, net=partial(cnn, 0.25), data=models.Shifted, module=WithMetric, trainer={"gradient_clip_val": 0.5}
+    ),
     "cnn-weighted": replace(CNN, module=partial(Classifier, class_weights=torch.linspace(0.5, 2, 10))),
     "cnn-bf16": replace(CNN, steps=100, trainer={"precision": "bf16-mixed"}),
     "transformer": Workload(models.Transformer, 64, 240, 2, models.texts, warm_up=36),
@@ -111,6 +114,7 @@ WORKLOADS = {
     **{f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20) for name, one in ORDINARY.items()},
     "resnet": Workload(models.resnet, 64, 300, 2, partial(images, shape=(3, 32, 32)), size=50_000, warm_up=70),
     "mlp-hidden": Workload(mlp, 128, 200, 4, poisson=True, watcher=partial(CMIBound, hide_batches=True)),
+    "cnn-opacus": WithOpacus(Workload(cnn, 128, 60, 1, warm_up=22)),
     "mlp-left-out": replace(MLP, watcher=left_out),
     "cnn-left-out": replace(CNN, watcher=left_out),
     # Every example is a member here, so the extra time is the engine's work on that many pairs.
