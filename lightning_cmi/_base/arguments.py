@@ -6,6 +6,9 @@ from typing import Any
 
 #: The most that a count may be: far above real use, and low enough to stop a slip before it fills the memory.
 LIMITS = {"num_pairs": 10**6, "num_twins": 10**6, "num_members": 10**7, "num_probes": 10**5, "max_workers": 1024}
+MAX_SIZES, MAX_RUNS, MAX_PAIRS = 100, 10**5, 10**9
+#: A study's ``k1`` and ``k2`` for each n, which is text since it is a key in JSON.
+Plan = dict[str, dict[str, int]]
 
 
 def real_setting(name: str, value: Any) -> float:
@@ -22,6 +25,17 @@ def count_setting(name: str, value: Any) -> int:
     if not (number >= 1 and number.is_integer()):
         raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
     return int(number)
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuse a study that is too large even to list, or to report on."""
+    runs = {int(n): counts["k1"] * counts["k2"] for n, counts in plan.items()}
+    for what, found, limit in (
+        ("k1 x k2", sum(runs.values()), MAX_RUNS),
+        ("k1 x k2 x n", sum(n * count for n, count in runs.items()), MAX_PAIRS),
+    ):
+        if found > limit:
+            raise ValueError(f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them.")
 
 
 def _number(value: Any) -> float:

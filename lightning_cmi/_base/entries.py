@@ -31,6 +31,8 @@ def optional(kind: Kind) -> Kind:
 
 
 TEXT = Kind("text", lambda value: isinstance(value, str))
+FLAG = Kind("true or false", lambda value: isinstance(value, bool))
+REAL = Kind("a number from 0", lambda value: type(value) in (int, float) and value >= 0)
 MAPPING = Kind("a mapping", lambda value: isinstance(value, Mapping))
 
 

@@ -1,8 +1,18 @@
 """What a callback's sums belong to."""
 
 import copy
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+#: The entries of ``Run.training`` that set the noise.
+NOISE_LEVELS = ("gradient_noise", "noise_std", "beta", "noise_multiplier")
+#: Hyperparameters that differ between runs of one setting: seeds, and the names and places of runs.
+INCIDENTAL = re.compile(
+    r"seed|random_state|^_|^(num_workers|version|run|trial|fold)$|(run|job|trial|exp|experiment)_(name|id)"
+    r"|(log|logs|save|out|output|run|checkpoint|ckpt|default_root)_?(dir|path|folder)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,10 @@ class Run:
     #: Under Opacus, some of the random numbers that each fit began with.
     marks: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The settings of the optimizer, the batches, the Trainer and the model. None if an earlier release began the run.
+    training: dict[str, Any] | None = None
+    #: A hash of the first update's noise. It shows that one stored run continues another.
+    origin: int | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Run":

@@ -10,6 +10,8 @@ from typing import Any
 import fsspec
 import torch
 
+from lightning_cmi._base import states
+
 State = dict[str, Any]
 
 
@@ -18,13 +20,15 @@ class Format:
     """One kind of stored data. To change it, append a migration: the k-th turns version k into version k + 1.
 
     A callback's final state is written to ``file``, in the logger's folder. A ``kind`` is stored with the content, and
-    tells it from that of the formats which have none.
+    tells it from that of the formats which have none. ``check`` raises a ValueError if the current version's content
+    is wrong.
     """
 
     name: str
     migrations: tuple[Callable[[State], State], ...] = ()
     file: str = ""
     kind: str | None = None
+    check: Callable[[State], None] | None = None
 
     @property
     def version(self) -> int:
@@ -34,8 +38,16 @@ class Format:
         """The content, marked with the current version."""
         return {"version": self.version, **({"kind": self.kind} if self.kind else {}), **content}
 
-    def read(self, stored: Any) -> State:
-        """What any release stored, in the current format. ``stored`` is left as it is."""
+    def read(self, stored: Any, file: object = None) -> State:
+        """What any release stored, checked and in the current format. ``stored`` is left as it is."""
+        try:
+            return self._read(stored)
+        except ValueError as error:
+            if file is None:
+                raise
+            raise ValueError(f"{file} cannot be read. {error}") from error
+
+    def _read(self, stored: Any) -> State:
         if not isinstance(stored, Mapping) or not isinstance(version := stored.get("version"), int) or version < 1:
             raise ValueError(f"This is not a {self.name}: it has no format version. Pass that of one that has trained.")
         if stored.get("kind") != self.kind:
@@ -43,17 +55,22 @@ class Format:
         if version > self.version:
             raise ValueError(f"This {self.name} has format version {version}. Upgrade lightning-cmi to read it.")
         state = dict(stored)
-        for migrate in self.migrations[version - 1 :]:
-            state = migrate(state)
+        try:
+            for migrate in self.migrations[version - 1 :]:
+                state = migrate(state)
+            if self.check:
+                self.check(state)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:  # a migration meets the entries unchecked
+            cause = f"`{error.args[0]}` is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(f"This {self.name} is damaged: {cause}. Use an intact copy, or train again.") from error
         return {**state, "version": self.version}
 
 
 def _callback_state_2(run: State, sums: State, counts: tuple[str, ...]) -> State:
-    """Version 2 has the user's metrics, and holds in the sums what version 1 held in flags."""
-    sums = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in sums.items()}
+    """Version 2 has the user's metrics and the training's settings, and holds in the sums what 1 held in flags."""
     if run["diverged"]:
-        sums = {name: values if name in counts else values * math.nan for name, values in sums.items()}
-    return {"run": run, "sums": sums, "metrics": {}}
+        sums = {name: x if name in counts else torch.as_tensor(x) * math.nan for name, x in sums.items()}
+    return {"run": {**run, "training": None}, "sums": sums, "metrics": {}}
 
 
 def _cmi_bound_2(state: State) -> State:
@@ -69,11 +86,13 @@ def _dispersion_2(state: State) -> State:
     return _callback_state_2(run, sums, counts=("steps", "trace_step"))
 
 
-CMI_BOUND = Format("CMIBound state", (_cmi_bound_2,), "cmi_bound.json")
-LEAVE_ONE_OUT = Format("LeaveOneOutBound state", (), "leave_one_out_bound.json", "LeaveOneOutBound")
-DISPERSION = Format("GradientDispersion state", (_dispersion_2,))
-NOISE = Format("optimizer state")
-STUDY = Format("study folder")
+CMI_BOUND = Format("CMIBound state", (_cmi_bound_2,), "cmi_bound.json", check=states.check_cmi_bound)
+LEAVE_ONE_OUT = Format(
+    "LeaveOneOutBound state", (), "leave_one_out_bound.json", "LeaveOneOutBound", states.check_leave_one_out
+)
+DISPERSION = Format("GradientDispersion state", (_dispersion_2,), check=states.check_dispersion)
+NOISE = Format("optimizer state", check=states.check_noise)
+STUDY = Format("study folder", check=states.check_study)
 
 
 def as_json(state: State) -> str:

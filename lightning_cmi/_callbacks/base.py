@@ -24,7 +24,15 @@ from lightning_cmi._state.randomness import kernel_dropout_problem
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._keyed import KeyedMetric
 
-_OF_ONE_FIT = ("_fit", "_pipeline", "_loaders", "_runner", "log", "log_dict")  # Lightning sets the last two
+_OF_ONE_FIT = (
+    "_fit",
+    "_pipeline",
+    "_loaders",
+    "_runner",
+    "_training",
+    "log",
+    "log_dict",
+)  # Lightning sets the last two
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,10 @@ class WatchingCallback(Callback):
             return {}
         stored = run.as_stored(baselines=not self._metrics.undefined(), diverged=self._metrics.diverged)
         return self._format.write(run=stored, **self._metrics.stored())
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if stored := checkpoint.get("callbacks", {}).get(self.state_key):
+            self._format.read(stored, trainer.ckpt_path)  # `load_state_dict` could not name the file
 
     def load_state_dict(self, state_dict: State) -> None:
         if self._current_run() is not None and self._evaluating:

@@ -94,5 +94,5 @@ class CMIBound(ShiftCallback):
 
     def _finish(self, fit: Fit) -> None:
         self._report()
-        fit.dashboard.say(closing_table(self._metrics, self._sound_run()))
+        fit.dashboard.say(closing_table(self._metrics, self._sound_run(), self._batching(fit)))
         self._leave_state(fit)

@@ -160,7 +160,7 @@ class LeaveOneOutBound(ShiftCallback):
         self._report()
         if self._losses and not self._metrics.diverged and self._losses.depends_on_batch():
             fit.dashboard.warn(_DEPENDS_ON_BATCH)  # the starting weights may have hidden it
-        fit.dashboard.say(risk_table(self._metrics, self._sound_run()))
+        fit.dashboard.say(risk_table(self._metrics, self._sound_run(), self._batching(fit)))
         self._leave_state(fit)
 
     def _close(self) -> None:

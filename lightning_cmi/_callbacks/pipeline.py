@@ -56,6 +56,9 @@ class Pipeline:
         self._trainer, self._ranks, self._owner, self._loaders, self._say = trainer, ranks, owner, loaders, say
         self._comparisons: list[Comparison] = []
         self._metrics: list[RunMetrics] = []
+        #: These hear of each update once it is counted.
+        self.observers: list[Callable[[Update], None]] = []
+        self.engine_name = ""
         self._augmentation: list[AugmentationCheck] = []
         self._tracker, self._epochs, self._checked_noise = loaders.tracker, 0, math.inf
         module = trainer.lightning_module
@@ -83,6 +86,8 @@ class Pipeline:
             measured = self.engine.measure(step, self._comparisons)
         for terms, metrics in zip(measured, self._metrics, strict=True):
             metrics.update(**terms)
+        for observer in self.observers:
+            observer(update)
 
     def add(self, comparison: Comparison, metrics: RunMetrics) -> None:
         """From now on, give these metrics the terms of this comparison."""
@@ -141,6 +146,7 @@ class Pipeline:
 
     def _announce(self, engine: str, because: str, remark: str = "") -> None:
         batches = max(self._trainer.num_training_batches * self._trainer.world_size, 1)
+        self.engine_name = engine
         cost = _COSTS[engine].format(sum(len(x.members.indices) for x in self._comparisons) / batches)
         self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}{remark}")
 

@@ -13,7 +13,9 @@ from lightning_cmi._base.stored import write_json
 from lightning_cmi._callbacks.base import Fit, WatchingCallback
 from lightning_cmi._callbacks.pipeline import Pipeline
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._lightning import assumptions, private, problems
+from lightning_cmi._lightning import advice, assumptions, private, problems
+from lightning_cmi._lightning.dashboard import state_folder
+from lightning_cmi._lightning.settings import TrainingSettings
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.choice import ENGINES
 from lightning_cmi._measure.comparison import Comparison
@@ -80,6 +82,8 @@ class ShiftCallback(WatchingCallback):
         self._pipeline.add(
             Comparison(members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates), self._metrics
         )
+        self._training = TrainingSettings(fit.trainer, self._run)
+        self._pipeline.observers.append(self._training.observe)
 
     def _warn_of_opacus(self, fit: Fit, run: Run) -> Run:
         """Returns the run, with the marks by which a later fit can tell that it repeats this one's noise."""
@@ -92,7 +96,8 @@ class ShiftCallback(WatchingCallback):
 
     def _progress(self) -> dict[str, Any]:
         assert self._run is not None
-        return {"problem": self._pipeline.problem(), "draws": max(self._run.draws, self._pipeline.recorder.draws)}
+        draws = max(self._run.draws, self._pipeline.recorder.draws)
+        return {"problem": self._pipeline.problem(), "draws": draws, **self._training.fields()}
 
     def _publish(self, fit: Fit) -> None:
         self._pipeline.engine.review()
@@ -109,9 +114,12 @@ class ShiftCallback(WatchingCallback):
         """For TensorBoard's histogram: how far the run gives each member away, from 0 to 1."""
         return None
 
+    def _batching(self, fit: Fit) -> advice.Batching:
+        return advice.batching(fit.trainer, self._hide_batches, self._pipeline.engine_name)
+
     def _leave_state(self, fit: Fit) -> None:
         """Write the state into the logger's folder."""
-        if fit.trainer.is_global_zero and (folder := fit.trainer.logger and fit.trainer.logger.log_dir):
+        if fit.trainer.is_global_zero and (folder := state_folder(fit.trainer)):
             write_json(self.state_dict(), f"{folder}/{self._format.file}")
 
 

@@ -21,6 +21,18 @@ _DIVERGED = (
 )
 
 
+def state_folder(trainer: Any) -> str | None:
+    """That of the first logger that has one. For loggers that keep none, it is beside their checkpoints' folder."""
+    for logger in trainer.loggers:
+        if logger.log_dir:
+            return logger.log_dir
+    for logger in trainer.loggers:
+        if (version := logger.version) not in (None, ""):
+            version = version if isinstance(version, str) else f"version_{version}"
+            return f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
+    return None
+
+
 class Dashboard:
     """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
 
@@ -32,6 +44,7 @@ class Dashboard:
         self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
         self._said: set[str] = set()
         self._keys: set[str] = set()
+        self._written = (-1, 0)  # the step and the epoch of the last values
         every = trainer.log_every_n_steps
         # A run too short for two points at the Trainer's interval gets a point at every step.
         self._intervals = [1 if 0 <= trainer.estimated_stepping_batches < 2 * every else every]
@@ -64,14 +77,19 @@ class Dashboard:
         return any(every and self._trainer.global_step % every == 0 for every in self._intervals)
 
     def publish(self, values: Mapping[str, Tensor], exposure: Tensor | None = None) -> None:
-        """Write the values, and make them readable for other callbacks."""
+        """Write the values, each once a step, and make them readable for other callbacks."""
         metrics, step = self._trainer.callback_metrics, self._step
         for key in self._keys - values.keys():
             metrics.pop(key, None)
-        self._keys = set(values)
         metrics.update(values)
-        for logger in self._trainer.loggers:
-            logger.log_metrics({key: float(value) for key, value in values.items()}, step=step)
+        if step != self._written[0]:
+            self._keys, self._written = set(), (step, self._trainer.current_epoch)
+        new = {key: float(value) for key, value in values.items() if key not in self._keys}
+        self._keys = set(values)
+        for logger in self._trainer.loggers if new else ():
+            # Elsewhere `epoch` is a curve of the user's own, which must get no more points.
+            epoch = {"epoch": self._written[1]} if isinstance(logger, classes("loggers.CSVLogger")) else {}
+            logger.log_metrics(new | epoch, step=step)
         for writer in self._writers if exposure is not None and bool(exposure.isfinite().all()) else ():
             writer.add_histogram("exposure", exposure, step, bins=[k / 32 for k in range(33)])
 

@@ -3,6 +3,7 @@
 import math
 
 from lightning_cmi._base.run import Run
+from lightning_cmi._lightning import advice
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._diagnostics import Occurrences
 from lightning_cmi.metrics._keyed import interval_keys
@@ -13,8 +14,8 @@ _FEW_MEMBERS = 30
 _WIDE = 0.2
 
 
-def closing_table(metrics: RunMetrics, run: Run) -> str:
-    """Each bound with its interval, and what speaks against trusting them."""
+def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
+    """Each bound with its interval, what speaks against trusting them, and what to try next."""
     values = {key: float(value) for key, value in metrics.compute().items()}
     trained, count = int(values[Occurrences.keys[0].name]), len(run.member)
     lines = [f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"]
@@ -24,24 +25,27 @@ def closing_table(metrics: RunMetrics, run: Run) -> str:
     for key in [key for key in values if key.startswith("bound/")]:
         interval = " to ".join(f"{values[end]:.3g}" for end in interval_keys(key) if end in values)
         interval = "needs several runs" if key in need_runs else interval
-        remark = "vacuous" if values[key] > 1 else "diverged" if math.isnan(values[key]) else ""
+        remark = "vacuous" if advice.is_vacuous(key, values[key]) else "diverged" if math.isnan(values[key]) else ""
         lines.append(f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip())
     if need_runs:
         lines.append("The baselines vary with the start and the trajectory. For their intervals, use `pool_runs`.")
+    lines += advice.on_gap_bounds(metrics, values, run, batching)
     if trained < _FEW_MEMBERS:
+        remedies = advice.for_more_members(run, trained)
         lines.append(
-            f"Only {trained} followed members were trained on: too few to trust these numbers. "
-            "Train longer, or raise `num_pairs`."
+            f"Only {trained} followed members were trained on: too few to trust these numbers. {remedies}".strip()
         )
     elif trained < count:
         lines.append(
             f"{count - trained} members were never trained on. They count as 0, since the gap is over the whole "
-            "training set. For the gap on the examples in use, give the loader a `Subset` of exactly those."
+            "training set."
         )
+        if batching.is_sequential:
+            lines[-1] += " For the gap on the examples in use, give the loader a `Subset` of exactly those."
     return _with_warnings(lines, run)
 
 
-def risk_table(metrics: RunMetrics, run: Run) -> str:
+def risk_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
     """The bound on the test error with its interval, the errors beside it, and what would narrow the interval."""
     values, count = {key: float(value) for key, value in metrics.compute().items()}, len(run.member)
     low, high = (values[end] for end in interval_keys(RISK.name))
@@ -55,12 +59,13 @@ def risk_table(metrics: RunMetrics, run: Run) -> str:
         lines.append(f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}   {interval * (key is RISK)}".rstrip())
     if count < _FEW_MEMBERS:
         lines.append(f"Only {count} members were followed: too few to trust the interval. Raise `num_members`.")
+    elif on_noise := advice.on_risk_bound(metrics, values, run, batching):
+        lines += on_noise
     elif low <= 0 or high - low > _WIDE:
         of_members, of_noise = RISK.variances(metrics.sums()[0])
         remedy = "raise `num_members`" if of_members > of_noise and count < run.sizes[0] else "add more noise"
-        if remedy == "add more noise" and not run.settings["hide_batches"]:
-            remedy += " (with minibatches, also try a PoissonSampler and `hide_batches=True`)"
         lines.append(f"The interval is too wide to say much. To narrow it, {remedy}, or pool runs with `pool_runs`.")
+        lines += [batching.hiding.format(RISK.name)] if remedy == "add more noise" and batching.hiding else []
     return _with_warnings(lines, run)
 
 

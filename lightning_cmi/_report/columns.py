@@ -1,15 +1,17 @@
 """One experiment's runs, pooled into a column of the table and a row of the figure."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from lightning_cmi._base.stored import CMI_BOUND
-from lightning_cmi._report.logs import Curves, find_runs, read_curves
+from lightning_cmi._report.folders import Experiment
+from lightning_cmi._report.logs import Curves, read_curves
 from lightning_cmi._report.pooling import PATHWISE, Estimate, estimates
-from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs, load_runs, unequal_lengths
+from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs
+from lightning_cmi._report.settings import Settings
 from lightning_cmi.functional._intervals import standard_error, student_reach
 from lightning_cmi.functional._sums import OPT_FAMILIES, OPT_SCALES
 from lightning_cmi.metrics._keyed import Key, Sums
@@ -17,7 +19,7 @@ from lightning_cmi.metrics._pairs import CMI, OptimizedCMI
 
 #: The family and scale under which CMI-OPT's grid holds these decision functions, whichever one a run used.
 _IN_GRID = {"erf": ("erf", 1.0), "bayes": ("tanh", 2.0)}
-_MEASURED = {"error/train": "Training error", "gap": "Measured gap"}
+_MEASURED = {"error/train": "Training error", "error/test": "Test error", "gap": "Measured gap"}
 
 
 @dataclass
@@ -27,40 +29,39 @@ class Column:
     name: str
     decision: str
     sizes: dict[str, str]
+    settings: Settings
+    #: The user's own keys, whose unit is unknown.
+    logged: Sequence[str] = ()
     cells: dict[tuple[str, str], Estimate] = field(default_factory=dict)
-    rows: dict[str, int] = field(default_factory=lambda: dict(zip(_MEASURED, (-2, -1), strict=True)))
+    rows: dict[str, int] = field(default_factory=lambda: dict(zip(_MEASURED, (-3, -2, -1), strict=True)))
     curves: Curves = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def read_column(name: str, place: str, measured: dict[str, str]) -> Column:
-    """Pool the runs at ``place``. ``measured`` has the user's own names for ``gap`` and the two errors."""
-    folders, unfinished = find_runs(place)
-    loaded = {one: folder for folder in folders for one in load_runs(folder)}
+def read_column(name: str, experiment: Experiment, measured: dict[str, str], logged: Sequence[str] = ()) -> Column:
+    """``measured`` has the user's own names for ``gap`` and the two errors. Each key of ``logged`` gets a row too."""
+    loaded = {one: folder for folder, fit in experiment.fits.items() for one in fit}
     kinds = by_kind(list(loaded))
-    try:
-        if any(len(of_kind) < len(folders) for of_kind in kinds):
-            raise ValueError("They differ in their callbacks.")
-        grouped = [group_runs(of_kind) for of_kind in kinds]
-    except ValueError as error:
-        raise ValueError(f"{place} holds {len(folders)} runs. {error} For a column each, name each folder.") from error
-    finished, sizes = kinds[0], {"Runs": str(len(folders))}
+    grouped = [group_runs(of_kind) for of_kind in kinds]
+    finished, sizes = kinds[0], {"Runs": str(len(experiment.fits))}
     for of_kind in kinds:
         followed = "Pairs" if of_kind[0].kind is CMI_BOUND else "Members"
         sizes[f"{followed} per run"] = _span([len(one.run.member) for one in of_kind])
     sizes["Updates"] = _span([one.run.updates for one in finished])
-    column = Column(name, finished[0].run.settings.get("decision", ""), sizes)
-    column.notes += filter(None, [unequal_lengths(finished), _unequal_settings(folders)])
-    if unfinished:
-        column.notes.append(f"Left out, having no {finished[0].kind.file}: {', '.join(map(str, unfinished))}")
-    column.notes += dict.fromkeys(warning for one in loaded for warning in one.run.warnings)
+    column = Column(name, finished[0].run.settings.get("decision", ""), sizes, experiment.settings)
+    column.notes += [*experiment.notes, *dict.fromkeys(warning for one in loaded for warning in one.run.warnings)]
     for groups in grouped:
         _add_bounds(column, groups)
 
     logs = {one: _rename(read_curves(loaded[one], one.run.updates), measured) for one in finished}
+    column.logged = [key for key in dict.fromkeys(logged) if key not in column.rows]
+    column.rows |= {key: 100 + k for k, key in enumerate(column.logged)}
     for key in _MEASURED:
-        if finished[0].kind is CMI_BOUND or any(key in log for log in logs.values()):
+        is_expected = measured[key] != key or (finished[0].kind is CMI_BOUND and key != "error/test")
+        if is_expected or any(key in log for log in logs.values()):
             _add_measured(column, key, measured[key], grouped[0], logs)
+    for key in column.logged:
+        _add_measured(column, key, key, grouped[0], logs)
     for key in set.intersection(*map(set, logs.values())):
         is_root = key in (readings := finished[0].readings) and readings[key].key.is_root
         column.curves[key] = _mean_curve([log[key] for log in logs.values()], 2 if is_root else 1)
@@ -114,19 +115,13 @@ def _add_measured(
     values = torch.stack([group.mean() for group in last]) if len(last) > 1 else last[0]
     mean, error = float(values.mean()), float(standard_error(values))
     reach = float(student_reach(values))
-    column.cells[key, _MEASURED[key]] = Estimate(mean, error, mean - reach, mean + reach)
+    column.cells[key, _MEASURED.get(key, key)] = Estimate(mean, error, mean - reach, mean + reach)
 
 
 def _mean_curve(curves: list[dict[int, float]], power: int) -> dict[int, float]:
     steps = sorted(set.intersection(*map(set, curves)))
     table = torch.tensor([[curve[step] for step in steps] for curve in curves], dtype=torch.float64)
     return dict(zip(steps, table.pow(power).mean(0).pow(1 / power).tolist(), strict=True))
-
-
-def _unequal_settings(folders: list[Path]) -> str | None:
-    if len({file.read_bytes() for folder in folders if (file := folder / "hparams.yaml").is_file()}) > 1:
-        return "The runs differ in their hparams.yaml. Pool only runs of one algorithm."
-    return None
 
 
 def _span(counts: list[int]) -> str:

@@ -1,33 +1,13 @@
-"""Finding runs, and reading the curves that their loggers wrote."""
+"""Reading the curves that a run's logger wrote."""
 
 import csv
-import glob
 from collections import defaultdict
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
-from lightning_cmi._report.runs import STATE_FILES
-
 #: For each key, its value at each logged step.
 Curves = dict[str, dict[int, float]]
-
-
-def find_runs(place: str) -> tuple[list[Path], list[Path]]:
-    """The log folders in or below a folder, or all that a pattern matches: those of finished fits, and the others."""
-    path = Path(place).expanduser()
-    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
-    if not matches:
-        raise FileNotFoundError(f"{place} does not exist. Name a folder of logs, such as lightning_logs/version_0.")
-    files = [file for match in matches for file in [match, *match.rglob("*")]]
-    finished = {file.parent for file in files if file.name in STATE_FILES}
-    if not finished:
-        raise FileNotFoundError(
-            f"Found no {' or '.join(STATE_FILES)} in or below {place}. CMIBound and LeaveOneOutBound write these into "
-            "the logger's folder when a fit ends."
-        )
-    logged = {file.parent for file in files if file.name.startswith(("events.out.tfevents", "metrics.csv"))}
-    return sorted(finished), sorted(folder for folder in logged if finished.isdisjoint([folder, *folder.parents]))
 
 
 def read_curves(folder: Path, updates: int) -> Curves:

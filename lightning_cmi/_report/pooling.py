@@ -4,12 +4,14 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from lightning_cmi._report.runs import Readings, by_kind, group_runs, load_runs, unequal_lengths
+from lightning_cmi._report.folders import read_experiments
+from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs, load_runs, unequal_lengths
+from lightning_cmi._report.settings import check_one_setting
 from lightning_cmi.functional._intervals import standard_error, student_reach
 from lightning_cmi.metrics._collection import Reading
 from lightning_cmi.metrics._keyed import Key, Sums, interval_keys
@@ -29,7 +31,11 @@ class Estimate(NamedTuple):
     high: float
 
 
-def pool_runs(runs: Iterable[Any]) -> dict[str, float]:
+@overload
+def pool_runs(runs: str | os.PathLike[str]) -> dict[str, dict[str, float]]: ...
+@overload
+def pool_runs(runs: Iterable[Any]) -> dict[str, float]: ...
+def pool_runs(runs: Any) -> dict[str, Any]:
     """Combine runs of one algorithm into one estimate of each bound. Needs SciPy.
 
     The sums are averaged over runs and pairs before any root is taken. The interval is Student's, on the runs' means,
@@ -38,22 +44,39 @@ def pool_runs(runs: Iterable[Any]) -> dict[str, float]:
 
     Args:
         runs: For each run, its ``CMIBound`` or ``LeaveOneOutBound``, that callback's ``state_dict()``, its log
-            folder, or the callback's JSON file in that folder. Each kind of callback is pooled on its own.
+            folder, or the callback's JSON file in that folder. Each kind of callback is pooled on its own. Runs with
+            different noise are refused, and any other difference gets a warning. Or, in place of a list, one folder
+            or pattern: the runs below it are then grouped by their settings.
 
     Returns:
         The ``bound/*``, ``pathwise/*`` and ``risk/*`` keys that all runs have, and ``diagnostics/information``. The
         ends of the 95% interval of ``group/name`` are ``group_low/name`` and ``group_high/name``. If every run shares
         its data and pairs with another, ``bound/cmi_per_pair`` is Theorem 4.2 of Haghifam et al. (2020) itself: each
         pair's ``kl`` is averaged over those runs inside that pair's root. That reads low when the runs are few.
+
+        For a folder, one such dict for each setting, under a label such as ``"gradient_noise=0.01"``.
     """
-    if isinstance(runs, str | os.PathLike | Mapping) or not isinstance(runs, Iterable):
-        raise TypeError(f"`runs` is one {type(runs).__name__}. Pass a list, with one entry for each run.")
-    finished = [one for run in runs for one in load_runs(run)]
-    kinds = [group_runs(of_kind) for of_kind in by_kind(finished)]
-    if note := unequal_lengths(finished):
+    if isinstance(runs, Mapping) or not isinstance(runs, Iterable | os.PathLike):
+        raise TypeError(f"`runs` is one {type(runs).__name__}. Pass a list, with one entry for each run, or a folder.")
+    result: dict[str, Any]
+    if isinstance(runs, str | os.PathLike):
+        experiments = read_experiments(runs)
+        result = {x.label: pool([one for fit in x.fits.values() for one in fit]) for x in experiments}
+        notes: list[str | None] = [f"{x.label}: {note}" for x in experiments for note in x.notes]
+    else:
+        finished = [one for run in runs for one in load_runs(run)]
+        result = pool(finished)
+        notes = [note for of_kind in by_kind(finished) for note in check_one_setting(of_kind)]
+        notes.append(unequal_lengths(finished))
+    for note in dict.fromkeys(filter(None, notes)):
         warnings.warn(note, stacklevel=2)
+    return result
+
+
+def pool(finished: Sequence[Finished]) -> dict[str, float]:
+    """The keys of ``pool_runs``, for runs that are taken to be of one setting."""
     pooled = {}
-    for groups in kinds:
+    for groups in map(group_runs, by_kind(finished)):
         for key, found in estimates([[one.readings for one in group] for group in groups]).items():
             low, high = interval_keys(key.name)
             pooled.update({key.name: found.value, low: found.low, high: found.high})

@@ -1,5 +1,6 @@
 """Finished runs: reading them, and telling which may be pooled."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Finished:
     kind: Format
     run: Run
     readings: Readings
+    file: Path | None = None
 
 
 def load_runs(given: Any) -> list[Finished]:
@@ -38,7 +40,7 @@ def load_runs(given: Any) -> list[Finished]:
             f"{given} is not the log folder of a finished fit, or the {' or '.join(STATE_FILES)} in it. For a "
             "checkpoint, pass `torch.load(path, weights_only=True)['callbacks']['CMIBound']`, or 'LeaveOneOutBound'."
         )
-    return [_from_file(file) for file in files]
+    return [_from_state(read_json(file), file) for file in files]
 
 
 def by_kind(finished: Sequence[Finished]) -> list[list[Finished]]:
@@ -48,45 +50,53 @@ def by_kind(finished: Sequence[Finished]) -> list[list[Finished]]:
     return [runs for kind in _KINDS if (runs := [one for one in finished if one.kind is kind])]
 
 
-def _from_file(path: Path) -> Finished:
-    state = read_json(path)
-    try:
-        return _from_state(state)
-    except UnsupportedSetupError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read as a run: {error}") from error
-
-
-def _from_state(stored: Any) -> Finished:
+def _from_state(stored: Any, file: Path | None = None) -> Finished:
     named = stored.get("kind") if isinstance(stored, Mapping) else None
     kind = next((kind for kind in _KINDS if kind.kind == named), CMI_BOUND)
-    state, metrics = kind.read(stored), RunMetrics()
+    state, metrics = kind.read(stored, file), RunMetrics()
     run = Run.from_stored(state["run"])
     if run.problem:
-        raise UnsupportedSetupError(run.problem)
+        raise UnsupportedSetupError(f"{file}: {run.problem}" if file else run.problem)
     metrics.restart(_KINDS[kind](run), state)
-    return Finished(kind, run, {reading.key.name: reading for reading in metrics.readings() if reading.key.pooled})
+    return Finished(kind, run, {x.key.name: x for x in metrics.readings() if x.key.pooled}, file)
+
+
+def is_continued(one: Finished, other: Finished) -> bool:
+    """Whether ``other`` is the same run at a later update, as after resuming."""
+    first, second = one.run, other.run
+    is_same = first.origin is not None and (first.origin, first.data) == (second.origin, second.data)
+    return is_same and first.updates < second.updates
 
 
 def group_runs(finished: Sequence[Finished]) -> list[list[Finished]]:
     """Refuse runs that must not be pooled, and group those that share their data and pairs. All are of one kind."""
     for name in finished[0].run.settings:
-        if len(found := {one.run.settings[name] for one in finished}) > 1:
-            raise ValueError(f"The runs differ in `{name}`: {sorted(found)}. Pool only runs of one set-up.")
+        if len(found := {repr(one.run.settings.get(name)) for one in finished}) > 1:
+            raise ValueError(f"The runs differ in `{name}`: {', '.join(sorted(found))}. Pool only runs of one set-up.")
     if len(sizes := {one.run.sizes[0] for one in finished}) > 1:
         raise ValueError(f"The runs differ in the size of the training set: {sorted(sizes)}. Pool only like runs.")
-    llrs = ((one.run.weights, next(iter(one.readings.values())).sums.llr) for one in finished)
-    trained = [(weights, tuple(llr.tolist())) for weights, llr in llrs if llr.nan_to_num().any()]
-    for marks in ([weights for weights, _ in trained if weights is not None], [trace for _, trace in trained]):
-        if len(set(marks)) < len(marks):
-            raise ValueError(
-                "Two of the runs trained identically, which would narrow the interval. Give each run its own seed."
-            )
+    _refuse_repeats(finished)
     groups: dict[tuple[Any, ...], list[Finished]] = {}
     for one in finished:
         groups.setdefault((*one.run.member, *one.run.twin, *one.run.data), []).append(one)
     return list(groups.values())
+
+
+def _refuse_repeats(finished: Sequence[Finished]) -> None:
+    """One run that counts twice would narrow the interval."""
+    alike: dict[tuple[Any, ...], list[Finished]] = {}
+    for one in finished:
+        if (llr := next(iter(one.readings.values())).sums.llr).nan_to_num().any():
+            marks = {"weights": one.run.weights, "llr": tuple(llr.tolist()), "origin": one.run.origin}
+            for mark in marks.items():
+                alike.setdefault(mark, []).extend([one] * (mark[1] is not None))
+    for (name, _), runs in alike.items():
+        for first, second in itertools.permutations(runs, 2):
+            both = f"{first.file} and {second.file}" if first.file and second.file else "Two of the runs"
+            if name != "origin":
+                raise ValueError(f"{both} trained identically. Give each run once, and train each with its own seed.")
+            if is_continued(first, second):
+                raise ValueError(f"{both} are one run, after different numbers of updates. Give only the later one.")
 
 
 def unequal_lengths(finished: Sequence[Finished]) -> str | None:

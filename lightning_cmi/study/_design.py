@@ -7,10 +7,6 @@ from uuid import uuid4
 
 import numpy as np
 
-MAX_SIZES, MAX_RUNS, MAX_PAIRS = 100, 10**5, 10**9
-#: ``k1`` and ``k2`` for each n, which is text since it is a key in JSON.
-Plan = dict[str, dict[str, int]]
-
 
 class RunKey(NamedTuple):
     """Names one run: training-set size, supersample (0 to k1 - 1) and repeat (0 to k2 - 1)."""
@@ -21,17 +17,6 @@ class RunKey(NamedTuple):
 
     def __str__(self) -> str:
         return f"n{self.n}-supersample{self.supersample}-run{self.repeat}"
-
-
-def check_plan(plan: Plan) -> None:
-    """Refuse a study that is too large even to list, or to report on."""
-    runs = {int(n): counts["k1"] * counts["k2"] for n, counts in plan.items()}
-    for what, found, limit in (
-        ("k1 x k2", sum(runs.values()), MAX_RUNS),
-        ("k1 x k2 x n", sum(n * count for n, count in runs.items()), MAX_PAIRS),
-    ):
-        if found > limit:
-            raise ValueError(f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them.")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from torch.utils.data import Subset
 
 from lightning_cmi._base.stored import as_json
 from lightning_cmi._callbacks.cmi_bound import CMIBound
-from lightning_cmi._report.pooling import pool_runs
+from lightning_cmi._report.pooling import pool
+from lightning_cmi._report.runs import load_runs
 from lightning_cmi.metrics._keyed import interval_keys
 
 
@@ -40,7 +41,7 @@ def live_state(trainer: Any) -> str | None:
 
 
 def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:
-    """(key, value, low, high) of each live bound, pooled over the runs whose states are given."""
-    pooled = pool_runs(map(json.loads, states)) if states else {}
+    """(key, value, low, high) of each live bound, pooled over these runs, which are of one setting."""
+    pooled = pool([one for state in states for one in load_runs(json.loads(state))]) if states else {}
     keys = [key for key in pooled if key.startswith("bound/")]
     return [(key, pooled[key], *(pooled[end] for end in interval_keys(key))) for key in keys]

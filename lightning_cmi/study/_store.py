@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,12 +14,10 @@ from uuid import uuid4
 
 import numpy as np
 
-from lightning_cmi._base.entries import MAPPING, TEXT, Kind, list_of, optional, require, whole
+from lightning_cmi._base.arguments import Plan
+from lightning_cmi._base.entries import TEXT, Kind, list_of, require
 from lightning_cmi._base.stored import CMI_BOUND, STUDY, read_json
-from lightning_cmi.functional._supersample_checks import MIN_RUNS
-from lightning_cmi.study._design import Draws, Plan, RunKey, check_plan
-
-_SIZE = re.compile("[1-9][0-9]*")
+from lightning_cmi.study._design import Draws, RunKey
 
 
 @dataclass
@@ -50,18 +47,6 @@ class Manifest:
     def new(cls, plan: Plan, settings: dict[str, Any]) -> "Manifest":
         return cls(plan, settings, hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12])
 
-    @classmethod
-    def from_stored(cls, stored: Any) -> "Manifest":
-        """Checked: a ValueError says what is wrong."""
-        stored = {"origin": None, **STUDY.read(stored)}
-        sizes = Kind("a mapping from each n", lambda x: MAPPING.holds(x) and bool(x) and all(map(_SIZE.fullmatch, x)))
-        require(stored, {"plan": sizes, "settings": MAPPING, "origin": optional(TEXT)})
-        for n, counts in stored["plan"].items():
-            require(counts, {"k1": whole(1), "k2": whole(MIN_RUNS)}, f"plan.{n}.")
-            require(stored["settings"], {"seed": whole(0), "dataset.length": whole(2 * int(n))}, "settings.")
-        check_plan(stored["plan"])
-        return cls(stored["plan"], stored["settings"], stored["origin"])
-
 
 class Folder:
     """Reads and writes one study folder."""
@@ -73,11 +58,8 @@ class Folder:
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise FileNotFoundError(f"{self.path} is not a study folder: it has no study.json.")
-        stored = read_json(self.manifest, "Restore it, or use another folder.")
-        try:
-            return Manifest.from_stored(stored)
-        except ValueError as error:
-            raise ValueError(f"{self.manifest} cannot be read. {error}") from error
+        stored = STUDY.read(read_json(self.manifest, "Restore it, or use another folder."), self.manifest)
+        return Manifest(stored["plan"], stored["settings"], stored.get("origin"))
 
     def write_manifest(self, manifest: Manifest) -> None:
         _write_atomically(self.manifest, json.dumps(STUDY.write(**asdict(manifest)), indent=2).encode())

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lightning_cmi._base.arguments import count_setting, seed_setting
+from lightning_cmi._base.arguments import MAX_SIZES, check_plan, count_setting, seed_setting
 from lightning_cmi.functional._supersample_checks import check_runs
-from lightning_cmi.study._design import MAX_SIZES, Design, RunKey, check_plan
+from lightning_cmi.study._design import Design, RunKey
 from lightning_cmi.study._executors import InProcess, LocalProcesses, default_workers
 from lightning_cmi.study._report import Report, read_report
 from lightning_cmi.study._settings import differences

@@ -10,6 +10,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, pool_runs
 from lightning_cmi._cli import main
+from lightning_cmi._lightning.advice import Batching
 from lightning_cmi._lightning.table import risk_table
 from tests.helpers.leave_one_out import bounded_loss
 from tests.helpers.setups import Setup, fit
@@ -85,6 +86,6 @@ def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
 )
 def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narrow_it(runs, sums, shown, advice):
     (callback := LeaveOneOutBound()).load_state_dict(with_sums(runs[1][0], 0, **sums))
-    text = risk_table(callback.metrics, callback._run)
+    text = risk_table(callback.metrics, callback._run, Batching("", False))
     assert "one example fewer" in text and text.splitlines()[2].endswith(shown)
     assert advice in text if advice else "too wide" not in text

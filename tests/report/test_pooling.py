@@ -11,6 +11,8 @@ from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError, poo
 from lightning_cmi.functional._intervals import mean_interval, miscalibration
 from tests.helpers.setups import Setup, fit
 
+pytestmark = pytest.mark.filterwarnings("ignore:The settings of runs from an earlier release")
+
 
 def state(kl, data=0, size=100, **facts):
     """A run in which every sum is ``kl``. Runs with equal ``data`` share their data and pairs."""
@@ -153,7 +155,7 @@ def test_refusals(other, message):
 def test_needs_a_list():
     with pytest.raises(ValueError, match="no runs"):
         pool_runs([])
-    for one in ("logs/version_0", state([1, 2]), CMIBound()):
+    for one in (state([1, 2]), CMIBound()):
         with pytest.raises(TypeError, match="Pass a list"):
             pool_runs(one)
 

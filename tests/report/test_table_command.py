@@ -12,6 +12,7 @@ from lightning_cmi import CMIBound, pool_runs
 from lightning_cmi._cli import main
 from lightning_cmi._report.columns import read_column
 from lightning_cmi._report.figure import draw
+from lightning_cmi._report.folders import read_experiments
 from tests.helpers.setups import Module, Setup, fit
 
 KEYS = {key: key for key in ("gap", "error/train", "error/test")}
@@ -98,9 +99,8 @@ def test_csv_logs_with_the_users_own_keys_also_after_a_spreadsheet(tmp_path, tab
 def test_what_is_missing_stale_or_unequal_is_noted(tmp_path, table):
     train(tmp_path, 0, {"gap": 0.5}, max_epochs=3, check_val_every_n_epoch=2)
     train(tmp_path, 1, {"gap": 0.5})
-    (tmp_path / "version_1" / "hparams.yaml").write_text("lr: 3")
-    printed, rows = table(tmp_path)
-    for note in ("6 to 9 updates", "`error/train` is not in the logs of 2 of 2", "up to 3 updates before", "hparams"):
+    printed, rows = table(tmp_path, "--ignore", "max_epochs")
+    for note in ("6 to 9 updates", "`error/train` is not in the logs of 2 of 2", "up to 3 updates before"):
         assert note in printed
     assert "Training error" not in rows
 
@@ -112,7 +112,7 @@ def test_an_unfinished_run_is_noted(runs, tmp_path, table):
 
 
 def test_the_figure_averages_inside_the_root(runs, tmp_path, table):
-    bounds, incoherences, errors = draw([read_column("runs", str(runs[0]), KEYS)]).axes
+    bounds, incoherences, errors = draw([read_column("runs", *read_experiments(runs[0]), KEYS)]).axes
     ends = {line.get_label(): line.get_xydata()[-1] for line in bounds.lines}
     expected = {**pool_runs(runs[1]), "gap": np.mean(GAPS)}
     for key in ("bound/cmi", "bound/li", "bound/negrea", "bound/tv", "pathwise/cmi", "pathwise/negrea", "gap"):
@@ -125,7 +125,7 @@ def test_the_figure_averages_inside_the_root(runs, tmp_path, table):
 def test_a_clipped_run_has_no_baselines(tmp_path, table):
     train(tmp_path, 0, gradient_clip_val=0.01)
     assert not {"Li et al.", "Negrea et al."} & table(tmp_path)[1].keys()
-    incoherences = draw([read_column("clipped", str(tmp_path), KEYS)]).axes[1]
+    incoherences = draw([read_column("clipped", *read_experiments(tmp_path), KEYS)]).axes[1]
     assert not incoherences.lines and "not separable" in incoherences.texts[0].get_text()
 
 
@@ -153,7 +153,7 @@ def test_bad_input(runs, tmp_path, table):
     refused("not supported", runs[0], "--figure", tmp_path / "figure.docx")
     for copy in ("a", "b"):
         shutil.copytree(runs[0] / "version_0", tmp_path / copy)
-    refused("trained identically", tmp_path)
+    refused(r"a.cmi_bound.json and .*b.cmi_bound.json trained identically", tmp_path)
     for events in (tmp_path / "a").glob("events*"):
         events.unlink()
     refused("no curves", tmp_path / "a", "--figure", tmp_path / "figure.png")
