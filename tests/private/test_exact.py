@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from opacus.layers import DPLSTM
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from torch import nn
 from torch.utils.data import default_collate
@@ -38,6 +39,17 @@ def partly_frozen():
     return net
 
 
+class Recurrent(nn.Module):
+    """Its layers run several times in one pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = DPLSTM(1, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x[..., None])[0].sum(1)
+
+
 class ThroughWrapper(Module):
     def training_step(self, batch):
         return self.case.loss(self.private["model"], *batch[:2])
@@ -50,6 +62,7 @@ KNOWN = {
     "shuffled": SHUFFLED,
     "empty batches": SPARSE,
     "dropout": Private(lambda: mlp(nn.Dropout())),
+    "Opacus's LSTM": replace(SHUFFLED, net=Recurrent),
     "a sum": Private(
         loss=lambda net, x, y: F.cross_entropy(net(x), y, reduction="sum"), options={"loss_reduction": "sum"}
     ),

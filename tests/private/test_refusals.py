@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from opacus.optimizers import DPOptimizer
 from opacus.utils.batch_memory_manager import wrap_data_loader
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
@@ -13,6 +14,12 @@ from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, ml
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
 WEIGHTS = torch.tensor([1.0, 2.0, 5.0], dtype=torch.float64)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    """A run that is refused late leaves a checkpoint."""
+    monkeypatch.chdir(tmp_path)
 
 
 def changed(change):
@@ -93,6 +100,11 @@ REFUSED = {
     "hiding several draws": (Private(trainer={"accumulate_grad_batches": 2}), {"hide_batches": True}, "one draw"),
     "replay": (Private(), {"engine": "replay"}, "engine='auto'"),
     "mixed precision": (Private(trainer={"precision": "bf16-mixed"}), {}, "engine='per_example'"),
+    "a GradScaler": (
+        Private(trainer={"precision": None, "plugins": MixedPrecision("16-mixed", "cpu")}),
+        {},
+        "GradScaler",
+    ),
     "a sum called a mean": (shuffled(loss=summed), {}, "size of its batch.*loss_reduction"),
     "a mean called a sum": (shuffled(options={"loss_reduction": "sum"}), {}, "size of its batch.*loss_reduction"),
     "a weighted mean": (shuffled(loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS)), {}, NOT_OWN),

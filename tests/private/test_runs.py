@@ -143,9 +143,9 @@ def test_nothing_is_read_from_the_device_between_reports(hide_batches, monkeypat
 
 
 def test_the_example(folder, tmp_path, capsys):  # noqa: F811
-    options = ["--epsilons=[1]", "--num_runs=2", "--epochs=1", "--num_members=8", f"--folder={folder}"]
+    options = ["--epsilons=[0.25]", "--num_runs=2", "--epochs=1", "--num_members=8", f"--folder={folder}"]
     with mock.patch.object(example, "STEPS_PER_EPOCH", 3):
         run_command(example.sweep, [*options, f"--figure={tmp_path / 'figure.png'}"])
     epsilon, worst, average, *_ = capsys.readouterr().out.splitlines()[1].split()
-    assert (epsilon, worst) == ("1", "46.2%") and 0 < float(average[:-1]) < 46.2
+    assert (epsilon, worst) == ("0.25", "12.4%") and 0 < float(average[:-1]) < 12.4
     assert (tmp_path / "figure.png").stat().st_size
