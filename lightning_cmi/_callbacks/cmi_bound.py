@@ -30,7 +30,7 @@ class CMIBound(ShiftCallback):
 
     It follows ``num_pairs`` training examples (members), each with a held-out example (its twin), and adds up how far
     each update would have moved had the twin stood in the member's place. Training itself is untouched. The optimizer
-    must be :class:`LangevinDynamics` or :class:`NoisyOptimizer`.
+    must be :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
 
     One callback belongs to one model: fitting again, or resuming from a checkpoint, continues its sums.
 

@@ -48,7 +48,7 @@ class LeaveOneOutBound(ShiftCallback):
     It follows ``num_members`` training examples, and adds up how likely the run's updates would have been without each.
     Weighted by that, a member's loss stands for the loss of a run that never saw it. So ``risk/bound`` is about the
     training with one example fewer, averaged over data sets and runs, and is no certificate for one model. Training
-    itself is untouched. The optimizer must be :class:`LangevinDynamics` or :class:`NoisyOptimizer`.
+    itself is untouched. The optimizer must be :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
 
     One callback belongs to one model: fitting again, or resuming from a checkpoint, continues its sums.
 
