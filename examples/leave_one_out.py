@@ -96,22 +96,22 @@ def curve(folder: Path, key: str) -> Tensor:
 
 def report(folders: list[Path]) -> None:
     """The pooled bound, beside the test error and beside what a small held-out set would say."""
-    pooled = pool_runs(folders)
-    bounds, errors, held_out = (
-        torch.stack([curve(folder, key)[1, -1] for folder in folders])
-        for key in ("risk/bound", "error/test", "risk/held_out")
-    )
-    exact = binomtest(round(float(held_out.mean()) * MEMBERS), MEMBERS).proportion_ci()
+    pooled, keys = pool_runs(folders), ("risk/bound", "risk_high/bound", "error/test")
+    bounds, highs, errors = (torch.stack([curve(folder, key)[1, -1] for folder in folders]) for key in keys)
     low, high = pooled["risk_low/bound"], pooled["risk_high/bound"]
-    print(f"Over {len(folders)} run(s), with 95% intervals:")
-    print(f"  Estimated bound on the test error  {pooled['risk/bound']:6.2%}  ({low:.2%} to {high:.2%})")
-    if len(folders) > 1:
-        print(f"  Spread of one run's estimate       {bounds.std():6.2%}")
-    print(f"  Measured test error                {errors.mean():6.2%}")
-    print(f"  Members' training error            {pooled['risk/train']:6.2%}")
-    print(f"  One run, {MEMBERS} held-out examples    {held_out.mean():6.2%}  ({exact.low:.2%} to {exact.high:.2%})")
+    exact = binomtest(round(float(errors.mean()) * MEMBERS), MEMBERS).proportion_ci()
+    rows = {
+        "Estimated bound on the test error": f"{pooled['risk/bound']:.2%} ({low:.2%} to {high:.2%})",
+        "Measured test error": f"{errors.mean():.2%}",
+        "Members' training error": f"{pooled['risk/train']:.2%}",
+        "Spread of one run's estimate": f"{bounds.std():.2%}" if len(folders) > 1 else "needs two runs",
+        "Runs that read below their test error": str(int((bounds < errors).sum())),
+        "One run's interval, on average": f"+/- {(highs - bounds).mean():.2%}",
+        f"Holding out {MEMBERS} examples instead": f"{exact.low:.2%} to {exact.high:.2%} (Clopper-Pearson)",
+    }
     if "bound/tv" in pooled:
-        print(f"  Training error plus bound/tv       {pooled['risk/train'] + pooled['bound/tv']:6.2%}")
+        rows["Training error plus bound/tv"] = f"{pooled['risk/train'] + pooled['bound/tv']:.2%}"
+    print(f"Over {len(folders)} run(s), with 95% intervals:", *(f"  {k:39}{x}" for k, x in rows.items()), sep="\n")
 
 
 def draw(folders: list[Path], title: str, path: Path) -> None:
@@ -125,7 +125,7 @@ def draw(folders: list[Path], title: str, path: Path) -> None:
     axes.vlines(steps[-1], 100 * pooled["risk_low/bound"], 100 * pooled["risk_high/bound"], color="C0", linewidth=2.2)
     axes.plot(errors[0, 0], 100 * errors[:, 1].mean(0), "ko--", markersize=4, label="measured test error, mean")
     axes.set(title=title, xlabel="update", ylabel="error (%)", xlim=(0, None))
-    axes.set_ylim(min(0, float(percent[:, -1].min())), min(100, 300 * float(errors[:, 1, 0].mean())))
+    axes.set_ylim(min(0, float(percent[:, -1].min())), 5 + 150 * float(errors[:, 1].mean(0).max()))
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=140)
@@ -153,7 +153,8 @@ def main(arguments: list[str] | None = None) -> None:
             pl.seed_everything(seed)
             train(options, folder, train_set, test_set)
     report(list(folders.values()))
-    draw(list(folders.values()), f"{options.dataset.upper()}: a bound from the training set alone", home / "bound.png")
+    title = f"{options.dataset.title().replace('Mnist', 'MNIST')}: a bound from the training set alone"
+    draw(list(folders.values()), title, home / "bound.png")
     print(f"The figure is {home / 'bound.png'}. For each run's curves: tensorboard --logdir {home}")
 
 

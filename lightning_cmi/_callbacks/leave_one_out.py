@@ -116,8 +116,7 @@ class LeaveOneOutBound(ShiftCallback):
         evaluated = checks.as_evaluated(members, self._eval_dataset)
         self._losses, self._measured_at = MemberLosses(trainer, ranks, evaluated, self._loss, seed), None
         problems.append(_NOT_A_NUMBER if self._losses.measure()[0].isnan().any() else None)
-        is_augmented = evaluated.source.is_random or self._losses.batches.is_random
-        warnings = [checks.AUGMENTED * is_augmented, checks.repeats_warning(members)]
+        warnings = [checks.AUGMENTED * self._losses.is_augmented(), checks.repeats_warning(members)]
         warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]
         is_full = poisson_rate(trainer.train_dataloader) == 1  # then there is nothing to hide
         run = Run(seed, {"hide_batches": self._hide_batches and not is_full}, [members.fingerprint], members.indices)

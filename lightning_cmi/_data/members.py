@@ -13,7 +13,7 @@ from lightning_cmi._data.sample import Sample
 _PASS_EVAL = "Pass `eval_dataset=`, the training set with the evaluation transforms, index for index."
 AUGMENTED = (
     "The members are evaluated with random augmentation, so `risk/bound` is about the error on augmented examples. "
-    f"{_PASS_EVAL} Keep augmentation out of the `collate_fn`."
+    f"{_PASS_EVAL} Keep augmentation out of the `collate_fn`, and in hooks apply it only if `self.trainer.training`."
 )
 _REPEATED = (
     "The training set holds many examples several times. Unless they recur by chance, a member's copies stay in the "

@@ -12,7 +12,7 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.batches import FixedBatches
-from lightning_cmi._data.examples import Source, leaves
+from lightning_cmi._data.examples import Source, digest, leaves
 from lightning_cmi._data.held_out import shared_examples
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import internals, sources
@@ -32,7 +32,7 @@ class MemberLosses:
         self._runner, self._seed, self._passes = LightningRunner(trainer), derive_seed("evaluation", seed), 0
         size = _batch_size(trainer.train_dataloader)
         self.batches = FixedBatches(members, trainer.train_dataloader.collate_fn, size, self._seed)
-        self._held_out = _held_out_batches(trainer, ranks, members, size, self._seed)
+        self._source, self._held_out = members.source, _held_out_batches(trainer, ranks, members, size, self._seed)
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
         """Each member's loss, and the mean loss of the validation examples if there are any. NaN if it has diverged."""
@@ -40,6 +40,15 @@ class MemberLosses:
             members = torch.cat([self._score(*batch) for batch in self.batches])
             held_out = [self._score(*batch) for batch in self._held_out or ()]
         return members, torch.cat(held_out).mean() if held_out else None
+
+    def is_augmented(self) -> bool:
+        """Whether the dataset, the ``collate_fn`` or a transfer hook is random, even for an evaluation."""
+        digests = set()
+        with self._side_pass():
+            for seed in range(4 * self._runner.transforms_batches):
+                self._runner.streams.seed(seed)
+                digests.add(digest(transferred(self._trainer, self._module, next(iter(self.batches))[0])))
+        return self._source.is_random or self.batches.is_random or len(digests) > 1
 
     def depends_on_batch(self) -> bool:
         """Whether some examples' loss, or the last scores that a layer gives them, change with the rest of a batch."""

@@ -115,8 +115,8 @@ def _per_pair(tables: list[Tensor]) -> Estimate:
 
 
 def _of_one_run(reading: Reading) -> Estimate:
-    key, sums, llr = reading
-    return _combined(key, key.values(sums).mean(), key.run_error(sums), key.run_ends(sums, llr))
+    key, sums, widening = reading
+    return _combined(key, key.values(sums).mean(), key.run_error(sums), key.run_ends(sums, widening))
 
 
 def _estimate(key: Key, groups: list[Tensor], repeats: Tensor) -> Estimate:

@@ -142,6 +142,11 @@ def from_zero():
     return net
 
 
+class AlwaysAugments(Classifier):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
 def copies(count):
     return TensorDataset(*(x.repeat_interleave(2, 0) for x in vectors(count // 2).tensors))
 
@@ -153,6 +158,7 @@ def constant_loss(module, batch):
 WARNINGS = {
     "augmented": (replace(PLAIN, data=Jittered), {}, "augmented examples"),
     "random collate": (replace(PLAIN, collate=noisy_collate), {}, "augmented examples"),
+    "random hook": (replace(PLAIN, module=AlwaysAugments), {}, "augmented examples"),
     "batch statistics": (replace(PLAIN, net=from_zero), {}, "rest of its batch"),
     "batch statistics that flip no label": (replace(PLAIN, net=from_zero), {"loss": constant_loss}, "rest of its"),
     "copies": (replace(PLAIN, data=copies), {}, "several times"),

@@ -107,7 +107,7 @@ def test_warnings_and_the_engine_stand_beside_the_curves(tmp_path, said):
 
 def test_the_closing_table(said):
     callback = CMIBound()
-    fit(Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=30)), callback)
+    fit(Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=3)), callback, max_epochs=10)
     rows = {line.split()[0]: line for line in said[-1].splitlines()}
     for name in BOUNDS:
         value, high = (float(callback.compute()[f"{group}/{name}"]) for group in ("bound", "bound_high"))
@@ -116,7 +116,7 @@ def test_the_closing_table(said):
         assert ("vacuous" in rows[f"bound/{name}"]) == (value > 1)
     assert said[-1].count("vacuous") in (1, 2, 3) and "8 followed members were trained on: too few" in said[-1]
     fit(Setup(size=40), CMIBound(Setup(size=40).build(1)[1]))
-    assert "too few" not in said[-1]
+    assert "too few" not in said[-1] and said[-1].count("needs several runs") == len(BOUNDS)  # after 16 updates
 
 
 def test_other_callbacks_read_fresh_values(tmp_path):

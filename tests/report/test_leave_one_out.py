@@ -31,7 +31,7 @@ def runs(tmp_path_factory):
 def with_sums(template, seed, count=100, **sums):
     """A state with made-up sums, in which each member's value is its loss plus its control."""
     state = template.state_dict()
-    state["run"] |= {"member": list(range(seed, seed + count)), "weights": seed, "data": ["1000:"]}
+    state["run"] |= {"member": list(range(seed, seed + count)), "weights": seed, "updates": 30, "data": ["1000:"]}
     state["sums"] |= {name: torch.zeros(count) for name in ("llr", "variance", "control", "loss")}
     state["sums"] |= {"squared_control": torch.zeros(1)} | sums
     return state
@@ -82,10 +82,16 @@ def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
         ({"loss": torch.full((100,), 0.25), "squared_control": torch.tensor([1e-4])}, "0.25   0.24 to 0.26", None),
         ({"control": torch.tensor([-1.1, 1.0] * 50)}, "-0.05   -0.257 to 0.157", "raise `num_members`"),
         ({"squared_control": torch.tensor([0.04])}, "0   -0.196 to 0.196", "add more noise"),
+        ({"squared_control": torch.tensor([1e-4])}, "0   -0.0098 to 0.0098", "reaches below 0"),
     ],
 )
 def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narrow_it(runs, sums, shown, advice):
     (callback := LeaveOneOutBound()).load_state_dict(with_sums(runs[1][0], 0, **sums))
     text = risk_table(callback.metrics, callback._run, Batching("", False))
     assert "one example fewer" in text and text.splitlines()[2].endswith(shown)
-    assert advice in text if advice else "too wide" not in text
+    assert advice in text if advice else "To narrow" not in text
+
+
+def test_the_closing_table_has_no_interval_after_few_updates(runs):
+    text = risk_table(runs[1][0].metrics, runs[1][0]._run, Batching("", False))
+    assert "after 6 updates" in text and text.splitlines()[2].endswith("needs several runs")
