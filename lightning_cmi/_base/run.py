@@ -9,7 +9,7 @@ from typing import Any
 NOISE_LEVELS = ("gradient_noise", "noise_std", "beta", "noise_multiplier")
 #: Hyperparameters that differ between runs of one setting: seeds, and the names and places of runs.
 INCIDENTAL = re.compile(
-    r"seed|random_state|^_|^(num_workers|version|run|trial|fold)$|(run|job|trial|exp|experiment)_(name|id)"
+    r"seed|random_state|^(num_workers|version|run|trial|fold)$|(run|job|trial|exp|experiment)_(name|id)"
     r"|(log|logs|save|out|output|run|checkpoint|ckpt|default_root)_?(dir|path|folder)",
     re.IGNORECASE,
 )

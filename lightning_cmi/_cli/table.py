@@ -73,4 +73,11 @@ def _only(columns: list[Column], keys: list[str]) -> list[Column]:
         raise ValueError(
             f"The table has no row {unknown[0]}. Choose among {', '.join(known)}, or add it with --metrics."
         )
-    return [replace(x, cells={row: cell for row, cell in x.cells.items() if row[0] in keys}) for x in columns]
+    return [
+        replace(
+            column,
+            cells={row: cell for row, cell in column.cells.items() if row[0] in keys},
+            row_notes={key: note for key, note in column.row_notes.items() if key in keys},
+        )
+        for column in columns
+    ]

@@ -36,6 +36,8 @@ class Column:
     rows: dict[str, int] = field(default_factory=lambda: dict(zip(_MEASURED, (-3, -2, -1), strict=True)))
     curves: Curves = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: Those about one row, by its key.
+    row_notes: dict[str, str] = field(default_factory=dict)
 
 
 def read_column(name: str, experiment: Experiment, measured: dict[str, str], logged: Sequence[str] = ()) -> Column:
@@ -107,10 +109,10 @@ def _add_measured(
     column: Column, key: str, own: str, groups: list[list[Finished]], logs: dict[Finished, Curves]
 ) -> None:
     if missing := sum(key not in log for log in logs.values()):
-        column.notes.append(f"`{own}` is not in the logs of {missing} of {len(logs)} runs, so its row is empty.")
+        column.row_notes[key] = f"`{own}` is not in the logs of {missing} of {len(logs)} runs, so its row is empty."
         return
     if (early := max(one.run.updates - 1 - max(log[key]) for one, log in logs.items())) > 0:
-        column.notes.append(f"`{own}` was last logged up to {early} updates before the end.")
+        column.row_notes[key] = f"`{own}` was last logged up to {early} updates before the end."
     last = [torch.tensor([logs[x][key][max(logs[x][key])] for x in group], dtype=torch.float64) for group in groups]
     values = torch.stack([group.mean() for group in last]) if len(last) > 1 else last[0]
     mean, error = float(values.mean()), float(standard_error(values))

@@ -1,11 +1,13 @@
 """Reading the curves that a run's logger wrote."""
 
 import csv
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
+_NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 #: For each key, its value at each logged step.
 Curves = dict[str, dict[int, float]]
 
@@ -26,9 +28,17 @@ def read_curves(folder: Path, updates: int) -> Curves:
 def _read_csv(path: Path) -> list[tuple[str, int, float]]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            rows = [row for row in csv.DictReader(file) if any(row.values())]
-        return [(key, int(row["step"]), float(cell)) for row in rows for key, cell in row.items() if cell]
-    except (KeyError, TypeError, ValueError, csv.Error) as error:
+            lines = [[cell.strip() for cell in line] for line in csv.reader(file) if "".join(line).strip()]
+        rows = [dict(zip(lines[0], line, strict=True)) for line in lines[1:]]
+        numeric = {key for row in rows for key, cell in row.items() if _NUMBER.fullmatch(cell)}  # the rest are remarks
+        steps = [int(float(row["step"])) for row in rows]
+        return [
+            (key, step, float(cell))
+            for step, row in zip(steps, rows, strict=True)
+            for key, cell in row.items()
+            if cell and key in numeric
+        ]
+    except (KeyError, OverflowError, ValueError, csv.Error) as error:
         raise ValueError(
             f"{path} is not as CSVLogger writes it, with commas, plain numbers and a `step` column ({error!r}). "
             "Restore the file, or move it away."

@@ -80,7 +80,7 @@ def _notes(columns: list[Column], escape: Callable[[str], str]) -> list[str]:
     """Each on one line, and once, with the columns that it is about."""
     about: dict[str, list[str]] = {}
     for column in columns:
-        for note in column.notes:
+        for note in [*column.notes, *column.row_notes.values()]:
             about.setdefault(note, []).append(escape(column.name))
     return [" ".join(f"Note on {'; '.join(names)}: {note}".split()) for note, names in about.items()]
 

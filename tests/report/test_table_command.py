@@ -89,7 +89,9 @@ def test_csv_logs_with_the_users_own_keys_also_after_a_spreadsheet(tmp_path, tab
     clean = table(*arguments)
     assert [clean[1][label]["value"] for label in ("Training error", "Measured gap")] == ["0.25", "0.5"]
     text = (path := tmp_path / "version_0" / "metrics.csv").read_text()
-    path.write_text(text + ",,\n", encoding="utf-8-sig", newline="\r\n")
+    path.write_text(
+        text.replace(",", ", ").replace("\n", ",remark\n") + ",,\n \n", encoding="utf-8-sig", newline="\r\n"
+    )
     assert table(*arguments) == clean
     path.write_text(text.replace(",", ";"))
     with pytest.raises(SystemExit, match=r"metrics\.csv is not as CSVLogger writes it"):
