@@ -43,7 +43,7 @@ CASES = {
     "left empty, with a penalty": replace(SINGLES, penalty=l2),
     "left empty, with a penalty, replayed": by("replay", replace(SINGLES, penalty=l2)),
     "hidden at rate 1": replace(HIDDEN, size=8, loader=lambda data: {"batch_sampler": PoissonSampler(8, 1)}),
-    **named(MODELS, "conv"),
+    **named(MODELS, "conv", "tied", "gru with dropout"),
     **named(DATA, "with replacement", "with replacement, accumulated"),
     **named(LOSSES, "sum", "penalty", "penalty and accumulation", "contrastive", "side effects"),
     **named(LOSSES, "class-weighted mean", "mean over tokens"),

@@ -1,7 +1,9 @@
 """The literal oracle of the leave-one-out bound, and the check against it. It shares no code with the package."""
 
+import copy
 import math
 import warnings
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
@@ -62,11 +64,22 @@ class LeftOutOracle(Oracle):
         kept = [k for k, example in enumerate(parcel.examples) if any(example is x for x in examples)]
         if not examples:
             return
-        if any(isinstance(layer, torch.nn.Dropout) for layer in self.net.modules()) and self.setup.loss is None:
+        if self.setup.loss is None and self._is_random:
             # The other examples keep their masks, so the pass keeps the member's row, and the loss leaves it out.
             divisor = len(kept) if self.setup.reduce is torch.mean else 1
             return super()._backward(parcel, parcel.examples, weight / divisor, kept)
         super()._backward(parcel, examples, weight, row)
+
+    @cached_property
+    def _is_random(self):
+        """Whether the training step draws random numbers."""
+        before = torch.get_rng_state()
+        self.setup.losses(copy.deepcopy(self.net), self._collated([self.train[0], self.train[1]]))
+        return not torch.equal(before, torch.get_rng_state())
+
+    def _collated(self, examples):
+        dtype, batch = next(self.net.parameters()).dtype, (self.setup.collate or default_collate)(examples)
+        return apply_to_collection(batch, torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
     def path(self, member, rate):
         def without(parcel, rank):
@@ -87,14 +100,10 @@ class LeftOutOracle(Oracle):
 
     def loss(self, example):
         """At the last iterate, in eval mode, in a batch of its own."""
-        before, _, settings, _ = self.steps[-1]
-        self.net.load_state_dict({**before, **{name: group["after"] for name, group in settings.items()}})
-        dtype = next(self.net.parameters()).dtype
-        batch = (self.setup.collate or default_collate)([example])
-        batch = apply_to_collection(batch, torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        self.net.load_state_dict({name: group["after"] for name, group in self.steps[-1][2].items()}, strict=False)
         self.net.eval()
         with torch.no_grad():
-            loss = float(bounded_loss(self.module, batch))
+            loss = float(bounded_loss(self.module, self._collated([example])))
         self.net.train()
         return loss
 
@@ -116,7 +125,8 @@ def compare(setup, callback, recording):
     paths = [list(oracle.path(member, rate)) for member in members["member"].tolist()]
     losses = [oracle.loss(oracle.train[member]) for member in members["member"].tolist()]
     llr, close = [sum(increment for increment, _ in path) for path in paths], {"abs": setup.tolerance}
-    assert members["llr"].tolist() == pytest.approx(llr, **close) and max(map(abs, llr)) > 0.01
+    assert members["llr"].tolist() == pytest.approx(llr, **close), (members["llr"], llr)
+    assert max(map(abs, llr)) > 0.01
     assert members["loss"].tolist() == pytest.approx(losses, **close)
     found = {key: float(value) for key, value in callback.compute().items() if key != "risk/held_out"}
     assert found == pytest.approx(literal_keys(paths, losses), **close)
