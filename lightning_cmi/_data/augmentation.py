@@ -169,7 +169,7 @@ def _any(indices: Sequence[int], seed: int) -> list[int]:
 def _sketch(example: Any) -> np.ndarray:
     """Of each array in it, a random projection and its tolerance. A worker may round otherwise than we do."""
     rows = []
-    for leaf in leaves(example):
+    for leaf in leaves(example, slots=True):
         values = (leaf if leaf.dtype.kind in "biuf" else np.frombuffer(leaf.tobytes(), np.uint8)).astype(float).ravel()
         if not math.isfinite(size := np.einsum("i,i", values, values)):
             values = np.nan_to_num(values, posinf=1.0, neginf=-1.0)

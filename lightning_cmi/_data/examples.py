@@ -16,6 +16,7 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._data.origins import as_array, occupied, origins
 from lightning_cmi._data.whole_batches import Columns, batch_fetcher, fetch, is_list_of
 from lightning_cmi._state.first_use import OwnStreams
+from lightning_cmi._state.places import slot_names
 
 _CHUNK = 64  # examples that are fetched in one call. Stored fingerprints depend on it.
 
@@ -131,9 +132,9 @@ class Source:
             return fetch(self.dataset, list(indices))
 
 
-def leaves(example: Any) -> Iterator[np.ndarray]:
-    """The arrays, numbers and text in an example."""
-    for leaf in _raw_leaves(example):
+def leaves(example: Any, slots: bool = False) -> Iterator[np.ndarray]:
+    """The arrays, numbers and text in an example, with or without those in ``__slots__``."""
+    for leaf in _raw_leaves(example, slots):
         if isinstance(leaf, Tensor):
             tensor = (leaf if leaf.is_cpu else leaf.cpu()).detach().to_dense()
             yield (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
@@ -146,17 +147,18 @@ def leaves(example: Any) -> Iterator[np.ndarray]:
 
 def is_on_host(example: Any) -> bool:
     """Whether ``leaves`` can read it without waiting for a device."""
-    return all(leaf.is_cpu for leaf in _raw_leaves(example) if isinstance(leaf, Tensor))
+    return all(leaf.is_cpu for leaf in _raw_leaves(example, True) if isinstance(leaf, Tensor))
 
 
-def _raw_leaves(example: Any, depth: int = 6) -> Iterator[Any]:
+def _raw_leaves(example: Any, slots: bool, depth: int = 6) -> Iterator[Any]:
     if isinstance(example, type):
         return
     if isinstance(example, Tensor | str | bytes | int | float | np.generic) or hasattr(example, "__array_interface__"):
         yield example
     elif depth:
-        for part in _parts(example):
-            yield from _raw_leaves(part, depth - 1)
+        names = slot_names(type(example)) if slots and not dataclasses.is_dataclass(example) else ()
+        for part in (*_parts(example), *(getattr(example, name, None) for name in names)):
+            yield from _raw_leaves(part, slots, depth - 1)
 
 
 def _parts(example: Any) -> Any:
@@ -170,5 +172,5 @@ def _parts(example: Any) -> Any:
 
 
 def digest(example: Any) -> bytes:
-    """A hash of an example's contents."""
+    """A hash of an example's contents. It leaves out slots, as the stored fingerprints do."""
     return hashlib.sha256(b"|".join(leaf.tobytes() for leaf in leaves(example))).digest()

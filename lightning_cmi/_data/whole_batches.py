@@ -1,12 +1,14 @@
 """Fetching as a DataLoader does, also from a dataset whose ``__getitems__`` returns one stacked batch."""
 
-from collections.abc import Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import Subset
 
 from lightning_cmi._base.errors import UnsupportedSetupError
@@ -38,25 +40,22 @@ class Columns:
     """
 
     def __init__(self, batch: Any, size: int, owner: str) -> None:
-        self._owner = owner
-        columns, self._form = pytree.tree_flatten(batch, lambda x: x is not batch and is_list_of(x, size))
-        self._types = [type(column) for column in columns]
-        self.apart(batch, size)
+        self._batch, self._size, self._owner = batch, size, owner
 
     def apart(self, batch: Any, size: int) -> list[Any]:
         """The batch's examples, each in the batch's containers."""
-        columns = self._form.flatten_up_to(batch)
-        for column in columns:
-            if not (
-                is_list_of(column, size) or (isinstance(column, Tensor | np.ndarray) and column.shape[:1] == (size,))
-            ):
-                raise self.refusal(f"holds a {type(column).__name__} without one row per example")
-        return [self._form.unflatten([column[row] for column in columns]) for row in range(size)]
+
+        def pick(row: int, _: Any, columns: Sequence[Any]) -> Any:
+            (column,) = columns
+            if is_list_of(column, size) or (isinstance(column, Tensor | np.ndarray) and column.shape[:1] == (size,)):
+                return column[row]
+            raise self.refusal(f"holds a {type(column).__name__} without one row per example")
+
+        return [self._map(partial(pick, row), self._batch, [batch]) for row in range(size)]
 
     def together(self, examples: Sequence[Any]) -> Any:
         """The batch that the dataset would have returned for these examples."""
-        columns = zip(*map(self._form.flatten_up_to, examples), strict=True)
-        return self._form.unflatten([_stack(kind, rows) for kind, rows in zip(self._types, columns, strict=True)])
+        return self._map(_stack, self._batch, examples)
 
     def refusal(self, cause: str) -> UnsupportedSetupError:
         """For a batch that does not come apart."""
@@ -65,8 +64,26 @@ class Columns:
             "Return a list of examples, and combine them in the `collate_fn`."
         )
 
+    def _map(self, function: Callable[[Any, Sequence[Any]], Any], form: Any, nodes: Sequence[Any]) -> Any:
+        """Containers like ``form``, with each column replaced by a function of it and of its match in every node."""
+        if isinstance(form, list | tuple) and (form is self._batch or len(form) != self._size):
+            items = [self._map(function, item, [node[k] for node in nodes]) for k, item in enumerate(form)]
+            return type(form)(*items) if hasattr(form, "_fields") else type(form)(items)
+        if isinstance(form, MutableMapping):
+            result = copy.copy(form)
+            for key in form:
+                result[key] = self._map(function, form[key], [node[key] for node in nodes])
+            return result
+        if dataclasses.is_dataclass(form):
+            filled = copy.copy(form)
+            for name in (field.name for field in dataclasses.fields(form)):
+                value = self._map(function, getattr(form, name), [getattr(node, name) for node in nodes])
+                object.__setattr__(filled, name, value)
+            return filled
+        return None if form is None else function(form, nodes)
 
-def _stack(kind: Any, rows: Sequence[Any]) -> Any:
-    if issubclass(kind, Tensor):
+
+def _stack(column: Any, rows: Sequence[Any]) -> Any:
+    if isinstance(column, Tensor):
         return torch.stack([torch.as_tensor(row) for row in rows])
-    return np.stack(rows) if issubclass(kind, np.ndarray) else kind(rows)
+    return np.stack(rows) if isinstance(column, np.ndarray) else type(column)(rows)

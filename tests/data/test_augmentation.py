@@ -42,6 +42,18 @@ def test_partial_augmentation_is_refused_on_one_side_only(part):
     assert [start(one, other, seed) for seed in range(10)] == [None] * 10
 
 
+def test_examples_with_slots():
+    class Example:
+        __slots__ = ("x",)
+
+    class Objects(Jittered):
+        def __getitem__(self, index):
+            (example := Example()).x = super().__getitem__(index)[0]
+            return example
+
+    assert ONE_SIDED in start(Objects(32), Objects(32, lambda *_: False), 0)
+
+
 def test_augmentation_that_only_training_shows_is_refused_when_a_member_occurs():
     setup = Setup(data=lambda count: Jittered(count, lambda *_: get_worker_info() is not None))
     assert_refused(ONE_SIDED, replace(setup, loader=lambda data: {"batch_size": 12, "num_workers": 1}))

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import UserDict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 
 from lightning_cmi import CMIBound, GradientDispersion
 from tests.helpers.checks import assert_refused, check
-from tests.helpers.data import Stacked, as_is
+from tests.helpers.data import Batch, Stacked, as_is
 from tests.helpers.recording import footprint
 from tests.helpers.setups import Setup, fit, vectors
 
@@ -53,6 +54,11 @@ class StackedDicts(Stacked):
         return {"x": x.numpy(), "labels": {"y": y, "names": [f"class {label}" for label in y]}}
 
 
+class StackedObjects(Stacked):
+    def __getitems__(self, indices):
+        return UserDict(batch=Batch(*self.data[indices]), mask=None)
+
+
 def from_dict(batch):
     assert batch["labels"]["names"] == [f"class {label}" for label in batch["labels"]["y"]]
     return torch.from_numpy(batch["x"]), batch["labels"]["y"]
@@ -70,6 +76,7 @@ STACKED = {
     "tuples": Setup(data=Stacked, collate=as_is),
     "as many examples as columns": Setup(data=Stacked, collate=as_is, loader=lambda data: {"batch_size": 2}),
     "dicts in a subset": Setup(data=lambda count: Subset(StackedDicts(count), range(count)), collate=from_dict),
+    "dataclasses": Setup(data=StackedObjects, collate=lambda x: (x["batch"].x, x["batch"].y)),
     "plain twins": Setup(data=lambda count: Stacked(count) if count == 12 else vectors(count), collate=as_is),
 }
 

@@ -7,25 +7,13 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError
 from tests.helpers.checks import assert_refused
 from tests.helpers.losses import contrastive
 from tests.helpers.models import MODELS
 from tests.helpers.setups import Module, Setup, fit, mlp, vectors
-
-
-class Manual(Module):
-    def __init__(self, setup):
-        super().__init__(setup)
-        self.automatic_optimization = False
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(vectors(8))
-
 
 SETUPS = {
     "'layerwise'.*BatchNorm.*engine='auto'": Setup(
@@ -56,12 +44,6 @@ def test_disjoint_samplers_on_one_dataset_are_a_valid_split():
     loaders = [DataLoader(data, 5, sampler=SubsetRandomSampler(part)) for part in (range(12), range(12, 20))]
     setup.make_trainer([callback]).fit(setup.build()[0], *loaders)
     assert callback.pairs()["member"].max() < 12 <= callback.pairs()["twin"].min()
-
-
-def test_all_problems_are_reported_at_once():
-    setup = Setup(module=Manual, optimizer=lambda net: torch.optim.Adam(net[0].parameters()))
-    message = assert_refused("Adam", setup, train=DataLoader(Stream(), 4), val=False)
-    assert message.count("\n- ") == 4
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"])

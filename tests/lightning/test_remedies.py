@@ -29,6 +29,7 @@ from lightning_cmi import (
     UnsupportedSetupError,
     replace_batch_norm,
 )
+from tests.helpers.checks import assert_refused
 from tests.helpers.data import Jittered, Stacked, as_is, noisy_collate
 from tests.helpers.losses import contrastive
 from tests.helpers.models import Net
@@ -488,3 +489,9 @@ def test_a_warning_and_its_remedy(message, warned, remedied):
     with pytest.warns(AssumptionWarning, match=message):
         run(warned)
     assert_works(remedied)
+
+
+def test_all_problems_are_reported_at_once():
+    setup = Case(module=Manual, optimizer=lambda net: torch.optim.Adam(net.parameters()))
+    message = assert_refused("Adam", setup, train=DataLoader(Stream(), 4), val=False)
+    assert message.count("\n- ") == 4
