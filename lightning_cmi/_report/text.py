@@ -14,7 +14,7 @@ _MEANINGS = {
     "bounds.",
     "risk/": "risk/bound estimates a bound on the expected test error of the training with one example fewer.",
 }
-_IN_LATEX = {mark: rf"\{mark}" for mark in "&%$#_{}"} | {mark: f"{{{mark}}}" for mark in "[]*-"}
+_IN_LATEX = {mark: rf"\{mark}" for mark in "&%$#_{}"} | {mark: f"{{{mark}}}" for mark in "[]*"}
 _IN_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _IN_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}"}
 
@@ -64,7 +64,7 @@ def _plain(name: str) -> str:
 
 
 def _latex(name: str) -> str:
-    return " ".join(name.split()).translate(str.maketrans(_IN_LATEX))
+    return " ".join(name.split()).translate(str.maketrans(_IN_LATEX)).replace("--", "-{}-{}")
 
 
 def _legend(columns: list[Column], intervals: bool) -> str:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from lightning_cmi._report.columns import Column
 from lightning_cmi._report.pooling import Estimate
@@ -45,7 +44,12 @@ def draw(columns: list[Column], keys: list[str] | None = None) -> Figure:
             "label": label(series[0].settings, others),
         }
         for axes, key in zip(panels, bounds, strict=True):
-            _plot(axes, [(_cell(x, error), _cell(x, key), text) for x, text in zip(series, texts, strict=True)], style)
+            _plot(
+                axes,
+                [(_cell(x, error), _cell(x, key), text) for x, text in zip(series, texts, strict=True)],
+                style,
+                key == RISK.name,
+            )
     for axes, key in zip(panels, bounds, strict=True):
         _finish(axes, key, errors[error], is_error=error not in columns[0].logged)
     named = f"Each point is marked with its {' or '.join(noises)}. " if noises else ""
@@ -68,24 +72,28 @@ def _level(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (0, str(value))
 
 
-def _plot(axes: Any, points: list[Any], style: dict[str, str]) -> None:
+def _plot(axes: Any, points: list[Any], style: dict[str, str], rises: bool) -> None:
+    """Each text stands above its point, on the side that the line leaves free."""
+    offset, side = ((-4, 4), "right") if rises else ((4, 4), "left")
     points = [(x, y, text) for x, y, text in points if y]
     axes.plot([x.value for x, _, _ in points], [y.value for _, y, _ in points], marker="o", markersize=4, **style)
     for x, y, text in points:
         axes.plot([x.value] * 2, [y.low, y.high], [x.low, x.high], [y.value] * 2, color=style["color"], alpha=0.35)
-        axes.annotate(text, (x.value, y.value), (4, 4), textcoords="offset points", fontsize="small", parse_math=False)
+        axes.annotate(
+            text, (x.value, y.value), offset, textcoords="offset points", ha=side, fontsize="small", parse_math=False
+        )
 
 
 def _finish(axes: Any, key: str, error: str, is_error: bool) -> None:
     axes.set(title=key, ylabel=_BOUNDS[key])
     axes.set_xlabel(error, parse_math=False)
-    axes.margins(x=0.08)
+    axes.margins(x=0.1)
     axes.set_xlim(axes.get_xlim())
     axes.set_ylim(min(0, axes.dataLim.ymin), 1.1 * axes.dataLim.ymax)
     if key == RISK.name and is_error:
         axes.axline((0, 0), (1, 1), color="grey", linestyle=":", linewidth=1, label=f"= {error}")
         axes.legend(handles=axes.lines[-1:], fontsize="small", frameon=False)
     for axis in [axes.yaxis, *[axes.xaxis] * is_error]:
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
     axes.locator_params(nbins=6)
     axes.grid(alpha=0.25)
