@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi import CMIBound, NoisyOptimizer, PoissonSampler, UnsupportedSetupError
-from lightning_cmi._measure.checks import Checks
+from tests.helpers import device
+from tests.helpers.accelerator import deferred_checks
 from tests.helpers.checks import check
 from tests.helpers.losses import LOSSES
 from tests.helpers.models import MODELS
@@ -25,12 +26,13 @@ CASES = {
     **{name: TRAINERS[name] for name in ("clipping by norm", "clipping by value")},
     "noisy Adam": Setup(optimizer=lambda net: NoisyOptimizer(net.parameters(), torch.optim.Adam, gradient_noise=0.1)),
     "penalty and accumulation": LOSSES["penalty and accumulation"],
+    "mean over tokens": LOSSES["mean over tokens"],
     "with replacement": Setup(loader=lambda data: {"batch_size": 8, "sampler": [i % 5 for i in range(240)]}),
     "hidden": replace(HIDDEN, loader=lambda data: {"batch_sampler": PoissonSampler(len(data), 0.03)}),
 }
 #: Past the first steps, which calibrate, and with an audit among them. No epoch ends, and nothing is logged.
 FIRST, LAST = 6, 20
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.skipif(device.chosen != "cuda", reason="needs --device cuda")
 aten = torch.ops.aten
 
 
@@ -60,15 +62,15 @@ def watcher(setup):
 
 
 @pytest.fixture
-def as_on_an_accelerator(monkeypatch):
-    """On the CPU, verdicts are read at once, since that costs nothing."""
-    real = Checks.__init__
+def as_on_an_accelerator():
+    with deferred_checks():
+        yield
 
-    def init(self, *arguments):
-        real(self, *arguments)
-        self._on_host = False
 
-    monkeypatch.setattr(Checks, "__init__", init)
+class OwnKernels(Module):
+    def training_step(self, batch, batch_idx):
+        with torch.device(self.device):
+            return cross_entropies(self.net, batch).mean()
 
 
 class Reads(TorchDispatchMode):
@@ -150,6 +152,7 @@ def test_dropout_that_sets_in_late_is_calibrated_again(as_on_an_accelerator):
 
 
 @needs_cuda
+@pytest.mark.exactness
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_is_not_synchronised_by_the_callback(name):
     @contextmanager
@@ -164,16 +167,17 @@ def test_cuda_is_not_synchronised_by_the_callback(name):
     for callback in (None, watcher(CASES[name])):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            run(CASES[name], callback, debugging, accelerator="cuda", devices=1)
+            run(CASES[name], callback, debugging, accelerator="cuda", devices=1, precision="32-true")
         counts.append(sum("synchronizing" in str(warning.message) for warning in caught))
     assert counts[1] == counts[0]
 
 
-@needs_cuda
-@pytest.mark.parametrize("name", ["mlp", "dropout", "conv", "transformer"])
-def test_cuda_engines_agree(name):
-    found = []
-    for engine in ("layerwise", "replay"):
-        fit(MODELS[name], callback := CMIBound(engine=engine, seed=1), accelerator="cuda", devices=1)
-        found.append(callback.pairs())
-    torch.testing.assert_close(*found, rtol=1e-6, atol=1e-9)
+@pytest.mark.exactness
+@pytest.mark.parametrize("name", ["dropout", "conv", "transformer", "lstm", "rms norm", "batch norm frozen"])
+def test_the_devices_own_kernels_stop_no_run(name):
+    """The oracle's tests switch fused attention off. Here nothing is, and the members' real gradients must agree."""
+    setup = replace(device.moved(MODELS[name]), module=OwnKernels)
+    found = [CMIBound(engine=engine, seed=1) for engine in ("auto", "replay")]
+    for callback in found:
+        fit(setup, callback, max_epochs=2)
+    torch.testing.assert_close(*(x.state_dict()["sums"]["li"] for x in found), rtol=setup.tolerance, atol=0)
