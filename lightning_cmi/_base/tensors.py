@@ -19,9 +19,14 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def flat(tensor: Tensor) -> Tensor:
+    """As a vector, without an operation where it is one."""
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
 def inner(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
     """One inner product per parameter."""
-    products = [torch.dot(x.reshape(-1), y.reshape(-1)) for x, y in zip(xs, ys, strict=True)]
+    products = [torch.dot(flat(x), flat(y)) for x, y in zip(xs, ys, strict=True)]
     return torch.stack(products).to(wide_dtype(xs[0].device))
 
 

@@ -32,7 +32,7 @@ class KeptCandidates:
 
     def _fetch(self, pairs: list[int]) -> dict[int, tuple[Any, ...]] | None:
         found = [x.source.draw_if_fixed([x.indices[pair] for pair in pairs]) for x in self._samples]
-        return None if None in found else dict(zip(pairs, zip(*found, strict=True), strict=True))  # type: ignore[arg-type]
+        return None if None in found else dict(zip(pairs, zip(*found, strict=True), strict=True))
 
 
 class KeptBatch(list[Any]):
@@ -42,7 +42,7 @@ class KeptBatch(list[Any]):
         super().__init__(examples)
         self._count, self._collated, self._key = len(examples), collated, key
 
-    def __add__(self, others: list[Any]) -> "KeptBatch":  # type: ignore[override]
+    def __add__(self, others: list[Any]) -> "KeptBatch":
         joined = KeptBatch(self, self._collated, self._key)
         joined.extend(others)
         return joined

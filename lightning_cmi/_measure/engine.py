@@ -83,7 +83,7 @@ class Engine:
     def _by_layers(self, step: Step, requests: Sequence[Request], replay: Replay, audit: bool) -> list[Measurement]:
         """Empty if the step needs replay."""
         count, choice = self._measured, self.choice
-        with _uncompiled("torch._dynamo" in sys.modules):  # other batch sizes would recompile the user's code
+        with _uncompiled(_has_compiled()):  # other batch sizes would recompile the user's code
             try:
                 choice.check_step(step, replay)
                 found, draws = self._planner.measure(step, requests, count <= 8 or count % 16 == 0, audit)
@@ -125,6 +125,11 @@ class Engine:
 
 def _uncompiled(is_wanted: bool) -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()
+
+
+def _has_compiled() -> bool:
+    """Whether ``torch.compile`` has compiled anything in this process, as far as that can be told."""
+    return bool(getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", True))
 
 
 def _uses_cuda_graphs() -> bool:

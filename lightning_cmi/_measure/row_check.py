@@ -6,7 +6,6 @@ of its forward pass, and all that the loss does with it. The full check takes tw
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,13 +28,13 @@ def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]
     Each part has a parameter's blocks in both, and a standard normal tensor. The norms are compared, and the products
     with that tensor. The norm of the difference itself would lose half of the digits.
     """
-    squares: Any = 0
-    projections: Any = 0
+    found = []
     for one, other, noise in parts:
         block = join(one, other)
-        squares, projections = squares + block.gram(2).diagonal(0, 1, 2).T, projections + block.project(noise)
+        found.append(torch.stack([block.gram(1).view(-1), block.project(noise)]))
+    squares, projections = sum(found[1:], found[0]).view(2, 2, -1).unbind()
     sizes = squares.clamp_min(0).sqrt()
-    return torch.cat([sizes, projections.view(2, -1)], 1).diff(dim=0).abs().view(2, -1).amax(0), sizes.amax(0)
+    return torch.maximum(sizes.diff(dim=0).abs(), projections.diff(dim=0).abs())[0], sizes.amax(0)
 
 
 class RowCheck:
@@ -93,7 +92,7 @@ class RowCheck:
         failed, checks = [], self._checks
         if not (checks.are_immediate and checks.tolerance.is_fine is True):  # a rarely ignored label would slip through
             failed = [
-                x.shown != x.shown.new_full((), x.divisor)
+                x.shown != torch.zeros_like(x.shown) + x.divisor
                 for x in (reading.counts, side_pass.counts)
                 if x.shown is not None
             ]

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_cmi._base.tensors import flat
+
 ALL = slice(None)
 
 
@@ -37,7 +39,7 @@ class Dense:
         return _self_products(self.values[:, None], sides)
 
     def project(self, vector: Tensor, rows: slice = ALL) -> Tensor:
-        return torch.mv(_rows(self.values, rows), vector.reshape(-1))
+        return torch.mv(_rows(self.values, rows), flat(vector))
 
 
 @dataclass
@@ -108,7 +110,7 @@ def join(*sides: Sequence[Block]) -> Block:
     if all(sides) and not isinstance(first, Dense) and all(type(block) is type(first) for block in blocks):
         if isinstance(first, Lookup):
             return Lookup(_stack_factors(sides, "left"), _stack_factors(sides, "right"), first.table_size)
-        positions = max(sum(block.left.shape[1] for block in side) for side in sides)  # type: ignore[union-attr]
+        positions = max(sum(x.left.shape[1] for x in side if isinstance(x, Outer)) for side in sides)
         if outer_is_cheaper(positions, first.left.shape[2], first.right.shape[2]):
             return Outer(_stack_factors(sides, "left"), _stack_factors(sides, "right"))
     if all(len(side) == 1 and isinstance(side[0], Dense) for side in sides):
@@ -140,7 +142,12 @@ def _stack_factors(sides: Sequence[Sequence[Block]], name: str) -> Tensor:
 
 
 def _across_sides(factor: Tensor, sides: int) -> Tensor:
-    return factor if sides == 1 else factor.unflatten(0, (sides, -1)).transpose(0, 1).flatten(1, 2)
+    if sides == 1:
+        return factor
+    rows, positions, width = factor.shape
+    if positions == 1:
+        return factor.reshape(sides, rows // sides, width).transpose(0, 1)
+    return factor.reshape(sides, rows // sides, positions, width).transpose(0, 1).flatten(1, 2)
 
 
 def _self_products(factor: Tensor, sides: int) -> Tensor:

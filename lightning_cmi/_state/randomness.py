@@ -1,5 +1,6 @@
 """The random streams that training may draw from."""
 
+import ctypes
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,34 @@ GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, 
 _CPU = torch.device("cpu")
 
 
+class _GlobalNumPy:
+    """NumPy copies its global state word by word, which is slow. Most steps leave it alone, as its bytes show."""
+
+    _last: tuple[bytes | None, Any] = (None, None)
+
+    def get(self) -> Any:
+        if (raw := self._bytes()) is None or raw != self._last[0]:
+            state: Any = np.random.get_state(legacy=False)
+            self._last = (None if state["has_gauss"] else raw, state)  # a spare normal draw lies outside those bytes
+        return self._last[1]
+
+    def set(self, state: Any) -> None:
+        if state is not self._last[1] or self._last[0] is None or self._bytes() != self._last[0]:
+            np.random.set_state(state)
+
+    @staticmethod
+    def _bytes() -> bytes | None:
+        bits = np.random.mtrand.get_bit_generator()
+        return ctypes.string_at(bits.ctypes.state_address, 625 * 4) if type(bits) is np.random.MT19937 else None
+
+
+_NUMPY = _GlobalNumPy()
+
+
 def get_state(generator: Any) -> Any:
     """The state of one generator, free of tensors, so that it leaves a loader's worker cheaply."""
+    if generator is np.random:
+        return _NUMPY.get()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
@@ -27,7 +54,9 @@ def get_state(generator: Any) -> Any:
 
 def set_state(generator: Any, state: Any) -> None:
     """Undo whatever was drawn since ``get_state``."""
-    if isinstance(generator, torch.Generator):
+    if generator is np.random:
+        _NUMPY.set(state)
+    elif isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state

@@ -6,9 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+
+def _erfc(x: Tensor) -> Tensor:
+    return 1 - torch.erf(x) if x.is_mps else torch.erfc(x)  # which MPS lacks in older releases of torch
+
+
 _DECISIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "bayes": torch.sigmoid,
-    "erf": lambda x: torch.erfc(-x) / 2,
+    "erf": lambda x: _erfc(-x) / 2,
     "tanh": lambda x: torch.sigmoid(2 * x),
     "sign": lambda x: (1 + torch.sign(x)) / 2,
     "half": lambda x: torch.full_like(x, 0.5),
@@ -60,8 +65,9 @@ def kl_increment(squared_shift: Tensor, llr: Tensor, decision: str = "bayes") ->
 
 def kl_grid_increment(squared_shift: Tensor, llr: Tensor, scales: Tensor) -> Tensor:
     """``kl_increment`` for each θ(x/a) that CMI-OPT tries, as (pairs, families × scales)."""
-    squared_shift, scaled = squared_shift[:, None], llr[:, None] / scales
-    return torch.cat([kl_increment(squared_shift, scaled, family) for family in OPT_FAMILIES], 1)
+    scaled = llr[:, None] / scales
+    errors = torch.cat([_erfc(scaled).div_(2), scaled.mul_(-2).sigmoid_()], 1)  # θ(-x/a), as in OPT_FAMILIES
+    return errors.square_().mul_(squared_shift[:, None] / 2)
 
 
 def hidden_log_ratio(evidence: Tensor, rate: float) -> Tensor:

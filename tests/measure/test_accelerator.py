@@ -130,3 +130,14 @@ def test_side_passes_never_call_a_cuda_graph():
         setup = Setup(lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6})
         fit(setup, CMIBound(engine="replay"))
     assert calls.qsize() == 4
+
+
+def test_side_passes_do_not_recompile():
+    def backend(graph, inputs):
+        compiled.put(1)
+        return graph
+
+    compiled = SimpleQueue()
+    torch.compiler.reset()
+    fit(Setup(lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6}), CMIBound())
+    assert compiled.qsize() == 1
