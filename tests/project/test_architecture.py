@@ -68,6 +68,10 @@ def test_importing_the_callback_needs_no_extra():
     required = {"torch", "pytorch_lightning", "torchmetrics"}
     required |= {"numpy", "fsspec", "lightning_utilities", "typing_extensions", "yaml"}  # which those require
     for file in FILES:
-        if Path(file).parts[0] not in ("study", "_cli") and Path(file).name not in ("figure.py", "logs.py"):
+        if Path(file).parts[0] not in ("study", "_cli") and Path(file).name not in (
+            "figure.py",
+            "tradeoff.py",
+            "logs.py",
+        ):
             packages = {package for package, *_ in imports(file, lambda tree: tree.body)}
             assert packages <= {"lightning_cmi", *required, *sys.stdlib_module_names}, file
