@@ -70,12 +70,20 @@ class WatchingCallback(Callback):
         self._stack = ExitStack()  # undoes whatever a fit has attached
         self._handover = Handover()
         self._resumed = self._after_lr_find = self._evaluating = False
+        self._ckpt_path: object = None  # of the state that Lightning is about to load
 
     @property
     def metrics(self) -> RunMetrics:
         """The live ``MetricCollection`` behind the logged values. Ours join it when training starts."""
         self._collect()
-        return self._metrics
+        return vars(self).get("metrics", self._metrics)
+
+    @metrics.setter
+    def metrics(self, value: Any) -> None:
+        """A subclass that was written against the first release may use this name for an attribute of its own."""
+        if type(self).__module__.startswith("lightning_cmi."):
+            raise AttributeError("`metrics` cannot be replaced. Pass your own as `CMIBound(metrics=...)`.")
+        vars(self)["metrics"] = value
 
     def compute(self) -> dict[str, Tensor]:
         """The current value of every logged key, as float64 scalars on the CPU."""
@@ -90,13 +98,13 @@ class WatchingCallback(Callback):
         return self._format.write(run=stored, **self._metrics.stored())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if stored := checkpoint.get("callbacks", {}).get(self.state_key):
-            self._format.read(stored, trainer.ckpt_path)  # `load_state_dict` could not name the file
+        self._ckpt_path = trainer.ckpt_path if checkpoint.get("callbacks", {}).get(self.state_key) else None
 
     def load_state_dict(self, state_dict: State) -> None:
+        file, self._ckpt_path = self._ckpt_path, None
         if self._current_run() is not None and self._evaluating:
             return  # `trainer.test(ckpt_path="best")` must not take back the steps that led to choosing it
-        self._load(state_dict)
+        self._load(state_dict, file)
         self._resumed = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -129,7 +137,7 @@ class WatchingCallback(Callback):
         self._fit = fit
         if start.note:
             dashboard.say(start.note)
-        if self is (ours := [c for c in trainer.callbacks if isinstance(c, WatchingCallback)])[-1]:
+        if self is (ours := _all_of(trainer))[-1]:
             dashboard.add_charts([callback._metrics for callback in ours])
         pretrained = assumptions.PRETRAINED if earlier is None and weights in assumptions.finished_weights else None
         warnings = [*start.warnings, *conditions.broken(), pretrained, assumptions.LR_FIND * self._after_lr_find]
@@ -155,6 +163,9 @@ class WatchingCallback(Callback):
             self._handover.leave(self.state_dict())
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, Exception):  # the checkpoint reads every callback's state, so all must know first
+            for callback in _all_of(trainer):
+                callback._model_failed()
         if self._fit is not None:
             save_training(trainer, exception)
         self._close()
@@ -181,6 +192,9 @@ class WatchingCallback(Callback):
     def _progress(self) -> dict[str, Any]:
         """The fields of ``Run`` that only the running fit knows. It may wait for the device."""
         raise NotImplementedError
+
+    def _model_failed(self) -> None:
+        """After an error, unlike after an interrupt, the model may not run any more."""
 
     def _publish(self, fit: Fit) -> None:
         fit.dashboard.publish(self._metrics.compute())
@@ -237,8 +251,8 @@ class WatchingCallback(Callback):
         if self._fit is None and (state := self._handover.collect()) is not None:
             self._load(state)
 
-    def _load(self, stored: State) -> None:
-        state = self._format.read(stored)
+    def _load(self, stored: State, file: object = None) -> None:
+        state = self._format.read(stored, file)
         run = Run.from_stored(state["run"])
         self._metrics.restart(self._our_metrics(run), state)
         self._run = run
@@ -257,3 +271,7 @@ class WatchingCallback(Callback):
             vars(self).update(dict.fromkeys(_OF_ONE_FIT[:-2]))
             if self._run.updates:
                 assumptions.finished_weights.add(self._run.weights)
+
+
+def _all_of(trainer: Any) -> list[WatchingCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, WatchingCallback)]

@@ -93,13 +93,6 @@ class LeaveOneOutBound(ShiftCallback):
         self._refresh()
         return super().state_dict()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, Exception):  # the model may not run any more, unlike after an interrupt
-            if self._fit and (self._measured_at or [None])[0] != self._metrics.updates:
-                self._metric._forget_loss()
-            self._losses = None
-        super().on_exception(trainer, pl_module, exception)
-
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
         return {**super().__getstate__(), "_losses": None}
@@ -118,6 +111,7 @@ class LeaveOneOutBound(ShiftCallback):
         problems.append(_NOT_A_NUMBER if self._losses.measure()[0].isnan().any() else None)
         warnings = [checks.AUGMENTED * self._losses.is_augmented(), checks.repeats_warning(members)]
         warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]
+        warnings.append(assumptions.averaging_warning(trainer))
         is_full = poisson_rate(trainer.train_dataloader) == 1  # then there is nothing to hide
         run = Run(seed, {"hide_batches": self._hide_batches and not is_full}, [members.fingerprint], members.indices)
         return Start(problems, run, [members], warnings)
@@ -150,6 +144,11 @@ class LeaveOneOutBound(ShiftCallback):
                 self._metric.set_loss(members)
                 self._metric._set_held_out(held_out)
             self._measured_at = now
+
+    def _model_failed(self) -> None:
+        if self._fit and (self._measured_at or [None])[0] != self._metrics.updates:
+            self._metric._forget_loss()
+        self._losses = None
 
     def _settle(self, fit: Fit) -> None:
         self._refresh()

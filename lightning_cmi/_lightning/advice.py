@@ -9,7 +9,7 @@ from lightning_cmi._base.run import NOISE_LEVELS, Run
 from lightning_cmi._lightning import problems
 from lightning_cmi.functional._noise import noise_factor
 from lightning_cmi.metrics._collection import RunMetrics
-from lightning_cmi.metrics._leave_one_out import RISK
+from lightning_cmi.metrics._leave_one_out import RISK, RISK_TV
 from lightning_cmi.metrics._pairs import TotalVariation
 
 _TV = TotalVariation.keys[0].name
@@ -62,7 +62,7 @@ def on_gap_bounds(metrics: RunMetrics, values: Mapping[str, float], run: Run, ba
 
 def on_risk_bound(metrics: RunMetrics, values: Mapping[str, float], run: Run, batches: Batching) -> list[str]:
     """Where the members are given away, the bound is close to 1 whatever the error is."""
-    if not (values["risk/tv"] > 0.9 or (values[RISK.name] >= 1 and values["risk/tv"] > 0.5)):
+    if not values[RISK_TV.name] > (0.5 if values[RISK.name] >= 1 else 0.9):
         return []
     tip = _more_noise(run, noise_factor(metrics.llr, 0.2))
     verdict = "is vacuous" if values[RISK.name] >= _SATURATED else "says little"

@@ -61,6 +61,17 @@ def uses_lr_find(trainer: Any) -> bool:
     return any(isinstance(callback, classes("callbacks.LearningRateFinder")) for callback in trainer.callbacks)
 
 
+def averaging_warning(trainer: Any) -> str | None:
+    """Lightning's averaging callbacks replace the weights at the end of the fit. Older versions have only one."""
+    for callback in trainer.callbacks:
+        if any(base.__name__ in ("StochasticWeightAveraging", "WeightAveraging") for base in type(callback).__mro__):
+            return (
+                f"{type(callback).__name__} ends the fit with an average of the weights, but the logged errors and "
+                "their bound are those of the weights that the optimizer holds. Do not quote them for the average."
+            )
+    return None
+
+
 class Assumptions:
     """Looks at one fit, whose bounds use the examples of ``sources``, and are logged under ``keys``."""
 

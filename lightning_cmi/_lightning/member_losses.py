@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
@@ -74,7 +74,11 @@ class MemberLosses:
     @contextmanager
     def _side_pass(self) -> Iterator[None]:
         self._passes += 1
-        with self._runner.isolated(thorough=self._passes == 1), evaluating(self._trainer, self._module):
+        with (
+            self._runner.isolated(thorough=self._passes == 1),
+            _parameters_kept(self._module),
+            evaluating(self._trainer, self._module),
+        ):
             self._runner.streams.seed(self._seed)
             with torch.compiler.set_stance("force_eager"):  # eval mode would recompile the user's code
                 yield
@@ -91,6 +95,18 @@ class MemberLosses:
                 f"`loss` must lie in [0, 1], but gave {float(outside[0]):g}. Use the 0-1 loss, or clamp and rescale."
             )
         return loss
+
+
+@contextmanager
+def _parameters_kept(module: nn.Module) -> Iterator[None]:
+    """A layer with a ``train`` of its own may, in eval mode, freeze its parameters or merge an adapter into them."""
+    layers = [layer for layer in module.modules() if type(layer).train is not nn.Module.train]
+    saved = [(p, p.requires_grad, p.detach().clone()) for p in nn.ModuleList(layers).parameters()]
+    try:
+        yield
+    finally:
+        for param, requires_grad, values in saved:
+            param.requires_grad_(requires_grad).data.copy_(values)
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:

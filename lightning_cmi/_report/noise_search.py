@@ -122,7 +122,7 @@ def _read(trainer: Any, noise: float, key: str) -> Trial:
     values, llr = dict(trainer.callback_metrics), None
     for callback in getattr(trainer, "callbacks", ()):
         if isinstance(callback, WatchingCallback) and key in (own := callback.compute()):
-            values, llr = own, getattr(callback.metrics.sums()[0], "llr", None)
+            values, llr = own, getattr(callback._metrics.sums()[0], "llr", None)
     if key not in values:
         raise ValueError(
             f"The Trainer that `train` returned has no `{key}`. Give it the callback that logs that: `CMIBound` for "

@@ -108,6 +108,10 @@ class RunMetrics(MetricCollection):
                 values.update({k: x * (math.nan if self.diverged else 1) for k, x in _scalars(name, metric.compute())})
         return values
 
+    def reset(self) -> None:
+        """Emptied sums would read too low, with nothing to show it."""
+        raise TypeError("These metrics cover the whole run, and cannot be reset. Use a new callback for a new model.")
+
     def sums(self) -> list[Sums]:
         """Those of each of our metrics, on the host. Once one has diverged, all are NaN."""
         diverged = self.diverged
@@ -161,6 +165,8 @@ class RunMetrics(MetricCollection):
                 "steps. Resume with the same `metrics`, or start from scratch."
             )
         for key, (metric, _) in self._own.items():
+            if not self._ours and metric.update_called:
+                return f"`{key}` has been updated before, and would add this run to that. Give each callback a new one."
             if count < asked and any(asked in getattr(state, "shape", ()) for state in own_state(metric).values()):
                 return f"`{key}` is made for {asked} pairs, but the data allows {count}. Give both `num_pairs={count}`."
         return None

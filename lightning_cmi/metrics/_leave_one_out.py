@@ -55,7 +55,7 @@ RISK = _RiskKey(
 )
 _TRAIN = Key("risk/train", "Members' training error", lambda s: s.loss, ceiling=1.0, row=10)
 _HELD_OUT = Key("risk/held_out", "Held-out error", lambda s: s.held_out, ceiling=1.0, row=11)
-_TV = Key("risk/tv", "Total variation, member left out", lambda s: membership_advantage(s.llr), ceiling=1.0, row=13)
+RISK_TV = Key("risk/tv", "Total variation, member left out", lambda s: membership_advantage(s.llr), ceiling=1.0, row=13)
 #: The keys that are errors, and so share a chart.
 ERRORS = (RISK, _TRAIN, _HELD_OUT)
 
@@ -81,7 +81,7 @@ class LeftOutMetric(PairMetric):
 
     @property
     def keys(self) -> Sequence[Key]:  # type: ignore[override]
-        return (RISK, _TRAIN, *[_HELD_OUT] * bool((self.held_out != _UNKNOWN).all()), _TV)
+        return (RISK, _TRAIN, *[_HELD_OUT] * bool((self.held_out != _UNKNOWN).all()), RISK_TV)
 
     def set_loss(self, loss: Tensor) -> None:
         """Give each member's loss, in [0, 1], at the current weights and in eval mode. It holds until ``update``."""
