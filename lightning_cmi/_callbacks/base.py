@@ -219,7 +219,10 @@ class WatchingCallback(Callback):
 
     def _report(self) -> None:
         """Publish the current values, unless they are published already."""
-        if (fit := self._fit) is not None and fit.reported != self._metrics.updates:
+        if (fit := self._fit) is None:
+            return
+        fit.dashboard.warn_of(self._metrics.own_warnings(), diverged=False)  # a reset may follow the last update
+        if fit.reported != self._metrics.updates:
             fit.reported = self._metrics.updates
             self._settle(fit)
             self._sound_run()

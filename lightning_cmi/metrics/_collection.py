@@ -60,7 +60,7 @@ class RunMetrics(MetricCollection):
         self._own = {key: (metric, named_terms(metric, offered)) for key, metric in (own or {}).items()}
         self._ours: list[tuple[KeyedMetric, list[str]]] = []
         self._unsaved: list[str] = []
-        self.updates = 0
+        self.updates = self._restarted_at = 0
         self._modules.update(own or {})
 
     def restart(self, ours: Sequence[KeyedMetric], state: Mapping[str, Any] | None = None) -> None:
@@ -78,7 +78,7 @@ class RunMetrics(MetricCollection):
                 }
                 metric.load_state_dict(sums, strict=False)
         self._ours = [(metric, named_terms(metric)) for metric in ours]
-        self.updates = state["run"]["updates"] if state else 0
+        self.updates = self._restarted_at = state["run"]["updates"] if state else 0
         saved = state["metrics"] if state else {}
         self._unsaved = [k for k, (x, _) in self._own.items() if state and not load_own_state(x, saved.get(k, {}))]
         self._modules.clear()
@@ -170,6 +170,15 @@ class RunMetrics(MetricCollection):
             if count < asked and any(asked in getattr(state, "shape", ()) for state in own_state(metric).values()):
                 return f"`{key}` is made for {asked} pairs, but the data allows {count}. Give both `num_pairs={count}`."
         return None
+
+    def own_warnings(self) -> Iterator[str]:
+        """One for each of the user's metrics that has lost some updates."""
+        for key, (metric, _) in self._own.items():
+            if metric.update_count < self.updates - self._restarted_at:
+                yield (
+                    f"`{key}` has been reset, so it misses the earlier steps. Lightning resets a metric that is passed "
+                    "to `self.log` every epoch: leave its logging to the callback."
+                )
 
     def spoil(self) -> None:
         """Make every value NaN from here on."""

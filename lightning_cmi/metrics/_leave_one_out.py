@@ -91,7 +91,8 @@ class LeftOutMetric(PairMetric):
         self.loss = loss
 
     def _set_held_out(self, mean: Tensor | None) -> None:
-        self.held_out = self.llr.new_full((1,), _UNKNOWN if mean is None else float(mean))
+        """A NaN among the validation examples leaves this key out, and must not spoil the bound."""
+        self.held_out = self.llr.new_full((1,), _UNKNOWN if mean is None or mean.isnan() else float(mean))
 
     def _forget_loss(self) -> None:
         self.loss = torch.full_like(self.loss, _UNKNOWN)

@@ -11,7 +11,7 @@ from lightning_cmi import AssumptionWarning, CMIBound, LeaveOneOutBound, Unsuppo
 from tests.helpers.leave_one_out import bounded_loss
 from tests.helpers.own_metrics import Divergence
 from tests.helpers.recording import footprint
-from tests.helpers.setups import Setup, fit, mlp
+from tests.helpers.setups import Module, Setup, fit, mlp
 
 
 class WithHistory(CMIBound):
@@ -54,6 +54,22 @@ def test_a_metric_from_an_earlier_run_is_refused():
     with pytest.raises(UnsupportedSetupError, match="`bound/mine` has been updated before"):
         fit(Setup(), second, seed=1)
     assert metrics["bound/mine"].steps == 6
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_metric_that_lightning_resets_gets_a_warning(epochs):
+    mine = Divergence(4)
+
+    class LogsIt(Module):
+        def on_fit_start(self):
+            self.mine = mine
+
+        def on_train_epoch_end(self):
+            self.log("mine", self.mine)
+
+    with pytest.warns(UserWarning) as caught:  # torchmetrics has a warning of its own
+        fit(Setup(module=LogsIt), CMIBound(num_pairs=4, metrics={"bound/mine": mine}), max_epochs=epochs)
+    assert sum("`bound/mine` has been reset" in str(warning.message) for warning in caught) == 1
 
 
 def test_the_collection_cannot_be_reset():
@@ -105,6 +121,15 @@ def test_a_late_refusal_by_one_of_two_callbacks_saves_the_training(order, tmp_pa
     with pytest.raises(UnsupportedSetupError, match=r"(?s)must lie in.*not lost"):
         trainer.fit(module, *map(Setup().make_loader, (train, held_out)))
     assert (tmp_path / "stopped-step=2.ckpt").exists() and "training_step" not in vars(trainer.strategy)
+
+
+def test_a_nan_in_the_validation_set_leaves_the_bound_alone():
+    fit(setup := Setup(), clean := LeaveOneOutBound(loss=bounded_loss))
+    module, train, held_out = setup.build()
+    held_out.tensors[0][0] = torch.nan
+    trainer = setup.make_trainer([callback := LeaveOneOutBound(loss=bounded_loss)])
+    trainer.fit(module, *map(setup.make_loader, (train, held_out)))
+    assert callback.compute() == {key: x for key, x in clean.compute().items() if key != "risk/held_out"}
 
 
 def test_averaged_weights_get_a_warning():
