@@ -12,7 +12,9 @@ def save_training(trainer: Any, error: BaseException) -> None:
     """Write a checkpoint, and add to the error how to go on from it."""
     is_late_refusal = isinstance(error, UnsupportedSetupError) and trainer.global_step > 0
     if is_late_refusal and trainer.is_global_zero and _SAVED not in str(error):
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir
+        # Not `trainer.log_dir`, which waits for the other processes.
+        folders = [getattr(trainer.checkpoint_callback, "dirpath", None), *(x.log_dir for x in trainer.loggers)]
+        folder = next(filter(None, folders), trainer.default_root_dir)
         path = f"{folder}/stopped-step={trainer.global_step}.ckpt"
         internals.save_checkpoint_alone(trainer, path)
         error.args = (

@@ -133,8 +133,8 @@ def _has_compiled() -> bool:
 
 
 def _uses_cuda_graphs() -> bool:
-    """``torch.compile`` imports this module when it first records one."""
-    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+    trees = sys.modules.get("torch._inductor.cudagraph_trees") if torch.cuda.is_initialized() else None
+    return trees is not None and trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
 
 
 def _with_baselines(replayed: Measurement, by_layers: Measurement) -> Measurement:

@@ -98,16 +98,15 @@ def bert():
     )
 
 
-def gpt2():
+def gpt2(vocabulary=2000, positions=64):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 64}
-    return GPT2LMHeadModel(GPT2Config(vocab_size=2000, bos_token_id=1, eos_token_id=1, use_cache=False, **sizes))
+    sizes = {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": positions}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, bos_token_id=1, eos_token_id=1, use_cache=False, **sizes))
 
 
-def sentences(count):
-    """Of 8 to 48 tokens."""
-    return [(torch.randint(1, 2000, (n,)), n % 10) for n in torch.randint(8, 49, (count,)).tolist()]
+def sentences(count, shortest=8, longest=48):
+    return [(torch.randint(1, 2000, (n,)), n % 10) for n in torch.randint(shortest, longest + 1, (count,)).tolist()]
 
 
 def pad(examples):

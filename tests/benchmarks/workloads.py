@@ -112,6 +112,17 @@ WORKLOADS = {
     "transformer": Workload(models.Transformer, 64, 240, 2, models.texts, warm_up=36),
     **ORDINARY,
     **{f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20) for name, one in ORDINARY.items()},
+    # For its memory: every example of the batch is a member.
+    "gpt2-long": replace(
+        ORDINARY["gpt2"],
+        net=partial(models.gpt2, 50_000, 512),
+        data=partial(models.sentences, shortest=512, longest=512),
+        batch_size=4,
+        size=256,
+        steps=2,
+        turn=1,
+        warm_up=3,
+    ),
     "resnet": Workload(models.resnet, 64, 300, 2, partial(images, shape=(3, 32, 32)), size=50_000, warm_up=70),
     "mlp-hidden": Workload(mlp, 128, 200, 4, poisson=True, watcher=partial(CMIBound, hide_batches=True)),
     "cnn-opacus": WithOpacus(Workload(cnn, 128, 60, 1, warm_up=22)),

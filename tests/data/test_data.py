@@ -16,6 +16,7 @@ from tests.helpers.recording import record
 from tests.helpers.setups import Setup
 
 
+@pytest.mark.exactness
 @pytest.mark.parametrize("name", DATA)
 def test_data_is_exact_and_untouched(name):
     check(DATA[name])

@@ -17,7 +17,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
 from tests.helpers import leave_one_out
 from tests.helpers.checks import check, compare
-from tests.helpers.losses import Busy, l2
+from tests.helpers.losses import LOSSES, Busy, l2, tagged_tokens
 from tests.helpers.own_metrics import Divergence
 from tests.helpers.recording import record
 from tests.helpers.setups import Setup, cross_entropies, fit, mlp
@@ -43,6 +43,9 @@ CASES = {
     ),
     "subset": Setup(loader=lambda data: {"batch_size": 2, "sampler": SubsetRandomSampler(range(3, 11))}),
     "noisy Adam": Setup(optimizer=noisy_adam),
+    "mean over tokens": replace(
+        PADDED, data=tagged_tokens, loss=LOSSES["mean over tokens"].loss, penalty=l2, baselines=False
+    ),
     "hidden": replace(HIDDEN, size=60, penalty=l2, trainer=OWN_SAMPLER),
 }
 
