@@ -50,6 +50,11 @@ class Calibration:
         #: The part of the plan that holds also for a step that is not separable.
         self.draws_only = Plan(draws=self._recorders[0].layout(self._recorders[1], factors), num_factors=len(factors))
 
+    @property
+    def has_other_draws(self) -> bool:
+        """Whether the step also draws in ways that ``draws_only`` does not cover, such as with ``randperm``."""
+        return self._recorders[0].has_other_draws
+
     def plan(self, update: Update, checks: Checks, use_rules: bool) -> Plan:
         """Without ``use_rules``, the layer rules serve the checks alone."""
         if self._recorders[0].has_hidden_masks:

@@ -63,7 +63,7 @@ class DrawRecorder(TorchDispatchMode):
         self.drawn: list[Tensor] = []
         self.shapes: set[torch.Size] = set()
         self._originals: list[tuple[Tensor, bool]] = []
-        self._limit, self.has_hidden_masks = limit, False
+        self._limit, self.has_hidden_masks, self.has_other_draws = limit, False, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -76,6 +76,8 @@ class DrawRecorder(TorchDispatchMode):
             self.drawn.append(tensor.clone())
             if len(self.drawn) == self._limit:
                 raise _Enough
+        elif torch.Tag.nondeterministic_seeded in op.tags and _dropout_argument(op) is None:
+            self.has_other_draws = True
         return result
 
     def layout(self, other: "DrawRecorder", factors: Sequence[Tensor | None]) -> list[Draw]:

@@ -71,7 +71,10 @@ class Planner:
         """With these, the other examples keep their dropout masks when a row is taken out."""
         touched = dict.fromkeys(swap.micro for swap in request.swaps)
         if self._draws_only is None:
-            self._draws_only = self._calibration(step, [request], request.swaps[0].micro).draws_only
+            calibration = self._calibration(step, [request], request.swaps[0].micro)
+            if calibration.has_other_draws:  # they would use the random numbers that went into the kept masks
+                raise NeedsReplay("not all draws can be kept")
+            self._draws_only = calibration.draws_only
         return {micro: BatchDraws.of(self._runner, self._draws_only, micro, {}, request.seed) for micro in touched}
 
     def _calibration(self, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Calibration:
