@@ -21,14 +21,22 @@ class KeptCandidates:
         self.by_pair = self._fetch(pairs)
         #: What has been collated of them, by the pairs' numbers.
         self.collated: dict[tuple[int, ...], Any] = {}
+        self._collated_at = self._versions()
 
     def recheck(self) -> None:
         """Fetch a few again, in turn: a transform may have been switched on or changed."""
-        if self.by_pair and not all(sample.source.is_plain for sample in self._samples):
+        if self.by_pair:
             pairs = [self._pairs[(self._checked + k) % len(self._pairs)] for k in range(_RECHECKED)]
             self._checked, again = self._checked + _RECHECKED, self._fetch(pairs)
             if again is None or any(digest(again[pair]) != digest(self.by_pair[pair]) for pair in pairs):
                 self.by_pair, self.collated = None, {}
+            elif (versions := self._versions()) != self._collated_at:
+                self.collated, self._collated_at = {}, versions
+
+    def _versions(self) -> list[int]:
+        """Examples are often views, which follow an edit of the dataset's tensors. What is collated does not."""
+        first = self.by_pair and self.by_pair[self._pairs[0]]
+        return [leaf._version for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]
 
     def _fetch(self, pairs: list[int]) -> dict[int, tuple[Any, ...]] | None:
         found = [x.source.draw_if_fixed([x.indices[pair] for pair in pairs]) for x in self._samples]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
-from lightning_cmi._base.tensors import filled, norm
+from lightning_cmi._base.tensors import filled, norm, scaled
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.tracking import Record, Tracker
@@ -159,7 +159,7 @@ class Recorder:
             micro = replace(micro, loss=loss.detach() * runner.weight)
             if micro.member_rows or self._hidden:
                 factor = 1 / (self._trainer.world_size * runner.real_scale())
-                self._pending = self._listen(loss, micro, factor, runner.weight == 1)
+                self._pending = self._listen(scaled(loss, runner.weight), micro, factor, runner.weight == 1)
         self._window.append(micro)
         return output
 

@@ -1,6 +1,6 @@
 """The gradients of members and stand-ins for one micro-batch: from its real pass, and from checked side passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,11 @@ from lightning_cmi._base.tensors import filled, upload
 from lightning_cmi._measure.comparison import Swap
 from lightning_cmi._measure.draws import BatchDraws
 from lightning_cmi._measure.plan import Reading
-from lightning_cmi._measure.row_check import RowCheck
+from lightning_cmi._measure.row_check import Picked, RowCheck
 from lightning_cmi._measure.side_pass import SidePass, SidePasses
 from lightning_cmi._measure.step import MicroBatch, Runner, Step
 from lightning_cmi._measure.terms import Gradients
-from lightning_cmi._measure.weighting import NOTHING, Candidate, Mean
+from lightning_cmi._measure.weighting import Mean, member_and_stand_in
 from lightning_cmi._per_example.blocks import Block, Dense, join
 from lightning_cmi._per_example.reader import RowGradients
 
@@ -25,7 +25,7 @@ Blocks = Iterator[tuple[Tensor, Block]]
 
 
 class BatchRows:
-    """One micro-batch, and the side passes beside it. Without ``check`` their rows cannot be compared."""
+    """One micro-batch, and the side passes beside it."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class BatchRows:
         step: Step,
         micro: MicroBatch,
         reading: Reading,
-        check: RowCheck | None,
+        check: RowCheck,
         thorough: bool,
         seed: int,
     ) -> None:
@@ -43,6 +43,7 @@ class BatchRows:
         self._passes = SidePasses(runner, reading.plan, micro, reading.counts, self.draws)
         self._noise = dict(zip(step.update.params, step.update.noise, strict=True))
         self._is_checked = False
+        check.divisor(self.counts, is_only_check=bool(self._plan.unfused))
         #: Whether the examples so far count unequally in a weighted mean, so that the step is not separable.
         self.is_uneven: Tensor | bool = False
 
@@ -76,7 +77,7 @@ class BatchRows:
         counts = [self.counts.of(rows)]
         if self._plan.written_out:
             each = self._passes.one_by_one([self._micro.examples[row] for row in rows], rows)
-        if examples or (self._check and not self._is_checked):
+        if examples or not (self._is_checked or self._plan.unfused):
             side, written = self._side_pass(self._passes, examples, rows[: len(examples)], rows[0], lambda row: row)
         if examples:
             sides.append((side.gradients, slice(len(examples))))
@@ -84,12 +85,12 @@ class BatchRows:
             each = [torch.cat(both) for both in zip(each, written, strict=True)]
         if isinstance(self.counts.each, Tensor):
             seen = torch.cat([self.counts.each, torch.as_tensor(counts[-1])[:, 0]])
-            self.is_uneven = (seen.amax() != seen.amin()) | self.is_uneven
+            self.is_uneven = (seen.amin() < seen.amax() * (1 - 1e-6)) | self.is_uneven
         return self._blocks(sides, each), counts
 
     def absent(self, examples: list[Any], count: int, seed: int) -> tuple[Blocks, Tensor | float]:
         """For ``count`` members outside the batch and then their twins. Each pair shares a fresh draw."""
-        checked = self._checked_rows(self._reading.rows[0], full=True)
+        checked = self._checked_rows(self._reading.rows[0], others=2)
         rows = [len(checked) + k % count for k in range(len(examples))]
         passes = replace(self._passes, draws=self.draws.only(checked, seed))
         side, each = self._side_pass(passes, examples, rows, checked[0], checked.index)
@@ -108,27 +109,35 @@ class BatchRows:
             difference = self._total()
         else:
             own = self.data_gradient() if len(sides) == 1 or isinstance(totals[0], Tensor) else sides[0]
-            candidates = ((*map(Candidate, grads, totals), NOTHING)[:2] for grads in zip(*sides, strict=True))
+            candidates = (member_and_stand_in(grads, totals) for grads in zip(*sides, strict=True))
             difference = [self.counts.difference(out, into, x) for (out, into), x in zip(candidates, own, strict=True)]
         return Gradients(difference, sides[0], len(swaps) * self.weight)
 
     def _side_pass(
-        self, passes: SidePasses, examples: list[Any], rows: list[int], member_row: int, draws_of: Any
+        self, passes: SidePasses, examples: list[Any], rows: list[int], member_row: int, draw_row: Callable[[int], int]
     ) -> tuple[SidePass, list[Tensor]]:
-        """Run some examples with the checked ones after them. Returns also their gradients that are written out."""
-        check = self._check
-        for full in (True,) if self._thorough else (False, True):
-            checked = self._checked_rows(member_row, full) if check else []
-            batch = examples + [self._micro.examples[row] for row in checked], [*rows, *map(draws_of, checked)]
-            side = passes.read(*batch, last_only=not (examples or full))
-            if check is None:
-                break
-            check.structure(self._reading, side)
-            both = (self._real, self._places(checked)), (side.gradients, slice(len(examples), None))
-            if (check.full if full else check.quick)(*both, self._noise, self.weight):
-                break
+        """Run some examples, with checked ones after them. Returns also the examples' gradients that are written out.
+
+        ``draw_row`` gives the row of the passes' draws that a real row has.
+        """
+
+        def run(checked: list[int], last_only: bool = False) -> tuple[SidePass, Any, tuple[Picked, Picked]]:
+            batch = examples + [self._micro.examples[row] for row in checked], [*rows, *map(draw_row, checked)]
+            side = passes.read(*batch, last_only)
+            check.structure(self._reading, side, is_only_check=not checked)
+            return side, batch, ((self._real, self._places(checked)), (side.gradients, slice(len(examples), None)))
+
+        check, is_settled = self._check, bool(self._plan.unfused)  # with hidden masks no row can be compared
+        if is_settled:
+            side, batch, _ = run([])
+        elif not self._thorough:
+            side, batch, both = run(self._checked_rows(member_row, others=0 if examples else 1), not examples)
+            is_settled = check.quick(*both, self._noise, self.weight)
+        if not is_settled:
+            side, batch, both = run(self._checked_rows(member_row, others=2))
+            check.full(*both, self._noise, self.weight)
         self._is_checked, each = True, passes.one_by_one(*batch) if self._plan.written_out else []
-        if each and check:
+        if each:
             check.sums(each, [side.gradients.totals[p] for p in self._plan.written_out], self.weight)
         return side, [values[: len(examples)] for values in each]
 
@@ -139,13 +148,13 @@ class BatchRows:
                 yield param, join(*(gradients.blocks(param, pick) for gradients, pick in sides))
         yield from ((param, Dense(values)) for param, values in written.items())
 
-    def _checked_rows(self, member_row: int, full: bool) -> list[int]:
-        """The member's row, and for the full check two more, if possible of other examples than members."""
-        return [member_row, *[row for row in self._reading.rows if row != member_row][-2:] * full]
+    def _checked_rows(self, member_row: int, others: int) -> list[int]:
+        """The member's row and some others, if possible of examples that are no members."""
+        return [member_row, *[row for row in reversed(self._reading.rows) if row != member_row][:others][::-1]]
 
     def _places(self, rows: list[int]) -> Tensor | slice:
         """Where some rows of the micro-batch are among those that were read."""
-        first = self._reading.rows.index(rows[0])
+        first = self._reading.rows.index(rows[0]) if rows else 0
         if self._reading.rows[first : first + len(rows)] == rows:
             return slice(first, first + len(rows))
         place_of = {row: place for place, row in enumerate(self._reading.rows)}

@@ -55,14 +55,19 @@ class Calibration:
         """Whether the step also draws in ways that ``draws_only`` does not cover, such as with ``randperm``."""
         return self._recorders[0].has_other_draws
 
-    def plan(self, update: Update, checks: Checks, use_rules: bool) -> Plan:
-        """Without ``use_rules``, the layer rules serve the checks alone."""
+    def plan(self, update: Update, checks: Checks, use_rules: bool, earlier: Plan | None) -> Plan:
+        """Without ``use_rules``, the layer rules serve the checks alone. What ``earlier`` has tried is kept."""
         if self._recorders[0].has_hidden_masks:
             with sdpa_kernel(SDPBackend.MATH):
                 unfused = Calibration(self._runner, self._micro, self._pool, self._params)
                 if unfused._recorders[0].has_hidden_masks:
                     raise NeedsReplay("a fused kernel hides its dropout mask (`scaled_dot_product_attention` is fast)")
-                plan = unfused.plan(update, checks, use_rules)
+                plan = unfused.plan(update, checks, use_rules, earlier)
+            if plan.written_out:
+                raise NeedsReplay(
+                    "fused attention hides its dropout mask, so a parameter without a layer rule cannot get its real "
+                    "gradient (under `sdpa_kernel(SDPBackend.MATH)` it can)"
+                )
             return replace(plan, draws=self.draws_only.draws, num_factors=self.draws_only.num_factors, unfused=plan)
         if self._graph.obstacle:
             raise NeedsReplay(self._graph.obstacle)
@@ -78,14 +83,17 @@ class Calibration:
             small, large = (passes.read(self._batch(rows), rows) for rows in (_SMALL, _LARGE))
             noises = zip(update.params, update.noise, strict=True)
             errors.append([_error(param, small, large, noise, tolerance, floor) for param, noise in noises])
-        layouts = {
-            param: BATCH_LAST if last < first / 2 or last <= 1 < first else BATCH_FIRST
-            for param, first, last in zip(update.params, *errors, strict=True)
-            if min(first, last) <= 1
-        }
-        return replace(
-            plan, layouts=layouts, written_out=[p for p in update.params if not use_rules or p not in layouts]
-        )
+        layouts, untried = {}, set()
+        tried = {*earlier.layouts, *earlier.written_out} - earlier.untried if earlier else set()
+        for param, first, last in zip(update.params, *errors, strict=True):
+            if first is None and last is None:  # a branch that is switched off, or one behind zeros
+                untried |= {param} - tried
+                layouts[param] = earlier.layouts.get(param) if earlier and param in tried else BATCH_FIRST
+            elif min(first := first or 0.0, last := last or 0.0) <= 1:
+                layouts[param] = BATCH_LAST if last < first / 2 or last <= 1 < first else BATCH_FIRST
+        readable = {param: layout for param, layout in layouts.items() if layout is not None}
+        written_out = [param for param in update.params if not use_rules or param not in readable]
+        return replace(plan, layouts=readable, written_out=written_out, untried=frozenset(untried))
 
     def _batch(self, rows: Sequence[int]) -> list[Any]:
         return [self._pool[row] for row in rows]
@@ -136,8 +144,13 @@ def _has_pairwise_tensor(small: set[torch.Size], large: set[torch.Size]) -> bool
     return False
 
 
-def _error(param: Tensor, small: SidePass, large: SidePass, noise: Tensor, tolerance: Tolerance, floor: float) -> float:
-    """How far a parameter's gradients differ between the two batches, as a share of what rounding can explain."""
+def _error(
+    param: Tensor, small: SidePass, large: SidePass, noise: Tensor, tolerance: Tolerance, floor: float
+) -> float | None:
+    """How far a parameter's gradients differ between the two batches, as a share of what rounding can explain.
+
+    None if it has none to speak of.
+    """
     first, second = small.gradients, large.gradients
     if param in first.undivided or param in second.undivided:
         return math.inf
@@ -148,6 +161,6 @@ def _error(param: Tensor, small: SidePass, large: SidePass, noise: Tensor, toler
             return math.inf
     sides = first.blocks(param), second.blocks(param, upload(_SMALL_IN_LARGE, param.device, torch.long))
     if not any(sides):
-        return 0.0
+        return None
     errors, sizes = compare_rows([(*sides, noise)])
-    return float((errors.max() / (tolerance.kinked * sizes.max() + floor)).nan_to_num(0))
+    return float(errors.max() / (tolerance.kinked * sizes.max() + floor)) if sizes.max() > floor else None

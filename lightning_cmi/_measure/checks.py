@@ -56,8 +56,10 @@ class Checks:
     def note_rounding(self, difference: Tensor, size: Tensor) -> None:
         """Allow from now on for the ``difference`` that rounding made to a gradient of this ``size``."""
         # A well-fitted batch has a gradient that is mostly rounding error. The checks have a floor for that.
-        self._largest = torch.fmax(self._largest, size)
-        self._measured = torch.fmax(self._measured, difference / torch.fmax(size, self._largest / 10))
+        self._largest = torch.fmax(self._largest, size.nan_to_num(0, 0))
+        self._measured = torch.fmax(
+            self._measured / 2, (difference / torch.fmax(size, self._largest / 10)).nan_to_num(0, 0)
+        )
         self.tolerance = self._declared.widened(self._measured)
         if self.are_immediate:  # plain numbers cost less
             self.tolerance = Tolerance(

@@ -30,7 +30,7 @@ class Layerwise:
         runner: Runner,
         step: Step,
         readings: dict[MicroBatch, Reading],
-        check: RowCheck | None,
+        check: RowCheck,
         thorough: bool,
         seed: int,
     ) -> None:

@@ -35,6 +35,8 @@ class Plan:
     layouts: dict[Tensor, int] = field(default_factory=dict)
     #: Parameters whose per-example gradients are written out instead.
     written_out: Sequence[Tensor] = ()
+    #: Parameters that had no gradient to try their layout on. A step that uses one gets the full check.
+    untried: frozenset[Tensor] = frozenset()
     #: If fused kernels hide their dropout masks: the plan for the same step without those kernels, for the checks.
     unfused: "Plan | None" = None
 

@@ -54,18 +54,24 @@ class Planner:
         self._changes_size = any(request.changes_size for request in requests)
         if not live:
             return [Measurement() for _ in requests], {}
-        if self.plan is not None and self.plan.covers(step.update.params) and not self._has_new_graph(live):
-            try:
-                if audit:
-                    measure_rounding(self._runner, live[0], step.update, self._checks)
-                return self._follow(self.plan, step, requests, live, thorough)
-            except RareCoupling:
-                with suppress(NeedsReplay):
-                    return self._calibrate(step, requests, live)
-                raise
-            except NeedsReplay:
-                pass
-        return self._calibrate(step, requests, live)
+        plan = self.plan
+        if plan is None or not plan.covers(step.update.params) or self._has_new_graph(live):
+            return self._calibrate(step, requests, live)
+        if audit and self._checks.are_immediate and any(_uses_untried(micro.reading) for micro in live):
+            return self._calibrate(step, requests, live)  # those parameters may have a gradient by now
+        try:
+            if audit:
+                measure_rounding(self._runner, live[0], step.update, self._checks)
+            return self._follow(plan, step, requests, live, thorough)
+        except RareCoupling:
+            with suppress(NeedsReplay):
+                found = self._calibrate(step, requests, live)
+                now = self.plan.layouts if self.plan else {}
+                if all(now.get(p) == layout for p, layout in plan.layouts.items() if p not in plan.untried):
+                    return found  # earlier steps were read as they would be now
+            raise
+        except NeedsReplay:
+            return self._calibrate(step, requests, live)
 
     def draws_for_replay(self, step: Step, request: Request) -> dict[MicroBatch, BatchDraws]:
         """With these, the other examples keep their dropout masks when a row is taken out."""
@@ -84,21 +90,23 @@ class Planner:
 
     def _calibrate(self, step: Step, requests: Sequence[Request], live: list[MicroBatch]) -> Measured:
         self._checks.may_wait = True
-        self.plan = self._calibration(step, requests, live[0]).plan(step.update, self._checks, self._use_rules)
+        self.plan = self._calibration(step, requests, live[0]).plan(
+            step.update, self._checks, self._use_rules, self.plan
+        )
         return self._follow(self.plan, step, requests, live, thorough=True)
 
     def _follow(
         self, plan: Plan, step: Step, requests: Sequence[Request], live: list[MicroBatch], thorough: bool
     ) -> Measured:
-        if plan.unfused and thorough:  # the real pass's rows cannot be had again, so check those of an unfused one
-            with sdpa_kernel(SDPBackend.MATH):
-                self._follow(plan.unfused, step, [replace(x, absent={}) for x in requests], live, thorough)
         readings = {micro: self._reading(plan, step, requests, micro) for micro in live}
+        thorough = thorough or any(map(_uses_untried, readings.values()))
         for reading in readings.values():
             if reading.obstacle:
                 raise NeedsReplay(reading.obstacle)
-        check = None if plan.unfused else self._row_check
-        engine = Layerwise(self._runner, step, readings, check, thorough, requests[0].seed)
+        if plan.unfused and thorough:  # the real pass's rows cannot be had again, so check those of an unfused one
+            with sdpa_kernel(SDPBackend.MATH):
+                self._follow(plan.unfused, step, [replace(x, absent={}) for x in requests], live, thorough)
+        engine = Layerwise(self._runner, step, readings, self._row_check, thorough, requests[0].seed)
         return [engine.measure(x) for x in requests], {micro: part.draws for micro, part in engine.parts.items()}
 
     def _reading(self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Reading:
@@ -137,3 +145,7 @@ class Planner:
             if is_hidden or any(x and side_loss(self._runner, micro, x) is not None for x in batches):
                 raise NeedsReplay("the training step returns None for some batches")
         return [micro for micro in needed if micro.loss is not None]
+
+
+def _uses_untried(reading: Reading | None) -> bool:
+    return reading is not None and not reading.plan.untried.isdisjoint(reading.gradients.uses)

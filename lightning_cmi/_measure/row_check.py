@@ -15,6 +15,7 @@ from lightning_cmi._measure.checks import COUPLED, Checks
 from lightning_cmi._measure.plan import Reading
 from lightning_cmi._measure.side_pass import SidePass
 from lightning_cmi._measure.step import NeedsReplay, RareCoupling
+from lightning_cmi._measure.weighting import Counts
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
 
@@ -58,7 +59,7 @@ class RowCheck:
             others, sizes = self._compare(real, side, last[1:], noise)
             is_kinked = others > checks.tolerance.kinked * sizes + floor
             failed |= is_kinked if checks.are_immediate else is_kinked & checks.tolerance.is_fine
-        if checks.fails((failed | (size <= 10 * floor) if checks.are_immediate else failed)[0]):
+        if checks.fails(failed.any() | (size.amax() <= 10 * floor) if checks.are_immediate else failed.any()):
             return False
         self._has_quick_checks = True
         return True
@@ -84,23 +85,23 @@ class RowCheck:
             was_passed = not failed and (self._has_quick_checks or not tolerance.is_fine)
             raise (RareCoupling if is_rare or was_passed else NeedsReplay)(COUPLED)
 
-    def structure(self, reading: Reading, side_pass: SidePass) -> None:
+    def divisor(self, counts: Counts, is_only_check: bool) -> None:
+        """A plain mean has ignored no label. Where rows are compared finely and at once, that shows it as well."""
+        checks = self._checks
+        is_covered = checks.are_immediate and checks.tolerance.is_fine is True and not is_only_check
+        if counts.shown is not None and not is_covered and checks.fails(counts.shown != counts.divisor):
+            raise NeedsReplay(COUPLED)
+
+    def structure(self, reading: Reading, side_pass: SidePass, is_only_check: bool) -> None:
         """Layers keep the examples apart, the divisor is as planned, and uses without a rule ignore the data."""
         real, side = reading.gradients, side_pass.gradients
         if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
             raise NeedsReplay(COUPLED)
-        failed, checks = [], self._checks
-        if not (checks.are_immediate and checks.tolerance.is_fine is True):  # a rarely ignored label would slip through
-            failed = [
-                x.shown != torch.zeros_like(x.shown) + x.divisor
-                for x in (reading.counts, side_pass.counts)
-                if x.shown is not None
-            ]
+        self.divisor(side_pass.counts, is_only_check)
         if ours := list(real.unmatched.values()):
             error = norm(subtract(ours, [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]))
-            failed.append(error > self._checks.tolerance.smooth * norm(ours))
-        if any(map(self._checks.fails, failed)):
-            raise NeedsReplay(COUPLED)
+            if self._checks.fails(error > self._checks.tolerance.smooth * norm(ours)):
+                raise NeedsReplay(COUPLED)
 
     def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> None:
         """Gradients that were taken one example at a time must add up to the gradient of their batch."""
@@ -120,6 +121,6 @@ class RowCheck:
 
     def _floor(self, sizes: Tensor, weight: float) -> Tensor:
         """Well-fitted examples have gradients that are mostly rounding error, on the scale of the ill-fitted ones."""
-        largest = sizes.amax() / weight
+        largest = sizes.amax().nan_to_num(0, 0) / weight
         self._largest = largest if self._largest is None else torch.fmax(self._largest, largest)
         return self._largest * (100 * self._checks.tolerance.unit * weight)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add
-from lightning_cmi._measure.weighting import NOTHING, Candidate, Clipping, Counts
+from lightning_cmi._measure.weighting import NOTHING, Candidate, Clipping, Counts, member_and_stand_in
 from lightning_cmi._per_example.products import Grams, product, square
 from lightning_cmi.functional._sums import hidden_log_ratio
 
@@ -58,7 +58,7 @@ class Pairs:
     def __init__(self, grams: Grams, counts: Counts, added: Sequence[Tensor | float], clipping: Clipping) -> None:
         units = grams.units
         self._grams, self._counts, self._clipping = grams, counts, clipping
-        self._member, self._stand_in = (*map(Candidate, units, added), NOTHING)[:2]
+        self._member, self._stand_in = member_and_stand_in(units, added)
         self._sides, self._whole, self._own = len(added), units[len(added)], units[-2]
 
     def shift(self) -> Terms:

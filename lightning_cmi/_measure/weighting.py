@@ -22,6 +22,11 @@ class Candidate(NamedTuple):
 NOTHING = Candidate(0.0, 0.0)
 
 
+def member_and_stand_in(gradients: Sequence[Tensor], added: Sequence[Tensor | float]) -> tuple[Candidate, Candidate]:
+    """From one entry of ``added`` for each side. With a single side, nothing stands in."""
+    return Candidate(gradients[0], added[0]), Candidate(gradients[1], added[1]) if added[1:] else NOTHING
+
+
 @dataclass(frozen=True)
 class Counts:
     """What each example of one pass adds to the divisor of its loss, and that divisor."""

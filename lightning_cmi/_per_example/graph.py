@@ -63,7 +63,7 @@ class Graph:
     last_sites: list[Site] = field(default_factory=list)
     #: Uses without a rule, as (node, position among its inputs, parameter). Penalties are among them.
     unmatched: list[tuple[Any, int, Tensor]] = field(default_factory=list)
-    #: Each parameter's final node.
+    #: The final node of every parameter, also of those that were not looked for.
     leaves: dict[Tensor, Any] = field(default_factory=dict)
     #: The nodes from the loss to the last sites, and all nodes but the leaves by name.
     near: list[Any] = field(default_factory=list)
@@ -94,12 +94,14 @@ class Graph:
 
 def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
     """Walk from the loss to the parameters."""
-    graph, seen = Graph(), {loss.grad_fn}
+    graph, seen = Graph(), set()
     near: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    behind: list[Any] = []  # nodes that lie behind a site
+    behind: list[Any] = []  # nodes that lie behind a site. They wait, since another way may lead round it.
     while near or behind:
         is_near = bool(near)
-        node = (near or behind).pop()
+        if (node := (near or behind).pop()) in seen:
+            continue
+        seen.add(node)
         name, inputs = node.name(), node.next_functions
         graph.nodes.setdefault(name, []).append(node)
         sites = _sites(node, name, inputs, params, graph.leaves) if name in RULES else {}
@@ -111,11 +113,10 @@ def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
             if source is None or position in sites:
                 continue
             if hasattr(source, "variable"):
+                graph.leaves[source.variable] = source
                 if source.variable in params:
                     graph.unmatched.append((node, position, source.variable))
-                    graph.leaves[source.variable] = source
-            elif source not in seen:
-                seen.add(source)
+            else:
                 (near if is_near and not sites else behind).append(source)
     return graph
 
@@ -124,7 +125,7 @@ def _sites(node: Any, name: str, inputs: Any, params: Container[Tensor], leaves:
     sites = {}
     for position, (source, output) in enumerate(inputs):
         leaf, chain = source, []
-        while leaf is not None and (edge := _only_input(leaf, name == "AddBackward0" and (node, source))):
+        while leaf is not None and (edge := _only_input(leaf) or _table_input(leaf, node, source)):
             if leaf.name() != _CAST:
                 chain.append((leaf, output))
             leaf, output = edge
@@ -138,20 +139,22 @@ def _sites(node: Any, name: str, inputs: Any, params: Container[Tensor], leaves:
     return sites
 
 
-def _only_input(node: Any, added_in: Any) -> tuple[Any, int] | None:
+def _only_input(node: Any) -> tuple[Any, int] | None:
     """The edge to a node's input, if it is a function of that alone. The checks show if the data has a part in it."""
     name = node.name()
-    if name in _UNARY or (added_in and name in _LOOKUPS and _is_table(*added_in)):
+    if name in _UNARY:
         return node.next_functions[0]
     if name in _ARITHMETIC and len(edges := [edge for edge in node.next_functions if edge[0] is not None]) == 1:
         return edges[0] if output_shape(*edges[0]) == output_shape(node) else None
     return None
 
 
-def _is_table(node: Any, source: Any) -> bool:
-    """An embedding that is looked up once and added to every example, as learned positions are."""
-    shape, total = output_shape(source), output_shape(node)
-    return shape != total or total[:1] == torch.Size([1])
+def _table_input(lookup: Any, node: Any, source: Any) -> tuple[Any, int] | None:
+    """The same for an embedding that is looked up once and added to every example, as learned positions are."""
+    if lookup.name() not in _LOOKUPS or node.name() != "AddBackward0":
+        return None
+    shape = output_shape(source)
+    return lookup.next_functions[0] if len(shape) < len(output_shape(node)) or shape[:1] == (1,) else None
 
 
 def _backward(node: Any, output: int, gradient: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ class RowReader:
         self._graph, self._layouts, self._size, self._factor = graph, layouts, size, factor
         self._index = None if rows is None or not layouts else upload(rows, next(iter(layouts)).device, torch.long)
         self._cuts: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
+        self._node = None
         by_node = {site.node: site.param for site in sorted(graph.last_sites, key=lambda site: site.param.numel())}
         self._found = RowGradients(last=[by_node[node] for node in sorted(by_node, key=lambda n: -n._sequence_nr())])
         self._handles = [node.register_hook(partial(self._on_unmatched, k, p)) for node, k, p in graph.unmatched]
@@ -106,6 +107,8 @@ class RowReader:
     def _on_site(self, site: Site, grads: Sequence[Tensor | None]) -> None:
         if grads[0] is None:
             return
+        if site.node is not self._node:  # let go of the whole tensors that the last layer's cuts came from
+            self._node, self._cuts = site.node, {}
         output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
         cuts = [self._cut(output, site.recipe.dims, site.param, True)]
         cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]

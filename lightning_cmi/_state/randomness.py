@@ -31,6 +31,7 @@ class _GlobalNumPy:
     def set(self, state: Any) -> None:
         if state is not self._last[1] or self._last[0] is None or self._bytes() != self._last[0]:
             np.random.set_state(state)
+            self._last = (None, None)
 
     @staticmethod
     def _bytes() -> bytes | None:
