@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 #: The most that a count may be: far above real use, and low enough to stop a slip before it fills the memory.
-LIMITS = {"num_pairs": 10**6, "num_twins": 10**6, "num_members": 10**7, "num_probes": 10**5, "max_workers": 1024}
+LIMITS = {"num_pairs": 10**6, "num_members": 10**7, "num_probes": 10**5, "max_workers": 1024}
 MAX_SIZES, MAX_RUNS, MAX_PAIRS = 100, 10**5, 10**9
 #: A study's ``k1`` and ``k2`` for each n, which is text since it is a key in JSON.
 Plan = dict[str, dict[str, int]]
@@ -20,9 +20,14 @@ def real_setting(name: str, value: Any) -> float:
 
 def count_setting(name: str, value: Any) -> int:
     """Return ``value`` as a whole number of at least 1, and at most the limit for ``name`` if there is one."""
-    if (number := _number(value)) > LIMITS.get(name, math.inf):
+    if _number(value) > LIMITS.get(name, math.inf):
         raise ValueError(f"`{name}` is {value!r}, which is past its limit. Set it to at most {LIMITS[name]:,}.")
-    if not (number >= 1 and number.is_integer()):
+    return cap_setting(name, value)
+
+
+def cap_setting(name: str, value: Any) -> int:
+    """The same without a limit, for a count that is cut down to the size of the data before anything is made."""
+    if not ((number := _number(value)) >= 1 and number.is_integer()):
         raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
     return int(number)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from lightning_cmi._base.arguments import count_setting
+from lightning_cmi._base.arguments import cap_setting
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import CMI_BOUND
@@ -63,7 +63,7 @@ class CMIBound(ShiftCallback):
     ) -> None:
         offered = [term for term in TERMS if hide_batches or term != "hidden_llr_increment"]
         super().__init__(RunMetrics(check_own(metrics or {}, offered), offered), engine, seed, hide_batches)
-        self._twins, self._num_pairs = sources.check_twins(twins), count_setting("num_pairs", num_pairs)
+        self._twins, self._num_pairs = sources.check_twins(twins), cap_setting("num_pairs", num_pairs)
         self._settings = {"decision": check_decision(decision), "hide_batches": hide_batches}
 
     def pairs(self) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from pytorch_lightning.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.utils.data import BatchSampler, Dataset
 
-from lightning_cmi._base.arguments import count_setting, real_setting, seed_setting
+from lightning_cmi._base.arguments import cap_setting, count_setting, real_setting, seed_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
@@ -63,7 +63,7 @@ class GradientDispersion(WatchingCallback):
         super().__init__(RunMetrics(), seed_setting(seed))
         self._twins, self._num_probes = sources.check_twins(twins), count_setting("num_probes", num_probes)
         self._settings: dict[str, Any] = {
-            "num_twins": count_setting("num_twins", num_twins),
+            "num_twins": cap_setting("num_twins", num_twins),
             "domain_kl": None if domain_kl is None else real_setting("domain_kl", domain_kl),
             "subgaussian": real_setting("subgaussian", subgaussian),
         }
