@@ -28,7 +28,7 @@ class KeptCandidates:
         if self.by_pair:
             pairs = [self._pairs[(self._checked + k) % len(self._pairs)] for k in range(_RECHECKED)]
             self._checked, again = self._checked + _RECHECKED, self._fetch(pairs)
-            if again is None or any(digest(again[pair]) != digest(self.by_pair[pair]) for pair in pairs):
+            if again is None or not all(_are_same(again[pair], self.by_pair[pair]) for pair in pairs):
                 self.by_pair, self.collated = None, {}
             elif (versions := self._versions()) != self._collated_at:
                 self.collated, self._collated_at = {}, versions
@@ -41,6 +41,17 @@ class KeptCandidates:
     def _fetch(self, pairs: list[int]) -> dict[int, tuple[Any, ...]] | None:
         found = [x.source.draw_if_fixed([x.indices[pair] for pair in pairs]) for x in self._samples]
         return None if None in found else dict(zip(pairs, zip(*found, strict=True), strict=True))
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    """Without reading from an accelerator: tensors there count as the same only if they are the same memory."""
+    leaves = [pytree.tree_leaves(examples) for examples in (one, other)]
+    places = [
+        [(x.data_ptr(), x.shape) for x in side if type(x) is Tensor and x.layout == torch.strided] for side in leaves
+    ]
+    if places[0] == places[1] and len(places[0]) == len(leaves[0]):
+        return True
+    return all(x.is_cpu for x in leaves[0] if isinstance(x, Tensor)) and digest(one) == digest(other)
 
 
 class KeptBatch(list[Any]):

@@ -1,8 +1,10 @@
 """What to try after a run that proves too little. Only what can help that run is said."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lightning_fabric.utilities.data import sized_len
 from torch.utils.data import SequentialSampler
 
 from lightning_cmi._base.run import NOISE_LEVELS, Run
@@ -30,7 +32,7 @@ def batching(trainer: Any, hide_batches: bool, engine: str) -> Batching:
     """``engine`` is the one that ran last."""
     if hide_batches:
         hiding = ""
-    elif len(trainer.train_dataloader) <= trainer.accumulate_grad_batches:
+    elif (sized_len(trainer.train_dataloader) or math.inf) <= trainer.accumulate_grad_batches:
         hiding = "Hiding the batches does not apply, since every update uses every example."
     elif engine == "replay":
         hiding = "Hiding the batches does not apply while the step needs the replay engine."

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from lightning_fabric.utilities.data import sized_len
 from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
@@ -121,7 +122,7 @@ def _batch_size(loader: Any) -> int:
     sampler = loader.batch_sampler
     if size := getattr(sampler, "batch_size", None):
         return int(size)
-    return math.ceil(len(loader.dataset) / max(len(sampler), 1)) if hasattr(sampler, "__len__") else _UNKNOWN_BATCH_SIZE
+    return math.ceil(len(loader.dataset) / batches) if (batches := sized_len(sampler)) else _UNKNOWN_BATCH_SIZE
 
 
 def _held_out_batches(trainer: Any, ranks: Ranks, members: Sample, size: int, seed: int) -> FixedBatches | None:

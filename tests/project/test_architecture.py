@@ -66,7 +66,14 @@ def test_only_one_module_touches_private_parts_of_the_trainer():
 
 def test_importing_the_callback_needs_no_extra():
     required = {"torch", "pytorch_lightning", "torchmetrics"}
-    required |= {"numpy", "fsspec", "lightning_utilities", "typing_extensions", "yaml"}  # which those require
+    required |= {
+        "numpy",
+        "fsspec",
+        "lightning_fabric",
+        "lightning_utilities",
+        "typing_extensions",
+        "yaml",
+    }  # which those require
     for file in FILES:
         if Path(file).parts[0] not in ("study", "_cli") and Path(file).name not in (
             "figure.py",

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 #: As after a plain `pip install`: no extras, and only one of Lightning's two packages.
 USE = """
-import runpy, sys
+import sys
 sys.path.insert(0, sys.argv[1])
 import pytorch_lightning  # it takes whichever extras are installed, so they are hidden only now
 
@@ -17,8 +17,10 @@ extras = ["lightning", "matplotlib", "scipy", "jsonargparse", "sklearn", "pooch"
 sys.modules.update({name: None for name in [*extras, *sys.modules] if name.split(".")[0] in extras})
 import lightning_cmi
 
-setups = runpy.run_path(sys.argv[2])
-print(setups["fit"](setups["Setup"](), lightning_cmi.CMIBound()).callback_metrics["bound/tv"].item())
+sys.path.append(sys.argv[2])  # last, so that only the tests come from there
+from tests.helpers.setups import Setup, fit
+
+print(fit(Setup(), lightning_cmi.CMIBound()).callback_metrics["bound/tv"].item())
 print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("lightning_cmi")), sep="\\n")
 """
 
@@ -44,6 +46,6 @@ def test_the_wheel_holds_the_whole_package_and_trains_outside_the_checkout(tmp_p
     assert {name for name in names if ".dist-info/" not in name} == expected > {"lightning_cmi/py.typed"}
     assert any(name.endswith("/LICENSE") for name in names)
 
-    value, *files = run("-I", "-c", USE, site, source / "tests" / "helpers" / "setups.py", cwd=tmp_path).splitlines()
+    value, *files = run("-I", "-c", USE, site, source, cwd=tmp_path).splitlines()
     assert 0 < float(value) < 1
     assert len(files) > 30 and all(Path(file).is_relative_to(site) for file in files)
