@@ -80,6 +80,8 @@ def compare(name, watched=True):
 
 
 def _one_pair(name, watched):
+    # By default glibc hands freed memory back, in a pattern that differs between processes by a tenth of a CNN's step.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**36))
     context, workload = multiprocessing.get_context("spawn"), WORKLOADS[name]
     pipes, processes = [], []
     for flag in (False, watched):

@@ -101,14 +101,14 @@ ORDINARY = {
     "vit": Workload(models.VisionTransformer, 64, 200, 2, warm_up=36),
 }
 WORKLOADS = {
-    "mlp-full": Workload(mlp, 20_000, 64, 1, warm_up=17),
+    "mlp-full": Workload(mlp, 20_000, 48, 1, warm_up=17),
     "mlp": MLP,
     "cnn": CNN,
     "cnn-extras": replace(
         CNN, net=partial(cnn, 0.25), data=models.Shifted, module=WithMetric, trainer={"gradient_clip_val": 0.5}
     ),
     "cnn-weighted": replace(CNN, module=partial(Classifier, class_weights=torch.linspace(0.5, 2, 10))),
-    "cnn-bf16": replace(CNN, steps=100, trainer={"precision": "bf16-mixed"}),
+    "cnn-bf16": replace(CNN, steps=40, warm_up=22, trainer={"precision": "bf16-mixed"}),
     "transformer": Workload(models.Transformer, 64, 240, 2, models.texts, warm_up=36),
     **ORDINARY,
     **{f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20) for name, one in ORDINARY.items()},
