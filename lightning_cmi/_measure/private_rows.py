@@ -54,7 +54,7 @@ class ClippedExamples:
     def factors(self, rows: Rows) -> list[Tensor]:
         """For each parameter, what each example is multiplied by."""
         norms = _norms(rows)
-        if isinstance(self.max_norm, list | tuple):
+        if isinstance(self.max_norm, list):
             return [(limit / (x + 1e-6)).clamp_max(1) for limit, x in zip(self.max_norm, norms, strict=False)]
         return [(self.max_norm / (norms.norm(dim=0) + 1e-6)).clamp_max(1)] * len(rows)
 

@@ -105,7 +105,7 @@ class PrivateOptimizer:
         # No coordinate of the sum exceeds C times the number of examples. Above this level, rounding the noisy sum
         # changes ε by less than ε's own size in the worst case, and by about 1e-7 of it in usual ones.
         count, unit = sum(len(grads[0]) for grads in examples), max(torch.finfo(p.dtype).eps for p in params)
-        if not std > unit * count * optimizer.max_grad_norm:
+        if not std > unit * count * float(optimizer.max_grad_norm):
             raise UnsupportedSetupError(
                 f"With `noise_multiplier={optimizer.noise_multiplier}` and `max_grad_norm={optimizer.max_grad_norm}` "
                 "there is no noise, or rounding erases it, and without noise no bound is finite. Raise them."
@@ -113,13 +113,17 @@ class PrivateOptimizer:
         clipped = [p.summed_grad.view_as(p) for p in params]
         noise = [(total - p.grad).div_(std).contiguous() for total, p in zip(clipped, params, strict=True)]
         self._ranks.add_up(noise)  # only the first process draws any
-        max_norm = getattr(optimizer, "max_grad_norms", optimizer.max_grad_norm)
         gains, stds = [1 / std] * len(params), [std] * len(params)
-        return PrivateUpdate(self._steps, params, noise, gains, stds, examples, clipped, max_norm)
+        return PrivateUpdate(self._steps, params, noise, gains, stds, examples, clipped, self._max_norm())
+
+    def _max_norm(self) -> float | list[float]:
+        """The clipping norms as Python floats. Opacus keeps them as given, such as in an array or a tensor."""
+        if hasattr(self._optimizer, "max_grad_norms"):
+            return [float(limit) for limit in self._optimizer.max_grad_norms]
+        return float(self._optimizer.max_grad_norm)
 
     def _std(self) -> float:
         """zC on the first process, which a scheduler may have changed there alone."""
-        own = torch.tensor(
-            [self._optimizer.noise_multiplier * self._optimizer.max_grad_norm], dtype=torch.float64, device="cpu"
-        )
+        std = float(self._optimizer.noise_multiplier * self._optimizer.max_grad_norm)
+        own = torch.tensor([std], dtype=torch.float64, device="cpu")
         return self._ranks.gather(own.view(torch.long).tolist())[0].view(torch.float64).tolist()[0]

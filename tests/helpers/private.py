@@ -139,13 +139,14 @@ class Recording(pl.Callback):
             windows = [None] * trainer.world_size
             torch.distributed.all_gather_object(windows, self.batches)
         is_mean = optimizer.loss_reduction == "mean"
+        max_norm = getattr(optimizer, "max_grad_norms", optimizer.max_grad_norm)
         self.steps.append(
             {
                 "weights": copy.deepcopy(module.net.state_dict()),
                 "before": flat(optimizer.params),
                 "batches": [batch for window in windows for batch in window],
-                "max_norm": getattr(optimizer, "max_grad_norms", optimizer.max_grad_norm),
-                "std": optimizer.noise_multiplier * optimizer.max_grad_norm,
+                "max_norm": torch.as_tensor(max_norm, dtype=torch.float64).tolist(),
+                "std": float(optimizer.noise_multiplier * optimizer.max_grad_norm),
                 "divisor": optimizer.expected_batch_size * len(self.batches) * len(windows) if is_mean else 1,
                 "weight": 1 / trainer.accumulate_grad_batches,
                 "gradients": [p.grad_sample for p in optimizer.params],

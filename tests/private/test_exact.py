@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,6 +117,27 @@ def test_known_batches(name):
     recording = watch(KNOWN[name], callback)
     assert name != "empty batches" or any(not step["batches"][0][0] for step in recording.steps)
     compare(KNOWN[name], callback, recording)
+
+
+NORMS = [0.3, 2.0, 1.0, 0.5]
+NUMBERS = {
+    "an array": {"clipping": "per_layer", "max_grad_norm": np.array(NORMS)},
+    "a tensor": {"clipping": "per_layer", "max_grad_norm": torch.tensor(NORMS)},
+    "a tuple of tensors": {"clipping": "per_layer", "max_grad_norm": tuple(torch.tensor(NORMS))},
+    "NumPy scalars": {"max_grad_norm": np.float32(0.7), "noise_multiplier": np.float64(1.3)},
+    "scalar tensors": {"max_grad_norm": torch.tensor(0.7), "noise_multiplier": torch.tensor(1.3)},
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_settings_that_are_no_python_floats(name, tmp_path):
+    case, callback, recording = replace(SHUFFLED, options=NUMBERS[name]), CMIBound(num_pairs=2, seed=0), Recording()
+    case.fit(callback, recording, max_epochs=1)
+    compare(case, callback, recording)
+    torch.save(callback.state_dict(), tmp_path / "state.pt")
+    CMIBound().load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    stored = callback.state_dict()["run"]["training"]
+    assert stored["noise_multiplier"] == pytest.approx(1.3)
 
 
 @pytest.mark.parametrize("name", HIDDEN)
