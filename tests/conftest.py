@@ -1,4 +1,8 @@
+import functools
+import gc
+import importlib.metadata
 import logging
+import multiprocessing.forkserver
 import os
 import shutil
 from unittest import mock
@@ -8,6 +12,7 @@ import torch
 
 from lightning_cmi._lightning import assumptions
 from tests.helpers import device, toys
+from tests.helpers.processes import LOOPBACK
 
 
 def pytest_addoption(parser):
@@ -17,9 +22,18 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if device.chosen:
         items[:] = [item for item in items if item.get_closest_marker("exactness")]
+    # Next to each other at the start, these go to one xdist worker, and so share one server.
+    items.sort(key=lambda item: "forkserver" not in getattr(item, "fixturenames", ()))
+
+
+def pytest_collection_finish():
+    """The imports made a million objects that stay. Each full garbage collection would spend 0.5 s on them."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_configure(config):
+    gc.disable()  # until the tests are collected
     device.chosen = config.getoption("--device", None)
     if device.name() != "cpu":  # training must be bit-identical with and without the callback
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -39,6 +53,30 @@ def pytest_configure(config):
     ):
         config.addinivalue_line("filterwarnings", f"ignore:{message}")
     config.addinivalue_line("filterwarnings", "error::lightning_cmi.AssumptionWarning")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _entry_points_are_read_once():
+    """Each new Trainer looks for plug-ins in every installed package, which takes longer than a small fit."""
+    cached = functools.cache(importlib.metadata.entry_points)
+    with (
+        mock.patch("lightning_fabric.utilities.registry.entry_points", cached),
+        mock.patch("lightning.fabric.utilities.registry.entry_points", cached),
+    ):
+        yield
+
+
+@pytest.fixture
+def forkserver():
+    """Processes that would be spawned come from a server instead, which imports torch once for all of them.
+
+    They too get their arguments pickled, and share no state with the test. But they do not see its environment.
+    """
+    multiprocessing.set_forkserver_preload(["lightning_cmi"])
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
+        multiprocessing.forkserver.ensure_running()
+    with mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("forkserver")):
+        yield
 
 
 @pytest.fixture(autouse=True)

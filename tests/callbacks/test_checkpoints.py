@@ -1,12 +1,10 @@
 """Resuming continues every sum and the noise, or is refused."""
 
 import copy
+import os
 import pickle
 import signal
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -16,11 +14,10 @@ from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
 from tests.helpers.checks import compare
+from tests.helpers.processes import running
 from tests.helpers.recording import record
 from tests.helpers.setups import Module, Setup, fit, vectors
 from tests.helpers.trainers import FULL_BATCH, HIDDEN, noisy_adam, staircases
-
-ROOT = Path(__file__).parents[2]
 
 
 def saved(setup, callback, path, **options):
@@ -68,27 +65,21 @@ def test_resume_in_the_middle_of_an_epoch(tmp_path):
     assert compare(setup, resumed, recording) > 0 and len(recording.steps) == trainer.global_step > 7
 
 
-KILLED = """
-import os, signal, sys
-import pytorch_lightning as pl
-from pytorch_lightning.callbacks import ModelCheckpoint
-from lightning_cmi import CMIBound
-from tests.helpers.setups import fit
-from tests.helpers.trainers import FULL_BATCH
-
 class Kill(pl.Callback):
     def on_after_backward(self, trainer, module):
         if trainer.global_step == 5:
             os.kill(os.getpid(), signal.SIGKILL)
 
-checkpoint = ModelCheckpoint(sys.argv[1], "killed", every_n_train_steps=2, enable_version_counter=False)
-fit(FULL_BATCH, CMIBound(), callbacks=[Kill(), checkpoint], enable_checkpointing=True, max_epochs=8)
-"""
+
+def fit_until_killed(folder):
+    checkpoint = ModelCheckpoint(folder, "killed", every_n_train_steps=2, enable_version_counter=False)
+    fit(FULL_BATCH, CMIBound(), callbacks=[Kill(), checkpoint], enable_checkpointing=True, max_epochs=8)
 
 
 def test_a_killed_run_resumes_with_the_right_sums(tmp_path):
-    child = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, capture_output=True)
-    assert child.returncode == -signal.SIGKILL, child.stderr.decode()
+    with running(fit_until_killed, tmp_path) as child:
+        child.join(300)
+        assert child.exitcode == -signal.SIGKILL
     whole, resumed = CMIBound(), CMIBound()
     fit(FULL_BATCH, whole, max_epochs=8)
     with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):

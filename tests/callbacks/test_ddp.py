@@ -1,10 +1,6 @@
 """Several processes, with gloo on loopback."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 import pytorch_lightning as pl
@@ -12,36 +8,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, LangevinDynamics
-from tests.helpers.ddp_cases import CASES
+from tests.helpers import ddp_cases
 from tests.helpers.own_metrics import Divergence
+from tests.helpers.processes import in_two_processes
 from tests.helpers.setups import QUIET, cross_entropies, mlp, vectors
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def test_two_processes(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": LOOPBACK}
-    logs, processes = [tmp_path / f"{rank}.log" for rank in range(2)], []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                processes.append(
-                    subprocess.Popen(
-                        [sys.executable, "-m", "tests.helpers.ddp_cases", tmp_path],
-                        env={**shared, "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"},
-                        cwd=Path(__file__).parents[2],
-                        stdout=output,
-                        stderr=output,
-                    )
-                )
-        codes = [process.wait(400) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert codes == [0, 0], "\n".join(log.read_text()[-2500:] for log in logs)
-    assert logs[0].read_text().count("passed: ") == len(CASES) + 6
+    passed = in_two_processes(partial(ddp_cases.run_all, tmp_path), tmp_path)
+    assert len(passed[0]) == len(ddp_cases.CASES) + 6
 
 
 class Picklable(pl.LightningModule):
@@ -58,9 +33,8 @@ class Picklable(pl.LightningModule):
 
 
 @pytest.mark.filterwarnings("ignore:.*ddp_spawn")
-def test_ddp_spawn_brings_the_sums_home(monkeypatch):
+def test_ddp_spawn_brings_the_sums_home(forkserver):
     """In full batch, two processes train as one does, so the sums must agree with one process's."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     results = []
     for options in ({}, {"strategy": "ddp_spawn", "devices": 2}):
         module, callback = Picklable(), CMIBound(num_pairs=8, seed=0, metrics={"mine": Divergence(8)})

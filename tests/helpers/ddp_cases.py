@@ -1,10 +1,8 @@
-"""Run by test_ddp.py in two processes on loopback: `python -m tests.helpers.ddp_cases FOLDER`."""
+"""What test_ddp.py runs on each of two processes. The cases share one process group."""
 
 import os
-import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -65,60 +63,59 @@ def gathering(net, batch):
     return losses / torch.cat(on_all_ranks(losses.detach())).mean()
 
 
-def main(folder):
+def run_all(folder, rank):
+    """Returns the names of the cases that passed on this rank."""
+    os.environ["LOCAL_RANK"] = str(rank)  # which tells Lightning that the processes are there already
+    warnings.simplefilter("ignore")
+    passed = []
     for name, setup in CASES.items():
-        if os.environ["LOCAL_RANK"] != "0":
+        if rank != 0:
             setup = replace(setup, warns=None)  # only the first process warns
         callback = check(setup, **TWO)
         assert torch.equal(*on_all_ranks(callback.pairs()["llr"])), name
-        print("passed:", name, flush=True)
+        passed.append(name)
 
     for name in ("dropout, logging and metrics", "padded and clipped", "with replacement", "hidden"):
         setup, pairs = CASES[name], CMIBound(num_pairs=2, seed=1, hide_batches=name == "hidden")
         members = leave_one_out.watcher(setup, num_members=7)
         compare(setup, pairs, leave_one_out.check(setup, [members, pairs], **TWO))
         assert torch.equal(*on_all_ranks(torch.stack(list(members.compute().values())))), name
-    print("passed: leaving one out", flush=True)
+    passed.append("leaving one out")
 
     weight = torch.zeros(5, requires_grad=True)
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(rank)
     LangevinDynamics([weight], 0.1, beta=1).step()
     assert torch.equal(*on_all_ranks(weight.detach())) and weight.any()
-    print("passed: same noise", flush=True)
+    passed.append("same noise")
 
     whole = Setup(loader=lambda data: {"batch_size": 12})
     one, two = GradientDispersion(seed=0), GradientDispersion(seed=0)
     fit(whole, one), fit(whole, two, **TWO)
     torch.testing.assert_close(one.compute(), two.compute())
-    print("passed: dispersion", flush=True)
+    passed.append("dispersion")
 
     one, two = (CMIBound(num_pairs=4, seed=0, metrics={"mine": Divergence(4)}) for _ in range(2))
     fit(whole, one), fit(whole, two, **TWO)
     torch.testing.assert_close(one.compute(), two.compute())
     assert two.metrics["mine"].compute() == two.compute()["mine"] > 0  # not summed over the processes
-    print("passed: a user's metric", flush=True)
+    passed.append("a user's metric")
 
     with pytest.raises(UnsupportedSetupError, match="exchanges tensors between processes"):
         fit(Setup(losses=gathering), CMIBound(), **TWO)
     with pytest.raises(UnsupportedSetupError, match="different data"):
-        fit(Setup(), CMIBound(), seed=dist.get_rank(), **TWO)
+        fit(Setup(), CMIBound(), seed=rank, **TWO)
     with pytest.raises(UnsupportedSetupError, match="ddp_comm_hook"):
         fit(Setup(), CMIBound(), devices=2, strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))
-    print("passed: refusals", flush=True)
+    passed.append("refusals")
 
     # Two epochs on two processes, then a third on one.
     recording, _ = record(RESUMED, **TWO)
     fit(RESUMED, CMIBound(**RESUMED.callback), **TWO).save_checkpoint(folder / "two.ckpt")
     resumed = CMIBound(**RESUMED.callback)
-    rank = dist.get_rank()
     dist.destroy_process_group()
     if rank == 0:
         record(RESUMED, recording, ckpt_path=folder / "two.ckpt", max_epochs=3)
         fit(RESUMED, resumed, ckpt_path=folder / "two.ckpt", max_epochs=3)
         assert compare(RESUMED, resumed, recording) > 0 and len(recording.steps) == 7
-        print("passed: another number of ranks", flush=True)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    main(Path(sys.argv[1]))
+        passed.append("another number of ranks")
+    return passed

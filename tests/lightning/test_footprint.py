@@ -24,15 +24,15 @@ class Census(pl.Callback):
             self.found.append((len(tensors), sum(tensor.numel() for tensor in tensors), sys.getallocatedblocks()))
 
 
-def test_memory_is_flat_over_10000_steps():
+def test_memory_is_flat_over_a_long_run():
     # The same batches in every epoch, so both counts fall on the same batch. A fifth of the steps hold a member.
     setup = Setup(lambda: nn.Linear(4, 3), size=80, loader=lambda data: {"batch_size": 2})
-    census, callback = Census(1000, 10_000), CMIBound(num_pairs=8, seed=0)
-    fit(setup, callback, callbacks=[census], max_epochs=250, limit_val_batches=0)
+    census, callback = Census(1000, 3000), CMIBound(num_pairs=8, seed=0)
+    fit(setup, callback, callbacks=[census], max_epochs=75, limit_val_batches=0)
     early, late = census.found
     assert late[:2] == early[:2]
-    assert late[2] - early[2] < 900  # one Python object kept per measured step would be about 1,800
-    assert callback.state_dict()["sums"]["occurrences"].sum() == 8 * 250
+    assert late[2] - early[2] < 200  # one Python object kept per measured step would be about 400
+    assert callback.state_dict()["sums"]["occurrences"].sum() == 8 * 75
 
 
 def attributes(trainer, loaders):

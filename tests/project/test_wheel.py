@@ -9,7 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 #: As after a plain `pip install`: no extras, and only one of Lightning's two packages.
 USE = """
-import sys
+import gc, sys
+gc.disable()  # it would take a fifth of the time of the imports
 sys.path.insert(0, sys.argv[1])
 import pytorch_lightning  # it takes whichever extras are installed, so they are hidden only now
 

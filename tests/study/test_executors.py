@@ -1,16 +1,15 @@
 """Whoever runs a study, and whatever befalls it, the result is that of the undisturbed one."""
 
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from lightning_cmi._cli import main
 from lightning_cmi.study import read_report
 from tests.helpers import toys
+from tests.helpers.processes import running
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 
@@ -38,13 +37,9 @@ def test_a_local_worker_and_then_the_study_are_killed(undisturbed, tmp_path, log
     monkeypatch.setenv("TOY_FATES", '{"3": "die", "6": "hang"}')
     folder = tmp_path / "study"
     (tmp_path / "study.yaml").write_text(toys.YAML)
-    command = [sys.executable, "-c", "from lightning_cmi._cli import main; main()", "study", tmp_path / "study.yaml"]
-    with subprocess.Popen([*command, f"--folder={folder}", "--max_workers=1"], cwd=Path(__file__).parents[2]) as study:
-        try:
-            wait_until(lambda: study.poll() or (len(toys.trained(log)), len(list(folder.glob("runs/*.npz")))) == (6, 4))
-            worker = psutil.Process(toys.trained(log)[-1])
-        finally:
-            study.kill()
+    with running(main, ["study", str(tmp_path / "study.yaml"), f"--folder={folder}", "--max_workers=1"]) as study:
+        wait_until(lambda: study.exitcode or (len(toys.trained(log)), len(list(folder.glob("runs/*.npz")))) == (6, 4))
+        worker = psutil.Process(toys.trained(log)[-1])
 
     def worker_is_gone():
         try:
@@ -59,12 +54,16 @@ def test_a_local_worker_and_then_the_study_are_killed(undisturbed, tmp_path, log
 
 
 @posix
-def test_a_dask_cluster_loses_a_worker(undisturbed, tmp_path, log, monkeypatch):
+def test_a_dask_cluster_loses_a_worker(undisturbed, tmp_path, log, forkserver):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setenv("TOY_FATES", '{"3": "die"}')
     (tmp_path / "study.yaml").write_text(toys.YAML)
     with distributed.LocalCluster(
-        n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None, local_directory=str(tmp_path)
+        n_workers=1,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address=None,
+        local_directory=str(tmp_path),
+        env={"TOY_LOG": str(log), "TOY_FATES": '{"3": "die"}'},
     ) as cluster:
         options = [f"--folder={tmp_path / 'study'}", f"--dask_scheduler={cluster.scheduler_address}"]
         main(["study", str(tmp_path / "study.yaml"), *options])
