@@ -66,7 +66,8 @@ class Pipeline:
         dtype = _MIXED.get(trainer.precision, narrowest)
         self._runner = LightningRunner(trainer)
         self._checks = Checks(product_dtype(dtype, module, module.device), module.device)
-        optimizer = trainer.optimizers[0]
+        #: The Trainer's optimizer, whose updates are measured.
+        self.optimizer = optimizer = trainer.optimizers[0]
         self.engine: Engine | PrivateEngine
         if is_private(optimizer):
             optimizer = PrivateOptimizer(optimizer, ranks)
