@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from lightning_cmi._base.arguments import seed_setting
+from lightning_cmi._base.errors import refuse
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import write_json
 from lightning_cmi._callbacks.base import Fit, WatchingCallback
 from lightning_cmi._callbacks.pipeline import Pipeline
+from lightning_cmi._data.hidden import UsedDraws
+from lightning_cmi._data.loaders import poisson_rate
+from lightning_cmi._data.poisson import Drawn
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import advice, assumptions, private, problems
 from lightning_cmi._lightning.dashboard import state_folder
@@ -38,15 +41,20 @@ class ShiftCallback(WatchingCallback):
         super().setup(trainer, pl_module, stage)
         self._is_first = self is _all_of(trainer)[0]
         if stage == "fit" and self._is_first:
-            self._loaders = WatchedLoaders(trainer, self._stack, partial(_used_draws, trainer))
+            self._loaders = WatchedLoaders(trainer, self._stack)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._is_first:
             self._pipeline.epoch_starts()
+        self._draws.epoch_starts()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._is_first:
+            refuse(self._name, [problems.replacement_problem(trainer, self._pipeline.optimizer)])
             self._pipeline.recorder.batch_starts(batch_idx)
+            refuse(self._name, [self._loaders.edit_problem()])
+        if self._hide_batches:
+            self._count_draw(trainer)
 
     def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._is_first and self._pipeline.recorder.gradients_zeroed():
@@ -58,10 +66,20 @@ class ShiftCallback(WatchingCallback):
             self._pipeline.recorder.backward_starts()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        refuse(self._name, [problems.replacement_problem(trainer, self._pipeline.optimizer)])
         self._pipeline.recorder.keep_raw_gradient()  # in case the last micro-batch had no backward pass
+
+    def _count_draw(self, trainer: Any) -> None:
+        """Refuse the current batch if it is no new draw."""
+        loader, tracker = trainer.train_dataloader, _all_of(trainer)[0]._loaders.tracker
+        assert tracker is not None
+        # Opacus's sampler does not number its draws, and at a rate of 1 all draws are the same.
+        if isinstance(tracker.last_indices, Drawn) and poisson_rate(loader) != 1:
+            refuse(self._name, [self._draws.add(tracker.last_indices, len(loader))])
 
     def _setup_problems(self, trainer: Any) -> list[str | None]:
         found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
+        found.append(_all_of(trainer)[0]._loaders.start_problem())
         if len({callback._engine for callback in _all_of(trainer)}) > 1:
             found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
         if any(map(is_private, trainer.optimizers[:1])):
@@ -82,6 +100,9 @@ class ShiftCallback(WatchingCallback):
         self._pipeline.add(
             Comparison(members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates), self._metrics
         )
+        self._draws = UsedDraws(self._run)
+        if self._hide_batches:
+            first._loaders.guard_against_edits(members)
         self._training = TrainingSettings(fit.trainer, self._run)
         self._pipeline.observers.append(self._training.observe)
 
@@ -96,8 +117,9 @@ class ShiftCallback(WatchingCallback):
 
     def _progress(self) -> dict[str, Any]:
         assert self._run is not None
-        draws = max(self._run.draws, self._pipeline.recorder.draws)
-        return {"problem": self._pipeline.problem(), "draws": draws, **self._training.fields()}
+        marks = list(dict.fromkeys([*self._run.marks, *self._draws.seeds]))
+        draws = {"draws": self._draws.count, "marks": marks}
+        return {"problem": self._pipeline.problem(), **draws, **self._training.fields()}
 
     def _publish(self, fit: Fit) -> None:
         self._pipeline.engine.review()
@@ -121,10 +143,6 @@ class ShiftCallback(WatchingCallback):
         """Write the state into the logger's folder."""
         if fit.trainer.is_global_zero and (folder := state_folder(fit.trainer)):
             write_json(self.state_dict(), f"{folder}/{self._format.file}")
-
-
-def _used_draws(trainer: Any) -> int:
-    return max((run.draws for callback in _all_of(trainer) if (run := callback._current_run())), default=0)
 
 
 def _all_of(trainer: Any) -> list[ShiftCallback]:

@@ -132,7 +132,8 @@ class AugmentationCheck:
             if self.members.changed:
                 return (
                     "Training examples are randomly augmented, but the twins are not: example "
-                    f"{self.members.example} of the training set differs from one fetch to the next. {PASS_TWINS}"
+                    f"{self.members.example} of the training set differs from one fetch to the next. {PASS_TWINS} "
+                    "If you edit training examples on purpose, use `LeaveOneOutBound`, which needs no twins."
                 )
             return (
                 "The twins are randomly augmented, but training examples are not: held-out example "

@@ -32,13 +32,6 @@ class Source:
         """Fetch examples with augmentation drawn from ``seed``, leaving every random stream where it was."""
         return self.apart(self._fetch(indices, seed), len(indices)) if indices else []
 
-    def draw_if_fixed(self, indices: Sequence[int]) -> list[Any] | None:
-        """Fetch examples, unless that draws a random number."""
-        self.draw(indices[:1], 0)  # it may make its generators now
-        with self._own.in_place(), self._own.streams.forked():
-            before, fetched = digest(self._own.streams.save()), fetch(self.dataset, list(indices))
-            return self.apart(fetched, len(indices)) if digest(self._own.streams.save()) == before else None
-
     def apart(self, fetched: Any, size: int) -> list[Any]:
         """The examples in what the dataset has returned for ``size`` indices."""
         return self.columns.apart(fetched, size) if self.columns else list(fetched)

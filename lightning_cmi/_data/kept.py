@@ -1,76 +1,98 @@
-"""Examples that are needed at every step, kept for as long as fetching them again would give the same."""
+"""A fast way to the candidates of hidden batches, for datasets that are nothing but tensors.
+
+With hidden batches every member and twin is needed at every step, as the dataset holds it just
+then. No copy is kept from one step to the next, since an edit of a dataset leaves no reliable
+trace. The rows of a ``TensorDataset`` are read with one indexing operation per tensor. Any other
+dataset is fetched from again, example by example.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from lightning_cmi._data.examples import digest
+from lightning_cmi._base.tensors import upload
+from lightning_cmi._data.origins import as_array, origins
 from lightning_cmi._data.sample import Sample
-
-_RECHECKED = 2  # examples of each sample, at every step
 
 
 class KeptCandidates:
-    """For some pairs, their example in each of the samples. ``by_pair`` is None if fetching them is random."""
+    """The examples of some pairs in each of the samples, as views of the datasets' tensors.
+
+    Attributes:
+        by_pair: For each pair, its example in each sample. Views follow every edit in place.
+            None if a dataset is not made of dense tensors.
+    """
 
     def __init__(self, samples: Sequence[Sample], pairs: list[int]) -> None:
-        self._samples, self._pairs, self._checked = samples, pairs, 0
-        self.by_pair = self._fetch(pairs)
-        #: What has been collated of them, by the pairs' numbers.
-        self.collated: dict[tuple[int, ...], Any] = {}
-        self._collated_at = self._versions()
+        self._samples, self._pairs = samples, pairs
+        self.by_pair: dict[int, tuple[Any, ...]] | None = None
+        #: For each sample, its dataset's tensors, and the row in them of each of its examples.
+        self._tables: list[tuple[Sequence[Tensor], np.ndarray]] = []
+        self._viewed: list[Any] = []  # the memory and the rows that ``by_pair`` was made from
 
-    def recheck(self) -> None:
-        """Fetch a few again, in turn: a transform may have been switched on or changed."""
-        if self.by_pair:
-            pairs = [self._pairs[(self._checked + k) % len(self._pairs)] for k in range(_RECHECKED)]
-            self._checked, again = self._checked + _RECHECKED, self._fetch(pairs)
-            if again is None or not all(_are_same(again[pair], self.by_pair[pair]) for pair in pairs):
-                self.by_pair, self.collated = None, {}
-            elif (versions := self._versions()) != self._collated_at:
-                self.collated, self._collated_at = {}, versions
+    def refresh(self) -> None:
+        """Make the views again if a tensor has been replaced, or the indices of a ``Subset``."""
+        tables = [_table(sample) for sample in self._samples]
+        self._tables = [table for table in tables if table is not None]
+        if len(self._tables) < len(tables):
+            self.by_pair, self._viewed = None, []
+            return
+        viewed = [(list(map(_memory, tensors)), rows.tobytes()) for tensors, rows in self._tables]
+        if viewed != self._viewed:
+            self.by_pair = {pair: self._views(pair) for pair in self._pairs}
+            self._viewed = viewed
 
-    def _versions(self) -> list[int]:
-        """Examples are often views, which follow an edit of the dataset's tensors. What is collated does not."""
-        first = self.by_pair and self.by_pair[self._pairs[0]]
-        return [leaf._version for leaf in pytree.tree_leaves(first) if isinstance(leaf, Tensor)]
+    def collated(self, pairs: Sequence[int]) -> list[list[Tensor]]:
+        """For each sample, the batch of these pairs' examples, read from the tensors now."""
+        batches = []
+        for tensors, rows in self._tables:
+            chosen = rows[list(pairs)].tolist()
+            batches.append([x[upload(chosen, x.device, torch.long)] for x in tensors])
+        return batches
 
-    def _fetch(self, pairs: list[int]) -> dict[int, tuple[Any, ...]] | None:
-        found = [x.source.draw_if_fixed([x.indices[pair] for pair in pairs]) for x in self._samples]
-        return None if None in found else dict(zip(pairs, zip(*found, strict=True), strict=True))
+    def _views(self, pair: int) -> tuple[Any, ...]:
+        return tuple(tuple(x[int(rows[pair])] for x in tensors) for tensors, rows in self._tables)
 
 
-def _are_same(one: Any, other: Any) -> bool:
-    """Without reading from an accelerator: tensors there count as the same only if they are the same memory."""
-    leaves = [pytree.tree_leaves(examples) for examples in (one, other)]
-    places = [
-        [(x.data_ptr(), x.shape) for x in side if type(x) is Tensor and x.layout == torch.strided] for side in leaves
-    ]
-    if places[0] == places[1] and len(places[0]) == len(leaves[0]):
-        return True
-    return all(x.is_cpu for x in leaves[0] if isinstance(x, Tensor)) and digest(one) == digest(other)
+def _table(sample: Sample) -> tuple[Sequence[Tensor], np.ndarray] | None:
+    if not sample.source.is_plain:
+        return None
+    ((dataset, rows),) = origins(sample.source.dataset, as_array(sample.indices))
+    is_dense = all(type(x) is Tensor and x.layout == torch.strided for x in dataset.tensors)
+    return (dataset.tensors, rows) if is_dense else None
+
+
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    """The views keep their memory alive, so no other tensor can get the same address."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class KeptBatch(list[Any]):
-    """A batch's examples. The first ones come again at every step, and ``collated`` keeps them under ``key``."""
+    """A batch's examples, of which the first are the kept candidates of ``pairs``.
 
-    def __init__(self, examples: Sequence[Any], collated: dict[Any, Any], key: Any) -> None:
+    ``collated`` is ``KeptCandidates.collated``.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        collated: Callable[[Sequence[int]], list[list[Tensor]]],
+        pairs: Sequence[int],
+    ) -> None:
         super().__init__(examples)
-        self._count, self._collated, self._key = len(examples), collated, key
+        self._count, self._collated, self._pairs = len(examples), collated, pairs
 
     def __add__(self, others: list[Any]) -> "KeptBatch":
-        joined = KeptBatch(self, self._collated, self._key)
-        joined.extend(others)
+        joined = KeptBatch(self[: self._count], self._collated, self._pairs)
+        joined.extend([*self[self._count :], *others])
         return joined
 
     def stacked(self, collate: Callable[[list[Any]], Any]) -> Any:
         """The batch, if ``collate`` does nothing but stack examples."""
-        if self._key not in self._collated:
-            self._collated[self._key] = collate(self[: self._count])
-        parts = [self._collated[self._key], *([collate(self[self._count :])] if len(self) > self._count else [])]
-        if all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(parts[0])):
-            return pytree.tree_map(lambda *leaves: torch.cat(leaves), *parts)
-        return collate(list(self))
+        parts = self._collated(self._pairs)
+        if others := self[self._count :]:
+            parts.append(collate(others))
+        return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]

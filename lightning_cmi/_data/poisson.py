@@ -15,9 +15,10 @@ _NEGLIGIBLE = 1e-9
 
 
 class Drawn(list[int]):
-    """A batch's indices, with the number of the draw that gave them."""
+    """A batch's indices, with the number of the draw that gave them and a hash of its seed."""
 
     number: int
+    seed_hash: int
 
 
 class PoissonSampler(Sampler[list[int]]):
@@ -65,6 +66,7 @@ class PoissonSampler(Sampler[list[int]]):
                 raise UnsupportedSetupError("PoissonSampler drew an empty batch. Raise `rate`.")
             batch = Drawn((chosen * world_size + rank).tolist())
             batch.number = number
+            batch.seed_hash = derive_seed("sampler", self._seed)
             yield batch
 
     def set_epoch(self, epoch: int) -> None:

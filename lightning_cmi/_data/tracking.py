@@ -5,7 +5,7 @@ The record is made where the batch is made, so prefetching, workers and out-of-o
 
 import copy
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,12 +86,18 @@ def _as_is(record: Record) -> Record:
 
 
 class Tracker:
-    """Watches one loader, from ``attach`` until ``detach``."""
+    """Watches one loader, from ``attach`` until ``detach``.
 
-    def __init__(self, loader: DataLoader) -> None:
+    ``on_new_iterator`` is called with the loader before that makes an iterator, and any workers.
+    """
+
+    def __init__(self, loader: DataLoader, on_new_iterator: Callable[[DataLoader], None]) -> None:
+        self._on_new_iterator = on_new_iterator
         self.loader, self.collator = loader, Collator(loader.collate_fn, loader.dataset)
         #: Examples are kept for batches that hold one of these indices. None keeps them for all.
         self.wanted: Collection[int] | None = None
+        #: The indices of the batch that was claimed last, as the sampler gave them.
+        self.last_indices: Any = None
         self._delivered: deque[Record] = deque(maxlen=3)
 
     def attach(self) -> None:
@@ -111,10 +117,12 @@ class Tracker:
             if record.batch is batch:
                 del self._delivered[place]
                 record.batch = None
+                self.last_indices = record.indices
                 return record
         return None
 
     def _iterator(self) -> "_Unwrapper":
+        self._on_new_iterator(self.loader)
         if self.loader.collate_fn is not self.collator.collate_fn:
             self.collator = Collator(self.loader.collate_fn, self.loader.dataset)
         maker, inner = _Maker(self.loader, self.collator), copy.copy(self.loader)

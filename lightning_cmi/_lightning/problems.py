@@ -129,7 +129,19 @@ def optimizer_problem(trainer: Any) -> str | None:
         return None
     return (
         f"The optimizer is {type(optimizer).__name__}, which adds no noise. Use `lightning_cmi.LangevinDynamics`, "
-        "or wrap its class in `lightning_cmi.NoisyOptimizer`."
+        "or wrap its class in `lightning_cmi.NoisyOptimizer`. Set it up in `configure_optimizers` "
+        "and no later, and so too one from Opacus's `make_private`."
+    )
+
+
+def replacement_problem(trainer: Any, followed: Any) -> str | None:
+    """Only the updates of the optimizer that is ``followed`` since the start are measured."""
+    if len(trainer.optimizers) == 1 and trainer.optimizers[0] is followed:
+        return None
+    return (
+        "The optimizer has been replaced since the fit began, and the new one's updates would not "
+        "be counted. Make it in `configure_optimizers`, and call any `make_private` there. To change "
+        "optimizers part-way, end the fit, and fit again with a new Trainer and this same callback."
     )
 
 

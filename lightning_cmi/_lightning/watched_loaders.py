@@ -1,29 +1,39 @@
 """Attaches a tracker to each training loader, between its making and its first iterator."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from lightning_cmi._data.hidden import WorkerCopies
 from lightning_cmi._data.loaders import loader_problem
-from lightning_cmi._data.poisson import PoissonSampler
+from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.tracking import Tracker
 from lightning_cmi._lightning.patches import patched
 
+_STARTED_EARLY = (
+    "The training loader was started before this callback's `setup`, as by reading "
+    "`trainer.estimated_stepping_batches` in the `setup` of a data module or another callback. "
+    "Its first batches cannot be followed. Read that in `on_fit_start` or `configure_optimizers`."
+)
+
 
 class WatchedLoaders:
-    """No hook lies in that gap, so this wraps ``strategy.process_dataloader`` until the stack is closed.
+    """The trackers of one fit's training loaders.
 
-    ``used_draws`` gives how many draws of a PoissonSampler the run has used. A resumed sampler would start at its
-    first draw again, and is moved past them.
+    No hook lies between the making of a loader and its first iterator. So this wraps
+    ``strategy.process_dataloader`` until the stack is closed.
     """
 
-    def __init__(self, trainer: Any, stack: ExitStack, used_draws: Callable[[], int]) -> None:
-        self._trainer, self._used_draws = trainer, used_draws
+    def __init__(self, trainer: Any, stack: ExitStack) -> None:
+        self._trainer = trainer
         self._trackers: list[Tracker] = []
+        self._copies: list[WorkerCopies] = []
         strategy = trainer.strategy
         stack.enter_context(patched(strategy, process_dataloader=partial(self._process, strategy.process_dataloader)))
         stack.callback(self._detach)
+        self._early_loader = trainer.train_dataloader  # None, unless it was started before now
 
     @property
     def tracker(self) -> Tracker | None:
@@ -34,15 +44,34 @@ class WatchedLoaders:
                 return tracker
         return None
 
+    def start_problem(self) -> str | None:
+        """Why a loader that could have been followed has no tracker."""
+        loader = self._trainer.train_dataloader
+        is_missed = loader is self._early_loader and self.tracker is None
+        return _STARTED_EARLY if is_missed and loader_problem(loader) is None else None
+
+    def guard_against_edits(self, members: Sample) -> None:
+        """From now on, have ``edit_problem`` look at these members."""
+        self._copies.append(WorkerCopies(members))
+        self._copies[-1].workers_start(self._trainer.train_dataloader)
+
+    def edit_problem(self) -> str | None:
+        """The problem with members that differ from the workers' copies of them."""
+        found = (copies.problem(self._trainer.train_dataloader) for copies in self._copies)
+        return next(filter(None, found), None)
+
+    def _iterator_starts(self, loader: DataLoader) -> None:
+        if loader is self._trainer.train_dataloader:
+            for copies in self._copies:
+                copies.workers_start(loader)
+
     def _process(self, real: Any, loader: Any) -> Any:
         loader = real(loader)
         is_training = not (self._trainer.validating or self._trainer.sanity_checking)
-        if is_training and loader_problem(loader) is None:
-            if not any(tracker.loader is loader for tracker in self._trackers):
-                self._trackers.append(Tracker(loader))
-                self._trackers[-1].attach()
-            if isinstance(sampler := loader.batch_sampler, PoissonSampler):
-                sampler.set_epoch(-(-self._used_draws() // len(sampler)))
+        is_new = not any(tracker.loader is loader for tracker in self._trackers)
+        if is_training and is_new and loader_problem(loader) is None:
+            self._trackers.append(Tracker(loader, self._iterator_starts))
+            self._trackers[-1].attach()
         return loader
 
     def _detach(self, keep: Tracker | None = None) -> None:

@@ -35,7 +35,7 @@ class Request:
     #: If the batches are hidden: their rate, and for each absent pair fresh draws of its member and stand-ins.
     rate: float | None = None
     absent: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    #: Those candidates and the present pairs', if they are the same at every step.
+    #: Those candidates and the present pairs', if they can be read straight from tensors.
     kept: KeptCandidates | None = None
 
     def __bool__(self) -> bool:
@@ -95,7 +95,7 @@ class Comparison:
         if own and not self._kept:
             self._kept.append(KeptCandidates([self.members, *self.stand_ins], own))
         for kept in self._kept:
-            kept.recheck()
+            kept.refresh()
             if kept.by_pair:
                 absent = {pair: examples for pair, examples in kept.by_pair.items() if pair not in present}
                 return replace(request, rate=step.rate, absent=absent, kept=kept)

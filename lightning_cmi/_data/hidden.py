@@ -1,0 +1,84 @@
+"""Two conditions on the loader of a run whose batches are hidden from the test.
+
+Each batch must be a new Poisson draw. And the absent members, which are fetched in the main
+process, must be the examples that the loader would have given.
+"""
+
+import math
+
+from torch.utils.data import DataLoader
+
+from lightning_cmi._base.run import Run
+from lightning_cmi._data.examples import Source, digest
+from lightning_cmi._data.poisson import Drawn
+from lightning_cmi._data.sample import Sample
+
+_EDITED = (
+    "A training example has changed since the loader's workers took their copies of the dataset. "
+    "With `hide_batches=True`, absent members would be measured in a form that training does not "
+    "see. Use `num_workers=0`, or edit in `on_train_epoch_end`, without `persistent_workers`."
+)
+
+
+class UsedDraws:
+    """Which draws of a ``PoissonSampler`` a run has trained on, over all its fits.
+
+    Attributes:
+        count: One more than the highest number of a used draw.
+        seeds: A hash of each seed that the draws came from. They are negative, which tells them
+            from the other entries of ``Run.marks``.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.count = run.draws
+        self.seeds = [mark for mark in run.marks if mark < 0]
+        self._knows_seeds = bool(self.seeds) or not run.draws  # earlier releases stored none
+        self.epoch_starts()
+
+    def epoch_starts(self) -> None:
+        """Compare with all draws so far. An epoch's own differ, but may arrive in any order."""
+        self._earlier_count, self._earlier_seeds = self.count, set(self.seeds)
+
+    def add(self, batch: Drawn, draws_per_epoch: int) -> str | None:
+        """Count a batch that is about to be trained on, or say why it must not be."""
+        seed = -1 - batch.seed_hash
+        may_be_same_seed = seed in self._earlier_seeds or not self._knows_seeds
+        if may_be_same_seed and batch.number < self._earlier_count:
+            remedy = f"call its `set_epoch({math.ceil(self.count / draws_per_epoch)})` before `fit`"
+            if self._knows_seeds:
+                remedy = f"give the sampler another `seed`, or {remedy}"
+            return (
+                f"The PoissonSampler gives its draw {batch.number} again, as it does when Lightning "
+                "resumes within an epoch or with workers. `hide_batches=True` needs a new draw for "
+                f"every update. To resume, {remedy}."
+            )
+        self.count = max(self.count, batch.number + 1)
+        if self._knows_seeds and seed not in self.seeds:
+            self.seeds.append(seed)
+        return None
+
+
+class WorkerCopies:
+    """Notices when members change in the main process, while workers serve an older copy."""
+
+    def __init__(self, members: Sample) -> None:
+        self._members = members
+        self._copied: bytes | None = None  # the members' hash when the workers started
+
+    def workers_start(self, loader: DataLoader) -> None:
+        """Note the members as this loader's workers, if it has any, get them."""
+        self._copied = self._hash(loader) if loader.num_workers else None
+
+    def problem(self, loader: DataLoader) -> str | None:
+        """Fetch all members again, and say if any has changed."""
+        return _EDITED if self._copied is not None and self._hash(loader) != self._copied else None
+
+    def _hash(self, loader: DataLoader) -> bytes:
+        """A fixed seed gives the same augmentation each time."""
+        source = self._members.source
+        if len(loader.dataset) != len(source.dataset):  # type: ignore[arg-type]
+            return b""  # a reloaded loader with other examples, which is refused for that
+        if loader.dataset is not source.dataset:
+            self._members = Sample(Source(loader.dataset, source.indices), self._members.indices)
+        examples = self._members.source.draw(self._members.indices, seed=0)
+        return b"".join(map(digest, examples))
