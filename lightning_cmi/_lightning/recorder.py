@@ -58,8 +58,6 @@ class Recorder:
         self._raw: dict[Tensor, Tensor] | None = None
         self._versions: list[int] = []
         self._steps = 0
-        #: How many draws of a PoissonSampler the run has used, if batches are hidden.
-        self.draws = 0
         module, algorithm = trainer.lightning_module, trainer.gradient_clip_algorithm
         others = [callback for callback in trainer.callbacks if not is_ours(callback)]
         later = takewhile(lambda callback: not is_ours(callback), reversed(trainer.callbacks))
@@ -123,8 +121,7 @@ class Recorder:
         self._window, self._raw, self._steps = [], None, self._steps + 1
         self._tracker.wanted = None if self._hidden or self._may_accumulate else self._members
         if self._hidden:
-            # Opacus's sampler does not number its draws.
-            rate, self.draws = poisson_rate(self._tracker.loader), getattr(self._record.indices, "number", -1) + 1
+            rate = poisson_rate(self._tracker.loader)
         final = filled(params, [p.grad for p in params])
         return Step(
             self._steps,
