@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lightning_cmi._base.seeds import derive_seed
-from lightning_cmi._data.examples import Source, is_on_host, leaves
+from lightning_cmi._data.contents import is_on_host, leaves
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 
 PASS_TWINS = "Pass `twins=`, a dataset of examples that are never trained on, with the training transforms."

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_cmi._data.collator import Collator
-from lightning_cmi._data.examples import digest
+from lightning_cmi._data.contents import digest
 from lightning_cmi._data.sample import Sample
 
 

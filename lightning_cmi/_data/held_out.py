@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from lightning_cmi._data.augmentation import PASS_TWINS
-from lightning_cmi._data.examples import Source, leaves
+from lightning_cmi._data.contents import leaves
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.origins import bases, in_second_copy, is_composed
 
 _NATURAL_DUPLICATES = 0.05

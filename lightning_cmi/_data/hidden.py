@@ -9,7 +9,8 @@ import math
 from torch.utils.data import DataLoader
 
 from lightning_cmi._base.run import Run
-from lightning_cmi._data.examples import Source, digest
+from lightning_cmi._data.contents import digest
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.poisson import Drawn
 from lightning_cmi._data.sample import Sample
 

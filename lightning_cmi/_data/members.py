@@ -5,7 +5,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_cmi._data.augmentation import hidden_source
-from lightning_cmi._data.examples import Source, leaves
+from lightning_cmi._data.contents import leaves
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import has_repeats
 from lightning_cmi._data.loaders import is_map_style
 from lightning_cmi._data.sample import Sample

@@ -6,7 +6,8 @@ The record is made where the batch is made, so prefetching, workers and out-of-o
 import copy
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_cmi._data.collator import Collator
-from lightning_cmi._data.whole_batches import fetch
+from lightning_cmi._data.examples import Source
+from lightning_cmi._data.padding import Padding
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Record:
     batch: Any = None
     examples: Any = None
     collate_state: list[Any] | None = None
+    padding: Padding = field(default_factory=dict)
     packed: bool = False
 
     def pin_memory(self) -> "Record":
@@ -36,7 +39,7 @@ class Record:
         return self
 
     def unpacked_examples(self) -> Any:
-        """The examples as the dataset gave them."""
+        """The examples as the dataset gave them, without any padding."""
         if self.packed:
             return apply_to_collection(self.examples, _Packed, _Packed.unpack, allow_frozen=True)
         return self.examples
@@ -64,11 +67,16 @@ class _Maker:
     def __init__(self, loader: DataLoader, collator: Collator) -> None:
         self._dataset, self._collator, self._worker_init_fn = loader.dataset, collator, loader.worker_init_fn
 
+    @cached_property
+    def _source(self) -> Source:
+        """Made in the process that fetches, so that it finds the generators which are used there."""
+        return Source(self._dataset, range(len(self._dataset)))  # type: ignore[arg-type]
+
     def __getitems__(self, record: Record) -> Record:
-        examples = fetch(self._dataset, record.indices)
+        fetched, examples, record.padding = self._source.fetch_for_training(record.indices, keep=record.keep)
         if record.keep:
             record.examples = self._collator.protect(examples)
-        record.batch, record.collate_state = self._collator.for_training(examples, record.keep)
+        record.batch, record.collate_state = self._collator.for_training(fetched, record.keep)
         if record.keep and get_worker_info() is not None:
             record.examples = apply_to_collection(record.examples, Tensor, _pack, allow_frozen=True)
             record.packed = True
@@ -118,6 +126,7 @@ class Tracker:
                 del self._delivered[place]
                 record.batch = None
                 self.last_indices = record.indices
+                self.collator.padding |= record.padding
                 return record
         return None
 

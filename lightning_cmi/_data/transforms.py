@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from lightning_cmi._data.whole_batches import fetch
+from lightning_cmi._data.whole_batches import batch_fetcher, fetch
 
 _ATTRIBUTES = ("transform", "transforms", "target_transform")
 
@@ -23,6 +23,8 @@ class WithTrainingTransforms(Dataset):
         while _wraps_holder(self._borrower):
             self._borrower.dataset = copy.copy(self._borrower.dataset)
             self._borrower = self._borrower.dataset
+        if batch_fetcher(dataset) is None:
+            vars(self)["__getitems__"] = None  # torch's sign for a dataset that fetches one by one
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -13,7 +13,8 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.batches import FixedBatches
-from lightning_cmi._data.examples import Source, digest, leaves
+from lightning_cmi._data.contents import digest, leaves
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import shared_examples
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import internals, sources
