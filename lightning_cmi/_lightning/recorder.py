@@ -168,12 +168,7 @@ class Recorder:
         rows = [row for row, index in enumerate(indices) if index in members]
         if not (rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1):
             return MicroBatch(indices, (), context)
-        examples = self._train.apart(record.unpacked_examples(), len(indices))
-        if len(examples) != len(indices):
-            raise UnsupportedSetupError(
-                f"`{self._train.name}.__getitems__` returns {len(examples)} examples for {len(indices)} indices. "
-                "Return one example per index."
-            )
+        examples = record.unpacked_examples()
         self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()
         context = replace(context, arguments=arguments, state=state, at_step=self._runner.streams.save())
         return MicroBatch(indices, examples, context, rows)
