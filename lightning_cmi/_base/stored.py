@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 
 from lightning_cmi._base import states
+from lightning_cmi._base.files import write_file
 
 State = dict[str, Any]
 
@@ -101,9 +101,8 @@ def as_json(state: State) -> str:
 
 
 def write_json(state: State, path: str) -> None:
-    """Write a state to a local or remote path."""
-    with fsspec.open(path, "w") as file:
-        file.write(as_json(state))
+    """Write a state, atomically, to a local or remote path."""
+    write_file(path, as_json(state).encode("utf-8"))
 
 
 def read_json(path: Path, remedy: str = "Use the run's last checkpoint instead.") -> State:

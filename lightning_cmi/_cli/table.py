@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_cmi._report.columns import Column, read_column
-from lightning_cmi._report.files import new_file
+from lightning_cmi._report.files import write_figure
 from lightning_cmi._report.folders import read_experiments
 from lightning_cmi._report.text import markdown, write_latex, write_table
 
@@ -37,11 +37,11 @@ def run(arguments: Any) -> None:
     if arguments.figure:
         from lightning_cmi._report import figure
 
-        figure.draw(columns).savefig(new_file(arguments.figure), dpi=120)
+        write_figure(arguments.figure, figure.draw(columns), dpi=120)
     if arguments.tradeoff:
         from lightning_cmi._report import tradeoff
 
-        tradeoff.draw(columns, arguments.only).savefig(new_file(arguments.tradeoff), dpi=150)
+        write_figure(arguments.tradeoff, tradeoff.draw(columns, arguments.only), dpi=150)
 
 
 def _read_columns(arguments: Any) -> list[Column]:

@@ -1,23 +1,38 @@
 """The files that reports are written to."""
 
 import csv
+import io
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_cmi._base.files import write_file
 
-def new_file(path: str | os.PathLike[str]) -> Path:
-    """The path, with its folder made."""
-    file = Path(path).expanduser()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """As UTF-8, whatever the locale. Under an ASCII locale, names from the command line go back as they came."""
+    write_file(path, text.encode("utf-8", errors="surrogateescape"))
+
+
+def write_figure(path: str | os.PathLike[str], figure: Any, dpi: int) -> None:
+    """Write a matplotlib figure in the format that the suffix names. A path without one gets matplotlib's."""
+    import matplotlib
+
+    path, suffix = os.fspath(path), Path(path).suffix.removeprefix(".")
+    if not suffix:
+        suffix = matplotlib.rcParams["savefig.format"]
+        path = f"{path.rstrip('.')}.{suffix}"
+    content = io.BytesIO()
+    figure.savefig(content, format=suffix, dpi=dpi)
+    write_file(path, content.getvalue())
 
 
 def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """None gives an empty cell. Text stays text: a spreadsheet would run a name such as "=1+1" as a formula."""
-    with new_file(path).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *(map(_cell, row) for row in rows)])
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows([header, *(map(_cell, row) for row in rows)])
+    write_text(path, text.getvalue())
 
 
 def _cell(value: Any) -> Any:

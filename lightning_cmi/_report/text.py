@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from lightning_cmi._report.columns import Column
-from lightning_cmi._report.files import new_file, write_csv
+from lightning_cmi._report.files import write_csv, write_text
 
 _LEGEND = "In percent, {}. A single run leaves out spread between runs: pool three or more."
 #: What the rows are, by the start of their keys.
@@ -46,7 +46,7 @@ def write_latex(columns: list[Column], intervals: bool, path: str) -> None:
         lines.append(line([_latex(label), *cells]))
     lines += [r"\midrule", *map(line, _sizes(columns)), r"\bottomrule", r"\end{tabular}"]
     comments = [f"% {text}" for text in [*_legend(columns, intervals).splitlines(), *_notes(columns, str)]]
-    new_file(path).write_text("\n".join([*comments, *lines, ""]), encoding="utf-8")
+    write_text(path, "\n".join([*comments, *lines, ""]))
 
 
 def write_table(columns: list[Column], path: str) -> None:

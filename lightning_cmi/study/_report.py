@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_cmi._report.files import new_file, write_csv
+from lightning_cmi._report.files import write_csv, write_figure
 from lightning_cmi.functional._supersample_checks import MIN_RUNS
 from lightning_cmi.study._design import RunKey
 from lightning_cmi.study._estimates import COLUMNS, Row, estimate
@@ -71,7 +71,7 @@ class Report:
         """
         from lightning_cmi.study._figure import draw
 
-        draw(self.rows, against, bounds).savefig(new_file(path), dpi=150)
+        write_figure(path, draw(self.rows, against, bounds), dpi=150)
 
 
 def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> Report:

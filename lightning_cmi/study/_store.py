@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 
 from lightning_cmi._base.arguments import Plan
 from lightning_cmi._base.entries import TEXT, Kind, list_of, require
+from lightning_cmi._base.files import write_file
 from lightning_cmi._base.stored import CMI_BOUND, STUDY, read_json
 from lightning_cmi.study._design import Draws, RunKey
 
@@ -62,7 +62,7 @@ class Folder:
         return Manifest(stored["plan"], stored["settings"], stored.get("origin"))
 
     def write_manifest(self, manifest: Manifest) -> None:
-        _write_atomically(self.manifest, json.dumps(STUDY.write(**asdict(manifest)), indent=2).encode())
+        write_file(self.manifest, json.dumps(STUDY.write(**asdict(manifest)), indent=2).encode())
 
     def has_runs(self) -> bool:
         return any((self.path / "runs").glob("*.npz"))
@@ -89,11 +89,11 @@ class Folder:
         arrays["json"] = np.frombuffer(json.dumps({"live": run.live, "warnings": run.warnings}).encode(), np.uint8)
         buffer = io.BytesIO()
         np.savez_compressed(buffer, **arrays, **_marks(manifest, key))
-        _write_atomically(self._run_file(key), buffer.getvalue())
+        write_file(self._run_file(key), buffer.getvalue())
         self._failure_file(key).unlink(missing_ok=True)
 
     def write_failure(self, key: RunKey, traceback: str) -> None:
-        _write_atomically(self._failure_file(key), traceback.encode(errors="backslashreplace"))
+        write_file(self._failure_file(key), traceback.encode(errors="backslashreplace"))
 
     def _failure_file(self, key: RunKey) -> Path:
         return self.path / "failures" / f"{key}.txt"
@@ -132,16 +132,3 @@ def _checked_run(arrays: dict[str, np.ndarray], promised: dict[str, np.ndarray],
     examples, mask, epochs, losses = (arrays[name] for name in ("examples", "mask", "epochs", "losses"))
     labels = arrays["predictions"] if has_labels else None
     return Run(examples, mask, epochs, losses, labels, texts["live"], texts["warnings"])
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
