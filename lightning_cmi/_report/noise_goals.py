@@ -11,6 +11,12 @@ from lightning_cmi.functional._noise import noise_factor
 
 _LONGEST_STEP = math.log(1000)
 _BLIND_STEP = math.log(30)
+#: A search ends this far from its first noise. Only a value that ignores the noise leads further.
+_WIDEST_SEARCH = math.log(1e15)
+#: Beyond this place, a noise would overflow a float, or round to 0.
+_FURTHEST_PLACE = math.log(1e300)
+#: Values within this share of each other have not responded to the noise.
+_FLAT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -140,8 +146,11 @@ class Lowest:
         return min(trained, key=lambda trial: trial.value)
 
 
-def next_noise(goal: Target | Lowest, trials: Sequence[Trial]) -> float:
-    """The goal's choice, which falls back to halfway if it comes near a training that failed."""
+def next_noise(goal: Target | Lowest, trials: Sequence[Trial]) -> float | None:
+    """The goal's choice, which falls back to halfway if it comes near a training that failed.
+
+    None if the search has run out of sensible noises.
+    """
     if trained := [trial for trial in trials if trial.outcome == "trained"]:
         place = goal.next_place(trained)
         anchor = min((trial.place for trial in trained), key=lambda known: abs(known - place))
@@ -152,7 +161,20 @@ def next_noise(goal: Target | Lowest, trials: Sequence[Trial]) -> float:
     for failed in (trial.place for trial in trials if trial.outcome != "trained" and trial.place != anchor):
         if (place - anchor) / (failed - anchor) > 0.8:
             place = (anchor + failed) / 2
+    if abs(place - trials[0].place) > _WIDEST_SEARCH or abs(place) > _FURTHEST_PLACE:
+        return None
     return float(f"{math.exp(place):.3g}")
+
+
+def unresponsive(key: str, trained: Sequence[Trial]) -> str | None:
+    """A remark if different noises have all given the same value."""
+    noises, values = [trial.noise for trial in trained], [trial.value for trial in trained]
+    if len(set(noises)) < 2 or not math.isclose(min(values), max(values), rel_tol=_FLAT):
+        return None
+    return (
+        f"`{key}` was the same at every noise from {min(noises):.3g} to {max(noises):.3g}. Check that "
+        "`train` passes its argument on to the optimizer."
+    )
 
 
 def _falling(points: list[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_cmi._base.arguments import count_setting, real_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._callbacks.base import WatchingCallback
-from lightning_cmi._report.noise_goals import Lowest, Target, Trial, next_noise
+from lightning_cmi._report.noise_goals import Lowest, Target, Trial, next_noise, unresponsive
 from lightning_cmi.metrics._keyed import interval_keys
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
@@ -106,10 +106,13 @@ def find_noise(
         _LOG.info(f"find_noise, training {number} of at most {max_runs}, at noise {noise:.3g}: {said}")
         if goal.is_met(_trained(trials)):
             break
-        noise = next_noise(goal, trials)
+        if (following := next_noise(goal, trials)) is None:
+            break
+        noise = following
     search, trained = NoiseSearch(goal, trials), _trained(trials)
-    if shortfall := goal.shortfall(trained) if trained else "No training gave a value. Lower the learning rate.":
-        warnings.warn(f"find_noise: {shortfall}", stacklevel=2)
+    shortfall = goal.shortfall(trained) if trained else "No training gave a value. Lower the learning rate."
+    if remarks := " ".join(filter(None, [shortfall, unresponsive(key, trained)])):
+        warnings.warn(f"find_noise: {remarks}", stacklevel=2)
     if (suggestion := search.suggestion()) is not None:
         _LOG.info(f"find_noise suggests the noise {suggestion:.3g}. {_CONDITION}")
     return search

@@ -133,3 +133,13 @@ def test_a_refusal_that_the_noise_does_not_cause_is_raised():
 def test_bad_input(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         find_noise(**{"train": logging(constant_shifts), "start": 1} | change)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "start", "max_runs"),
+    [("bound/tv", 0.9, 1, 1000), ("bound/tv", 0.1, 1, 1000), ("bound/cmi", 0, 1e-290, 20), ("risk/bound", 1, 1, 6)],
+)
+def test_a_value_that_ignores_the_noise_ends_the_search_with_its_trials(key, value, start, max_runs):
+    with pytest.warns(UserWarning, match="the same at every noise.*passes its argument"):
+        search = find_noise(logging(lambda noise: value, key), start, key=key, max_runs=max_runs)
+    assert 2 < len(search.results["noise"]) < 50 and set(search.results["outcome"]) == {"trained"}
