@@ -33,6 +33,15 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, TypeError, OSError, RuntimeError, ImportError) as error:
         if arguments.traceback:
             raise
-        sys.exit(f"lightning-cmi: error: {error}")
+        sys.exit(f"lightning-cmi: error: {_explained(error)}")
     except KeyboardInterrupt:
         sys.exit("lightning-cmi: interrupted")
+
+
+def _explained(error: Exception) -> str:
+    if not isinstance(error, UnicodeEncodeError):
+        return str(error)
+    return (
+        f"{error.object!a} has letters that the locale's encoding, {error.encoding}, lacks. Set the "
+        "environment variable PYTHONUTF8=1, or use a name without them."
+    )

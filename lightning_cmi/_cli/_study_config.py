@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_cmi.study._build import namespace
@@ -28,16 +29,13 @@ def read_config(path: str, overrides: list[str]) -> dict[str, Any]:
     for name in ("every_n_epochs", "max_workers"):
         parser.add_argument(f"--{name}", type=int | None)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--config", action="config")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        if not text.strip():
-            raise ValueError(f"{path} is empty. It must give folder, module, dataset, trainer, loader, n, k1 and k2.")
-        parser.add_argument("--config", action="config")
-        config = parser.parse_args([f"--config={text}", *overrides]).as_dict()
+        config = parser.parse_args([f"--config={_as_ascii(path)}", *overrides]).as_dict()
         del config["config"]
         module_class = pkgutil.resolve_name(config["module"]["class_path"])
         config["trainer"] = _trainer_arguments(namespace(module_class).Trainer, config["trainer"])
-    except (ArgumentError, UnicodeDecodeError) as error:
+    except (ArgumentError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
     config["module"] = functools.partial(_instantiate, torch.nn.Module, config["module"])
     for name in ("dataset", "eval_dataset"):
@@ -47,6 +45,20 @@ def read_config(path: str, overrides: list[str]) -> dict[str, Any]:
         if holder.get(name) is not None:
             holder[name] = _function(name, holder[name])
     return config
+
+
+def _as_ascii(path: str) -> str:
+    """The file's YAML, without comments and with all other letters escaped.
+
+    jsonargparse first tries the text as a file name, which fails on a letter that the locale lacks.
+    """
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it with the encoding UTF-8.") from error
+    if (document := yaml.compose(text, yaml.SafeLoader)) is None:
+        raise ValueError(f"{path} is empty. It must give folder, module, dataset, trainer, loader, n, k1 and k2.")
+    return yaml.serialize(document, Dumper=yaml.SafeDumper, allow_unicode=False)
 
 
 def _trainer_arguments(trainer_class: type, given: dict[str, Any]) -> dict[str, Any]:

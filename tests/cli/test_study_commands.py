@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -89,3 +90,37 @@ def test_mnist_example(tmp_path):
     study(tmp_path, text, f"--dataset.folder={tmp_path}", "--n=10", "--k1=1", "--k2=5", "--trainer.max_epochs=1")
     assert '"dataset.length": 20' in (tmp_path / "study/study.json").read_text()
     assert "f_cmi" in read_report(tmp_path / "study").final()
+
+
+@pytest.fixture
+def ascii_locale(monkeypatch):
+    """There, Python cannot hand other letters to the operating system."""
+
+    def in_ascii(real):
+        def call(path, *args, **kwargs):
+            str(path).encode("ascii")
+            return real(path, *args, **kwargs)
+
+        return call
+
+    for name in ("access", "stat", "lstat"):
+        monkeypatch.setattr(os, name, in_ascii(getattr(os, name)))
+
+
+def test_an_accent_in_a_comment_under_an_ascii_locale(undisturbed, finished, tmp_path, ascii_locale):
+    text = "\ufeff# Étude\r\n" + toys.YAML.replace("k1: 2", "k1: 2  # répétitions")
+    study(tmp_path, text, f"--folder={finished}")
+    assert read_report(finished) == undisturbed[1]
+
+
+def test_a_folder_that_the_locale_cannot_spell_gets_a_remedy(tmp_path, ascii_locale):
+    (tmp_path / "study.yaml").write_bytes(f"{toys.YAML}folder: {tmp_path}/étude\nmax_workers: 0".encode())
+    with pytest.raises(SystemExit, match="PYTHONUTF8=1"):
+        main(["study", str(tmp_path / "study.yaml")])
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_a_file_in_another_encoding_gets_a_remedy(tmp_path, encoding):
+    (tmp_path / "study.yaml").write_bytes(f"# Étude\n{toys.YAML}".encode(encoding))
+    with pytest.raises(SystemExit, match="Save it with the encoding UTF-8"):
+        main(["study", str(tmp_path / "study.yaml")])
