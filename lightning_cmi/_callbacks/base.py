@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,26 +14,23 @@ from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.stored import Format, State
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._callbacks.handover import Handover
+from lightning_cmi._callbacks.update_guard import CUT_SHORT, UpdateGuard
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import assumptions, internals, problems, sources
 from lightning_cmi._lightning.dashboard import Dashboard
+from lightning_cmi._lightning.key_clashes import refuse_key_clashes
 from lightning_cmi._lightning.namespaces import Callback
 from lightning_cmi._lightning.rescue import save_training
+from lightning_cmi._state.modes import TorchModes
 from lightning_cmi._state.randomness import kernel_dropout_problem
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._keyed import KeyedMetric
 
-_OF_ONE_FIT = (
-    "_fit",
-    "_pipeline",
-    "_loaders",
-    "_runner",
-    "_training",
-    "log",
-    "log_dict",
-)  # Lightning sets the last two
+_OF_ONE_FIT = ("_fit", "_pipeline", "_loaders", "_runner", "_training")
+_SET_BY_LIGHTNING = ("log", "log_dict")
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,11 @@ class Fit:
     ranks: Ranks
     dashboard: Dashboard
     assumptions: assumptions.Assumptions
+    #: Torch's global modes when training began.
+    modes: TorchModes
     reported: int = -1  # the number of updates at the last report
+    #: Whether an update was cut short, so that the sums and the weights may disagree.
+    is_cut_short: bool = False
 
 
 class WatchingCallback(Callback):
@@ -67,7 +69,7 @@ class WatchingCallback(Callback):
         self._metrics, self._given_seed = metrics, seed
         self._run: Run | None = None
         self._fit: Fit | None = None
-        self._stack = ExitStack()  # undoes whatever a fit has attached
+        self._stack: Any = UndoStack()  # undoes whatever a fit has attached
         self._handover = Handover()
         self._resumed = self._after_lr_find = self._evaluating = False
         self._ckpt_path: object = None  # of the state that Lightning is about to load
@@ -111,6 +113,9 @@ class WatchingCallback(Callback):
         self._evaluating = stage != "fit"
         if stage == "fit":
             self._close()
+        self._stack.open()
+        refuse_key_clashes(trainer, lambda: self._metrics.names, self._stack)
+        if stage == "fit":
             refuse(self._name, [problems.strategy_problem(trainer)])  # such a strategy may not get as far as training
             self._resumed = False
             self._after_lr_find |= assumptions.uses_lr_find(trainer)
@@ -127,18 +132,21 @@ class WatchingCallback(Callback):
         refuse(self._name, [*found, *(self._run_problems(start.run, earlier, ranks) if start.run else ())])
         assert start.run is not None
         if earlier is None:
+            self._stack.callback(self._forget_unstarted_run)
             self._metrics.restart(self._our_metrics(start.run))
         self._run = earlier or start.run
         self._metrics.move(pl_module.device)
         dashboard = Dashboard(trainer, self._name, self._metrics, self._run.warnings)
         conditions = assumptions.Assumptions(trainer, [x.source for x in start.samples], self._metrics.names, ranks)
-        fit = Fit(trainer, ranks, dashboard, conditions)
+        fit = Fit(trainer, ranks, dashboard, conditions, TorchModes.current(pl_module.device))
         self._attach(fit, start.samples)
         self._fit = fit
         if start.note:
             dashboard.say(start.note)
         if self is (ours := _all_of(trainer))[-1]:
-            dashboard.add_charts([callback._metrics for callback in ours])
+            all_metrics = [callback._metrics for callback in ours]
+            dashboard.add_charts(all_metrics)
+            UpdateGuard(trainer, all_metrics, partial(_note_cut_short, ours)).attach(self._stack)
         pretrained = assumptions.PRETRAINED if earlier is None and weights in assumptions.finished_weights else None
         warnings = [*start.warnings, *conditions.broken(), pretrained, assumptions.LR_FIND * self._after_lr_find]
         dashboard.warn_of(filter(None, warnings), diverged=False)
@@ -163,12 +171,18 @@ class WatchingCallback(Callback):
             self._handover.leave(self.state_dict())
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, Exception):  # the checkpoint reads every callback's state, so all must know first
+        """The first of our callbacks ends the fit for all, since the checkpoint reads the state of each."""
+        self._stack.close()  # also any side pass whose own clean-up was interrupted
+        if isinstance(exception, KeyboardInterrupt) and self._fit is not None:
+            self._fit.modes.restore()  # it may have come inside one of Lightning's own context managers
+        if isinstance(exception, Exception):
             for callback in _all_of(trainer):
                 callback._model_failed()
-        if self._fit is not None:
-            save_training(trainer, exception)
-        self._close()
+        with ExitStack() as closing:
+            for callback in _all_of(trainer):
+                closing.callback(callback._close)
+            if any(callback._fit for callback in _all_of(trainer)):
+                save_training(trainer, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._evaluating = False
@@ -176,7 +190,7 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         run = self._current_run()
-        return {**vars(self), **dict.fromkeys(_OF_ONE_FIT), "_stack": ExitStack(), "_run": run}
+        return {**vars(self), **dict.fromkeys(_OF_ONE_FIT + _SET_BY_LIGHTNING), "_stack": UndoStack(), "_run": run}
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         """Check the set-up, and choose whom to follow. ``train`` is None if its loader cannot be followed."""
@@ -205,6 +219,11 @@ class WatchingCallback(Callback):
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    def _forget_unstarted_run(self) -> None:
+        """A callback whose first ``on_train_start`` did not come to its end is as good as new."""
+        if self._fit is None:
+            self._run = None
 
     def _run_problems(self, run: Run, earlier: Run | None, ranks: Ranks) -> list[str | None]:
         found = [earlier.problem if earlier else None]
@@ -239,9 +258,10 @@ class WatchingCallback(Callback):
         self._collect()
         if self._run is None or self._fit is None:
             return self._run
-        return replace(
-            self._run, updates=self._metrics.updates, warnings=list(self._fit.dashboard.warned), **self._progress()
-        )
+        progress = self._progress()
+        if self._fit.is_cut_short and not progress["problem"]:
+            progress["problem"] = CUT_SHORT
+        return replace(self._run, updates=self._metrics.updates, warnings=list(self._fit.dashboard.warned), **progress)
 
     def _sound_run(self) -> Run:
         if (run := self._current_run()) is None:
@@ -266,14 +286,18 @@ class WatchingCallback(Callback):
         if (fit := self._fit) is not None:
             self._settle(fit)
             assert self._run is not None
-            self._run, self._fit = (
-                replace(self._run, weights=assumptions.weights_hash(fit.trainer.lightning_module)),
-                None,
-            )
+            self._run = replace(self._run, weights=assumptions.weights_hash(fit.trainer.lightning_module))
             self._metrics.move(torch.device("cpu"))
-            vars(self).update(dict.fromkeys(_OF_ONE_FIT[:-2]))
             if self._run.updates:
                 assumptions.finished_weights.add(self._run.weights)
+            # Last, so that `on_exception` closes again if an interrupt has come before this.
+            vars(self).update(dict.fromkeys(_OF_ONE_FIT))
+
+
+def _note_cut_short(callbacks: Sequence[WatchingCallback]) -> None:
+    for callback in callbacks:
+        if callback._fit is not None:
+            callback._fit.is_cut_short = True
 
 
 def _all_of(trainer: Any) -> list[WatchingCallback]:

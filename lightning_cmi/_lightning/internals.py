@@ -1,14 +1,19 @@
 """All contact with Lightning's private parts. Each function has a test of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.loggers.logger import DummyLogger
 from torch.utils.data import DataLoader
 
+from lightning_cmi._base.files import write_file
 from lightning_cmi._lightning.namespaces import classes
+from lightning_cmi._lightning.patches import patched
 
 
 class _Muted(DummyLogger):
@@ -60,7 +65,22 @@ def checkpoint_interval(checkpoint: Any) -> int:
 
 def save_checkpoint_alone(trainer: Any, path: str) -> None:
     """As ``trainer.save_checkpoint``, without waiting for the other processes, which may not be coming."""
-    trainer.strategy.save_checkpoint(trainer._checkpoint_connector.dump_checkpoint(), path)
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint()
+    if type(trainer.strategy.checkpoint_io) in classes("plugins.TorchCheckpointIO"):
+        # The same bytes as that plugin writes. It would cut the path off at a `::`.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        write_file(path, content.getvalue())
+    else:
+        trainer.strategy.save_checkpoint(checkpoint, path)
+
+
+def is_mlflow_file_store(logger: Any) -> bool:
+    """Whether a logger is MLflow's, and writes to a folder, not to a database or a server."""
+    if not isinstance(logger, classes("loggers.MLFlowLogger")):
+        return False
+    uri = str(logger._tracking_uri)
+    return uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks"))
 
 
 def is_spawned(trainer: Any) -> bool:
@@ -73,12 +93,15 @@ def has_communication_hook(strategy: Any) -> bool:
     return getattr(strategy, "_ddp_comm_hook", None) is not None
 
 
-@contextmanager
-def loggers_muted(trainer: Any) -> Iterator[None]:
+def optimizer_step_wrapped(trainer: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+    """Inside, each update goes through ``wrapper(real, batch_index, closure)``.
+
+    ``real(batch_index, closure)`` runs the module's ``optimizer_step``, and raises ``global_step``.
+    """
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    return patched(loop, _optimizer_step=partial(wrapper, loop._optimizer_step))
+
+
+def loggers_muted(trainer: Any) -> AbstractContextManager[None]:
     """``self.logger`` and its ``experiment`` accept anything and write nothing."""
-    loggers = trainer.loggers
-    trainer.loggers = [_Muted(logger) for logger in loggers]
-    try:
-        yield
-    finally:
-        trainer.loggers = loggers
+    return patched(trainer, _loggers=[_Muted(logger) for logger in trainer.loggers])

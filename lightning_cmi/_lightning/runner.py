@@ -2,8 +2,9 @@
 
 import inspect
 import io
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -17,7 +18,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.gradients import gradients_replaced
+from lightning_cmi._base.interrupts import interruptible, interrupts_held
 from lightning_cmi._base.tensors import filled
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.collator import Collator
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import Callback, classes, overrides
@@ -25,11 +29,13 @@ from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.problems import moved_weights
 from lightning_cmi._lightning.unoptimized import Unoptimized
 from lightning_cmi._measure.step import MicroBatch
+from lightning_cmi._state.modes import TorchModes
 from lightning_cmi._state.randomness import Streams
 from lightning_cmi._state.snapshot import Snapshot
 
 _TRAINER_PARTS = ("Trainer", "loggers.Logger", "strategies.Strategy", "plugins.Precision")
-_NOT_STATE = (*(kind for name in _TRAINER_PARTS for kind in classes(name)), Callback, DataLoader, Dataset, Optimizer)
+#: What a module may refer to, but is no part of its state.
+NOT_STATE = (*(kind for name in _TRAINER_PARTS for kind in classes(name)), Callback, DataLoader, Dataset, Optimizer)
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _COLLECTIVES = [
     name
@@ -100,44 +106,68 @@ class LightningRunner:
         trainer = self._trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         others = [trainer.datamodule if self.transforms_batches else None, self.collator.collate_fn, *schedulers]
-        return Snapshot([self.module], _NOT_STATE).extend([*others, *trainer.optimizers[0].param_groups])
+        return Snapshot([self.module], NOT_STATE).extend([*others, *trainer.optimizers[0].param_groups])
 
     @contextmanager
     def isolated(self, thorough: bool) -> Iterator[None]:
-        """Undo, afterwards, whatever the side passes did. ``thorough`` also keeps a copy of the parameters."""
+        """Undo, afterwards, whatever the side passes did. ``thorough`` also keeps a copy of the parameters.
+
+        Inside, Ctrl-C waits until the user's ``training_step`` next runs, or else until the end.
+        """
         trainer, params, scale = self._trainer, list(self.module.parameters()), self.real_scale()
         # A GradScaler keeps the real pass just below overflow. A twin's gradient needs room above it.
         self.scale = scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
-        versions, copies = [p._version for p in params], [p.detach().clone() for p in params if thorough]
+        with interrupts_held(), UndoStack() as undo:
+            undo.callback(TorchModes.current(self.module.device).restore)
+            # The training step may call `zero_grad` or `backward` itself.
+            undo.enter_context(gradients_replaced(params, [None] * len(params)))
+            undo.enter_context(self.streams.forked())
+            undo.enter_context(self._module_restored())
+            undo.enter_context(internals.loggers_muted(trainer))
+            undo.enter_context(patched(trainer, should_stop=trainer.should_stop))
+            undo.enter_context(patched(sys, stdout=io.StringIO()))
+            if trainer.world_size > 1:
+                undo.enter_context(patched(dist, **_REFUSED_COLLECTIVES))
+            torch.set_grad_enabled(True)
+            with self._weights_watched(params, keep_copy=thorough):
+                yield
+
+    @contextmanager
+    def _module_restored(self) -> Iterator[None]:
+        """Inside, the module logs nothing and has copies of its iterators. Afterwards it is as before."""
+        state = self.snapshot()
+        with UndoStack() as undo:
+            undo.callback(state.restore)
+            state.shield_iterators()
+            self._silence()
+            yield
+
+    @contextmanager
+    def _weights_watched(self, params: list[Tensor], *, keep_copy: bool) -> Iterator[None]:
+        """Refuse a step that writes to the parameters. With a copy, they are also put back."""
+        versions = [p._version for p in params]
+        copies = [(p, p.detach().clone()) for p in params if keep_copy]
         frozen = [p for p in params if not p.requires_grad and p.is_floating_point()]
         sizes = _sizes(frozen)
-        with ExitStack() as stack:
-            # The training step may call `zero_grad` or `backward` itself.
-            stack.callback(_set_grads, params, [p.grad for p in params])
-            _set_grads(params, [None] * len(params))
-            stack.enter_context(self.streams.forked())
-            stack.callback((state := self.snapshot()).restore)
-            state.shield_iterators()
-            stack.enter_context(internals.loggers_muted(trainer))
-            stack.enter_context(patched(trainer, should_stop=trainer.should_stop))
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(torch.enable_grad())
-            if trainer.world_size > 1:
-                stack.enter_context(patched(dist, **_REFUSED_COLLECTIVES))
-            self._silence()
-            try:
+        moved: list[Tensor] = []
+
+        def find_moved() -> None:
+            moved.extend(moved_since(params, versions))
+            for param, saved in copies:
+                if not torch.allclose(param, saved, rtol=0, atol=0, equal_nan=True):
+                    param.data.copy_(saved)
+                    moved.append(param)
+            if frozen and not moved:  # an average kept through `.data` moves no version counter
+                _, earlier = self._frozen_moved.get(key := tuple(map(id, frozen)), (None, False))
+                self._frozen_moved[key] = frozen, ((_sizes(frozen) - sizes).abs() > 0) | earlier
+
+        try:
+            with UndoStack() as undo:
+                undo.callback(find_moved)
                 yield
-            finally:
-                moved = moved_since(params, versions)
-                for param, saved in zip(params, copies, strict=False):
-                    if not torch.allclose(param, saved, rtol=0, atol=0, equal_nan=True):
-                        param.data.copy_(saved)
-                        moved.append(param)
-                if moved:
-                    raise UnsupportedSetupError(moved_weights(self.module, moved))
-                if frozen:  # an average kept through `.data` moves no version counter
-                    _, earlier = self._frozen_moved.get(key := tuple(map(id, frozen)), (None, False))
-                    self._frozen_moved[key] = frozen, ((_sizes(frozen) - sizes).abs() > 0) | earlier
+        finally:
+            if moved:
+                raise UnsupportedSetupError(moved_weights(self.module, moved))
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a parameter has moved without noise."""
@@ -161,14 +191,13 @@ class LightningRunner:
 
     def loss(self, micro: MicroBatch, batch: Any) -> Tensor | None:
         self._load(micro.context.at_step)
-        with self._trainer.precision_plugin.train_step_context():
+        with self._trainer.precision_plugin.train_step_context(), interruptible():
             loss = loss_of(self.module.training_step(batch, *micro.context.arguments))
         return loss if loss is None or self.weight == 1 else loss * self.weight
 
     def edit_gradient(self, params: list[Tensor], raw: list[Tensor]) -> list[Tensor]:
-        trainer, real = self._trainer, [p.grad for p in params]
-        try:
-            _set_grads(params, [grad.clone() for grad in raw])
+        trainer = self._trainer
+        with gradients_replaced(params, [grad.clone() for grad in raw]):
             self.module.on_after_backward()
             self.module.on_before_optimizer_step(trainer.optimizers[0])
             self.module.configure_gradient_clipping(
@@ -177,8 +206,6 @@ class LightningRunner:
                 gradient_clip_algorithm=trainer.gradient_clip_algorithm,
             )
             return filled(params, [p.grad for p in params])
-        finally:
-            _set_grads(params, real)
 
     def _load(self, state: list[Any] | None) -> None:
         if state is not None:
@@ -188,11 +215,6 @@ class LightningRunner:
         """Restoring a snapshot undoes this."""
         for module, attributes in self._silenced:
             vars(module).update(attributes)
-
-
-def _set_grads(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = grad
 
 
 def _sizes(params: list[Tensor]) -> Tensor:

@@ -13,8 +13,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_cmi._base.arguments import seed_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.interrupts import interrupts_held
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.stored import NOISE
+from lightning_cmi._optim.replicas import NoiseComparison
 
 _SCHEDULE = "schedule"
 
@@ -51,6 +53,7 @@ class NoiseOptimizer(Optimizer):
         self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         self._stream: int | None = None
         self._steps = 0
+        self._comparison = NoiseComparison()
         self._observers: OrderedDict[int, Callable[[Update], None]] = OrderedDict()
         super().__init__(params, defaults)
 
@@ -71,17 +74,22 @@ class NoiseOptimizer(Optimizer):
         return handle
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Run the closure once, if there is one, and make one noisy update."""
+        """Run the closure once, if there is one, and make one noisy update.
+
+        Ctrl-C waits from the end of the closure until the weights have moved, so that an update
+        which the observers have seen is also made.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with interrupts_held(), torch.no_grad():
             update = self._draw()
+            self._comparison.check(update.noise)
             for observer in list(self._observers.values()):
                 observer(update)
             self._apply(update)
-        self._steps += 1
+            self._steps += 1
         return loss
 
     def _gain_and_std(self, group: dict[str, Any]) -> tuple[float, float]:
@@ -147,3 +155,7 @@ class NoiseOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {"_seed": self._seed, "_stream": self._stream, "_steps": self._steps}
         return {**super().__getstate__(), **own, "_observers": OrderedDict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._comparison = NoiseComparison()  # `load_state_dict` calls this too, so a resumed run compares again

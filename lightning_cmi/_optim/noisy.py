@@ -12,6 +12,7 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 
 from lightning_cmi._base.arguments import real_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._base.gradients import gradients_replaced
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
 
@@ -80,19 +81,14 @@ class NoisyOptimizer(NoiseOptimizer):
         return 1 / std, std
 
     def _apply(self, update: Update) -> None:
-        clean = [(p, p.grad) for group in self.param_groups for p in group["params"]]
-        try:
-            # A parameter frozen after its last backward pass may still hold a gradient, which has no noise.
-            for p, _ in clean:
-                p.grad = None
-            grads = dict(clean)
+        params = [p for group in self.param_groups for p in group["params"]]
+        grads = {p: p.grad for p in params}
+        # A parameter frozen after its last backward pass may still hold a gradient, which has no noise.
+        with gradients_replaced(params, [None] * len(params)):
             for p, noise, std in zip(update.params, update.noise, update.noise_stds, strict=True):
                 noisy = p.new_empty_strided(p.shape, p.stride()).copy_(noise).mul_(-std)
                 p.grad = noisy if grads[p] is None else noisy.add_(grads[p])
             self._inner.step()
-        finally:
-            for p, grad in clean:
-                p.grad = grad
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_inner": self._inner}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._state.places import MISSING
 from lightning_cmi._state.randomness import Streams, get_state
 from lightning_cmi._state.snapshot import Snapshot
@@ -34,26 +35,28 @@ class OwnStreams:
         shared, own = Streams().save(), {id(generator): get_state(generator) for generator in before.generators}
         result = use()
         self._find(before)
+        self.is_known = True
         return result, [*shared, *(own[id(generator)] for generator in self._kept), *map(_initial_state, self._made)]
 
     def try_first_use(self, use: Callable[[], Any]) -> None:
         """Run a first use on the side, and take the generators that it makes away from the owner again."""
         before = Snapshot([self._owner], contents=False)
-        with Streams(before.generators).forked():
-            use()
-        self._find(before)
-        self._put([old for _, _, old, _ in self._entries])
+        with UndoStack() as undo:
+            undo.callback(self._take_away_generators, before)
+            with Streams(before.generators).forked():
+                use()
+            self._find(before)
+            self.is_known = True
 
     @contextmanager
     def in_place(self, state: Sequence[Any] = ()) -> Iterator[None]:
         """Inside, the owner holds the generators of ``streams``. If ``state`` lacks one, it has to make them again."""
         made = all(part is not None for part in state[len(state) - len(self._made) :])
         held = [attributes.get(name, MISSING) for attributes, name, _, _ in self._entries]
-        self._put([new if made else old for _, _, old, new in self._entries])
-        try:
+        with UndoStack() as undo:
+            undo.callback(self._put, held)
+            self._put([new if made else old for _, _, old, new in self._entries])
             yield
-        finally:
-            self._put(held)
 
     def _find(self, before: Snapshot) -> None:
         known, changed = {id(generator): generator for generator in before.generators}, list(before.changed_entries())
@@ -63,7 +66,12 @@ class OwnStreams:
             self._entries, held = changed, set(map(id, Snapshot([self._owner], contents=False).generators))
             known = {key: generator for key, generator in known.items() if key in held}
         self._kept = list(known.values())
-        self.streams, self.is_known = Streams(self._kept + self._made), True
+        self.streams = Streams(self._kept + self._made)
+
+    def _take_away_generators(self, before: Snapshot) -> None:
+        if not (self.is_known or self._entries):  # the first use was cut short
+            self._find(before)
+        self._put([old for _, _, old, _ in self._entries])
 
     def _put(self, values: Sequence[Any]) -> None:
         for (attributes, name, _, _), value in zip(self._entries, values, strict=True):

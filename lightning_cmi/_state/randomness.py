@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 from lightning_cmi._base.seeds import derive_seed
+from lightning_cmi._base.undo import UndoStack
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CPU = torch.device("cpu")
@@ -130,8 +131,6 @@ class Streams:
     @contextmanager
     def forked(self) -> Iterator[None]:
         """Whatever is drawn inside leaves no trace."""
-        states = self.save()
-        try:
+        with UndoStack() as undo:
+            undo.callback(self.load, self.save())
             yield
-        finally:
-            self.load(states)

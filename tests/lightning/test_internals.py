@@ -103,6 +103,35 @@ def test_has_communication_hook(pl):
     assert not internals.has_communication_hook(pl.strategies.SingleDeviceStrategy())
 
 
+def test_optimizer_step_wrapped(pl):
+    seen = []
+
+    def around(self):
+        def wrapper(real, batch_index, closure):
+            before = self.global_step
+            real(batch_index, closure)
+            seen.append((batch_index, before, self.global_step))
+
+        self.wrapped = internals.optimizer_step_wrapped(self.trainer, wrapper)
+        self.wrapped.__enter__()
+
+    hooks = {"on_train_start": around, "on_train_end": lambda self: self.wrapped.__exit__(None, None, None)}
+    fit(pl, hooks, accumulate_grad_batches=2)
+    assert seen == [(1, 0, 1), (3, 1, 2), (4, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("uri", "is_folder"),
+    [("file:./mlruns", True), ("runs/ml", True), ("sqlite:///mlflow.db", False), ("databricks", False)],
+)
+def test_is_mlflow_file_store(pl, uri, is_folder):
+    logger = object.__new__(pl.loggers.MLFlowLogger)  # its constructor needs mlflow
+    logger._tracking_uri = uri
+    assert logger.save_dir == ("./mlruns" if uri.startswith("file:") else None)  # Lightning reads that name
+    assert internals.is_mlflow_file_store(logger) == is_folder
+    assert not internals.is_mlflow_file_store(pl.loggers.CSVLogger("."))
+
+
 def test_loggers_muted(pl, tmp_path):
     def write(self):
         with pytest.raises(KeyError), internals.loggers_muted(self.trainer):

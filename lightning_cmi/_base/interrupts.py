@@ -1,0 +1,81 @@
+"""Holding Ctrl-C back while the sums, the weights or torch's global modes are in mid-change."""
+
+import inspect
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from lightning_cmi._base.undo import UndoStack
+
+#: A second Ctrl-C after this many seconds is let through, so that a step which hangs can be
+#: stopped. An earlier one is not: launchers such as torchrun pass one key press on twice.
+INSIST_AFTER = 1.0
+
+
+class _Handler:
+    """Takes the place of the user's SIGINT handler, and calls it at once or later."""
+
+    def __init__(self, original: Callable[[int, FrameType | None], Any]) -> None:
+        self._original = original
+        self._waiting_since: float | None = None
+        self.is_holding = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        now = monotonic()
+        if self._waiting_since is None:
+            self._waiting_since = now
+        if not self.is_holding or now - self._waiting_since > INSIST_AFTER:
+            self.deliver(frame)
+
+    def deliver(self, frame: FrameType | None = None) -> None:
+        """Hand a waiting signal to the user's handler. Python's own raises KeyboardInterrupt."""
+        if self._waiting_since is not None:
+            self._waiting_since = None
+            self._original(signal.SIGINT, frame or inspect.currentframe())
+
+    def set_holding(self, *, is_holding: bool) -> None:
+        self.is_holding = is_holding
+        if not is_holding:
+            self.deliver()
+
+    def uninstall(self) -> None:
+        """A handler that the user has set in the meantime stays."""
+        if _current_handler() is self:
+            signal.signal(signal.SIGINT, self._original)
+
+
+def _current_handler() -> Any:
+    """None outside the main thread, which alone receives signals."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    return signal.getsignal(signal.SIGINT)
+
+
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """A SIGINT that comes inside takes effect at the end, or in an ``interruptible`` block."""
+    handler = _current_handler()
+    with UndoStack() as undo:
+        if callable(handler):  # else SIGINT is ignored, or ends the process without any clean-up
+            if not isinstance(handler, _Handler):
+                handler = _Handler(handler)
+                undo.callback(handler.uninstall)
+                signal.signal(signal.SIGINT, handler)
+            undo.callback(handler.set_holding, is_holding=handler.is_holding)
+            handler.set_holding(is_holding=True)
+        yield
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside ``interrupts_held``, let SIGINT through. This is for the user's code, which may be slow."""
+    handler = _current_handler()
+    with UndoStack() as undo:
+        if isinstance(handler, _Handler):
+            undo.callback(handler.set_holding, is_holding=handler.is_holding)
+            handler.set_holding(is_holding=False)
+        yield
