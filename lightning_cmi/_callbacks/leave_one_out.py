@@ -19,6 +19,7 @@ from lightning_cmi._data.examples import Source
 from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import assumptions
+from lightning_cmi._lightning.evaluation_budget import EvaluationBudget
 from lightning_cmi._lightning.member_losses import Loss, MemberLosses
 from lightning_cmi._lightning.namespaces import overrides
 from lightning_cmi._lightning.table import risk_table
@@ -49,6 +50,9 @@ class LeaveOneOutBound(ShiftCallback):
     Weighted by that, a member's loss stands for the loss of a run that never saw it. So ``risk/bound`` is about the
     training with one example fewer, averaged over data sets and runs, and is no certificate for one model. Training
     itself is untouched. The optimizer must be :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
+
+    Logging a value takes an evaluation of the members. So values are logged only as often as keeps the evaluated
+    examples under half of the trained ones, and always at the last step. ``compute()`` is always current.
 
     One callback belongs to one model: fitting again, or resuming from a checkpoint, continues its sums.
 
@@ -81,6 +85,7 @@ class LeaveOneOutBound(ShiftCallback):
         self._num_members, self._loss = count_setting("num_members", num_members), loss
         self._eval_dataset = checks.check_eval_dataset(eval_dataset)
         self._losses: MemberLosses | None = None
+        self._budget: EvaluationBudget | None = None
         self._measured_at: tuple[int, int] | None = None
 
     def members(self) -> dict[str, Tensor]:
@@ -93,9 +98,14 @@ class LeaveOneOutBound(ShiftCallback):
         self._refresh()
         return super().state_dict()
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._budget:
+            self._budget.add_batch()
+
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
-        return {**super().__getstate__(), "_losses": None}
+        return {**super().__getstate__(), "_losses": None, "_budget": None}
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         problems = self._setup_problems(trainer)
@@ -122,7 +132,10 @@ class LeaveOneOutBound(ShiftCallback):
     def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
         super()._attach(fit, samples)
         self._metric._refresh = self._refresh
-        if self._losses and self._losses.batches.are_single:
+        losses = self._losses
+        assert losses is not None
+        self._budget = EvaluationBudget(fit.trainer, self._metrics.names, losses.batch_size, losses.cost)
+        if losses.batches.are_single:
             fit.dashboard.say(_ONE_BY_ONE)
 
     @property
@@ -150,11 +163,16 @@ class LeaveOneOutBound(ShiftCallback):
             self._metric._forget_loss()
         self._losses = None
 
-    def _settle(self, fit: Fit) -> None:
-        self._refresh()
-        super()._settle(fit)
+    def _write(self, fit: Fit) -> None:
+        """Every value needs the members' loss, so a report that the budget denies writes nothing."""
+        if self._budget and self._budget.spend():
+            super()._write(fit)
+        else:
+            fit.reported = -1  # a later hook may yet need the values of this step
 
     def _finish(self, fit: Fit) -> None:
+        assert self._budget is not None
+        self._budget.waive()
         self._report()
         if self._losses and not self._metrics.diverged and self._losses.depends_on_batch():
             fit.dashboard.warn(_DEPENDS_ON_BATCH)  # the starting weights may have hidden it
@@ -162,5 +180,8 @@ class LeaveOneOutBound(ShiftCallback):
         self._leave_state(fit)
 
     def _close(self) -> None:
-        super()._close()
-        self._losses = None
+        try:
+            self._refresh()  # the last chance to run the model
+        finally:
+            self._losses = self._budget = None
+            super()._close()

@@ -39,9 +39,10 @@ class ShiftCallback(WatchingCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._is_first = self is _all_of(trainer)[0]
-        if stage == "fit" and self._is_first:
-            self._loaders = WatchedLoaders(trainer, self._stack)
+        first = _all_of(trainer)[0]
+        self._is_first = self is first
+        if stage == "fit":
+            self._loaders: WatchedLoaders = WatchedLoaders(trainer, self._stack) if self._is_first else first._loaders
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._is_first:
@@ -71,7 +72,7 @@ class ShiftCallback(WatchingCallback):
 
     def _count_draw(self, trainer: Any) -> None:
         """Refuse the current batch if it is no new draw."""
-        loader, tracker = trainer.train_dataloader, _all_of(trainer)[0]._loaders.tracker
+        loader, tracker = trainer.train_dataloader, self._loaders.tracker
         assert tracker is not None
         # Opacus's sampler does not number its draws, and at a rate of 1 all draws are the same.
         if isinstance(tracker.last_indices, Drawn) and poisson_rate(loader) != 1:
@@ -79,7 +80,7 @@ class ShiftCallback(WatchingCallback):
 
     def _setup_problems(self, trainer: Any) -> list[str | None]:
         found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
-        found.append(_all_of(trainer)[0]._loaders.start_problem())
+        found.append(self._loaders.start_problem())
         if len({callback._engine for callback in _all_of(trainer)}) > 1:
             found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
         if any(map(is_private, trainer.optimizers[:1])):
@@ -102,7 +103,7 @@ class ShiftCallback(WatchingCallback):
         )
         self._draws = UsedDraws(self._run)
         if self._hide_batches:
-            first._loaders.guard_against_edits(members)
+            self._loaders.guard_against_edits(members)
         self._training = TrainingSettings(fit.trainer, self._run)
         self._pipeline.observers.append(self._training.observe)
 
@@ -130,6 +131,10 @@ class ShiftCallback(WatchingCallback):
                 f"{self._name} leaves out {undefined}: they need each example's own "
                 "gradient, which a clipped or otherwise inseparable step does not have."
             )
+        self._write(fit)
+
+    def _write(self, fit: Fit) -> None:
+        """Hand the current values to the loggers."""
         fit.dashboard.publish(self._metrics.compute(), self._exposure())
 
     def _exposure(self) -> Tensor | None:

@@ -20,6 +20,7 @@ class FixedBatches:
     def __init__(self, sample: Sample, collate_fn: Callable[[Any], Any], size: int, seed: int) -> None:
         self._collator, self._seed = Collator(collate_fn, sample.source.dataset), seed
         examples = sample.draw(range(len(sample.indices)), seed)
+        self.num_examples = len(examples)
         #: Whether collating twice can give two results.
         self.is_random = not self._collator.is_default and self._varies(examples[:size])
         #: Whether the ``collate_fn`` may mix or reorder examples, so that each has a batch of its own.

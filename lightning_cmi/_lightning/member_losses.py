@@ -35,6 +35,9 @@ class MemberLosses:
         size = _batch_size(trainer.train_dataloader)
         self.batches = FixedBatches(members, trainer.train_dataloader.collate_fn, size, self._seed)
         self._source, self._held_out = members.source, _held_out_batches(trainer, ranks, members, size, self._seed)
+        #: The examples in one training batch, and those in one evaluation.
+        self.batch_size = min(size, len(members.source.indices))
+        self.cost = self.batches.num_examples + (self._held_out.num_examples if self._held_out else 0)
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
         """Each member's loss, and the mean loss of the validation examples if there are any. NaN if it has diverged."""

@@ -203,7 +203,7 @@ def test_a_bad_argument_is_named(options):
 
 def test_a_loss_that_leaves_its_range_later_stops_the_run():
     callback = LeaveOneOutBound(loss=lambda module, batch: torch.full((len(batch[0]),), module.global_step / 2))
-    with pytest.raises(UnsupportedSetupError, match=r"gave 1\.5"):
+    with pytest.raises(UnsupportedSetupError, match="gave 3"):
         fit(PLAIN, callback)
     with pytest.raises(RuntimeError, match="not known"):
         callback.compute()

@@ -1,0 +1,73 @@
+"""At which steps LeaveOneOutBound evaluates its members and logs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+
+from lightning_cmi._lightning.member_losses import MemberLosses
+from lightning_cmi._report.logs import read_curves
+from tests.helpers.leave_one_out import watcher
+from tests.helpers.setups import Setup, fit
+
+#: 16 steps. An evaluation takes the 12 members and 8 held-out examples, as much as half of 10 steps.
+SETUP = Setup(size=16, loader=lambda data: {"batch_size": 4}, trainer={"max_epochs": 4})
+pytestmark = pytest.mark.filterwarnings("ignore:.*watches `risk/bound`", "ignore:.*number of training batches")
+
+
+@pytest.fixture(scope="module")
+def exact():
+    """``risk/bound`` after each number of updates."""
+    callback, values = watcher(SETUP, num_members=12), {}
+
+    def read(trainer, *_):
+        values[trainer.global_step] = callback.compute()["risk/bound"].item()
+
+    fit(SETUP, callback, callbacks=[LambdaCallback(on_train_batch_end=read)])
+    assert len(set(values.values())) == 16
+    return values
+
+
+def logged(folder, callbacks=(), setup=SETUP, **options):
+    logger = CSVLogger(folder, "", "")
+    fit(setup, watcher(setup, num_members=12), callbacks=callbacks, logger=logger, **options)
+    return {step + 1: value for step, value in read_curves(folder, 16)["risk/bound"].items()}
+
+
+def test_values_are_logged_rarely_and_are_exact_for_their_step(exact, tmp_path, monkeypatch):
+    evaluations, measure = [], MemberLosses.measure
+    monkeypatch.setattr(MemberLosses, "measure", lambda self: evaluations.append(self) or measure(self))
+    assert logged(tmp_path) == {step: exact[step] for step in (1, 11, 16)}
+    assert len(evaluations) == 4  # one checks the set-up
+
+
+def test_the_last_step_is_logged_when_a_run_stops_after_its_report(exact, tmp_path):
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    assert logged(tmp_path, [stop]) == {step: exact[step] for step in (1, 4)}
+
+
+@pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 3}, {"save_on_train_epoch_end": True}])
+def test_a_checkpoint_ranks_by_current_values(options, exact, tmp_path):
+    checkpoint = ModelCheckpoint(tmp_path, "{step}", monitor="risk/bound", save_top_k=-1, **options)
+    values = logged(tmp_path, [checkpoint], enable_checkpointing=True)
+    steps = range(3, 17, 3) if "every_n_train_steps" in options else range(4, 17, 4)
+    assert [float(x) for x in checkpoint.best_k_models.values()] == [exact[step] for step in steps]
+    assert len(values) < 12
+
+
+def test_early_stopping_sees_each_epochs_value(exact, tmp_path):
+    stopping = EarlyStopping("risk/bound", patience=9)
+    assert logged(tmp_path, [stopping]) == {step: exact[step] for step in (1, 4, 8, 12, 16)}
+    assert stopping.best_score == min(exact[step] for step in (4, 8, 12, 16))
+
+
+def test_a_plateau_scheduler_sees_each_epochs_value(exact, tmp_path):
+    def with_scheduler(net):
+        optimizer = SETUP.optimizer(net)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "risk/bound"}}
+
+    found = logged(tmp_path, setup=replace(SETUP, optimizer=with_scheduler))
+    assert found == {step: exact[step] for step in (1, 4, 8, 12, 16)}
