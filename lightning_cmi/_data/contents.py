@@ -24,6 +24,17 @@ def leaves(example: Any, slots: bool = False) -> Iterator[np.ndarray]:
             yield from leaves(repr(array.tolist())) if array.dtype == object else [array]
 
 
+def arrays(batch: Any) -> list[np.ndarray]:
+    """The tensors, arrays and lists of numbers in a batch."""
+    return [as_numpy(leaf) for leaf in _raw_leaves(batch, True) if isinstance(leaf, Tensor | np.ndarray)]
+
+
+def shapes(example: Any) -> list[tuple[int, ...]]:
+    """The shapes of an example's arrays, and the lengths of its texts. It reads nothing from a device."""
+    found = _raw_leaves(example, True)
+    return [(len(leaf),) if isinstance(leaf, str | bytes) else tuple(np.shape(leaf)) for leaf in found]
+
+
 def as_numpy(values: Any) -> np.ndarray:
     """A tensor on any device, an array or a list of numbers, as an array."""
     if not isinstance(values, Tensor):

@@ -14,7 +14,7 @@ import numpy as np
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.seeds import derive_seed
-from lightning_cmi._data.contents import digest, leaves
+from lightning_cmi._data.contents import digest, leaves, shapes
 from lightning_cmi._data.padding import Padding, find_padding, padded, uneven_shapes
 from lightning_cmi._state.randomness import Streams
 
@@ -49,9 +49,10 @@ class SeparateRows:
             return (alone if any(padding.values()) else rows), padding
         # Random numbers that are drawn for all rows at once do not come out the same one by one.
         is_random = digest(before) != digest(after)
+        is_resized = list(map(shapes, alone)) != list(map(shapes, rows))
         if not _are_close(self._again(indices), rows):
             raise self._refusal("gives other examples for the same indices and random state")
-        if not is_random or _shapes(alone) != _shapes(rows) or self._rows_interact(indices, rows):
+        if not is_random or is_resized or self._rows_interact(indices, rows):
             raise self._refusal("makes each example depend on the others, as mixing or normalising does")
         if self._shares_a_draw(indices[0]):
             raise self._refusal("gives all examples of a batch one and the same random augmentation")
@@ -91,10 +92,6 @@ class SeparateRows:
         return UnsupportedSetupError(
             f"`{self.owner}.__getitems__` {cause}. So no example in a batch can be replaced or left out. {_REMEDY}"
         )
-
-
-def _shapes(examples: Sequence[Any]) -> list[list[tuple[int, ...]]]:
-    return [[leaf.shape for leaf in leaves(example, slots=True)] for example in examples]
 
 
 def _are_close(examples: Sequence[Any], others: Sequence[Any]) -> bool:

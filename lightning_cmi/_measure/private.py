@@ -47,7 +47,9 @@ class PrivateEngine:
         self._measured = 0
 
     def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> None:
-        """Opacus's own hooks read the real backward pass."""
+        """Opacus's own hooks read the real backward pass. Only the loss's divisor is read here."""
+        if micro.size and loss.requires_grad:
+            self._check.read_loss(loss, micro.size, self._runner.weight)
 
     def measure(self, step: Step, comparisons: Sequence[Comparison]) -> list[Terms]:
         """Each comparison's terms, the same on every process. They are empty if no pair had a part in the step."""

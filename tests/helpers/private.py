@@ -187,8 +187,10 @@ class Oracle:
     def total(self, step, member, stand_ins):
         total = torch.zeros_like(step["before"])
         for indices, state in step["batches"]:
-            batch = [x for i in indices for x in (stand_ins if i == member else [self.train[i]])]
-            total += self.clipped(step, batch, state).sum(0) if batch else 0
+            # A member that is left out keeps its row in the pass, so that the others keep their dropout masks.
+            batch = [stand_ins[0] if i == member and stand_ins else self.train[i] for i in indices]
+            counted = [row for row, i in enumerate(indices) if i != member or stand_ins]
+            total += self.clipped(step, batch, state)[counted].sum(0) if batch else 0
         return total
 
     def log_density(self, step, total):
