@@ -13,6 +13,7 @@ from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, GradientDispersion, pool_runs
+from tests.helpers.private import USUAL_WARNINGS
 from tests.helpers.setups import QUIET, Setup
 from tests.stored.kinds import KINDS
 
@@ -24,7 +25,7 @@ VALUES = {
 }
 
 
-def assert_holds(found, expected, has_trained):
+def assert_holds(found, expected, *, other_intervals):
     """Later releases may give more keys.
 
     Training measures the noise that its pairs share, where the first release guessed it. So its intervals then
@@ -32,16 +33,16 @@ def assert_holds(found, expected, has_trained):
     """
     assert expected and expected.keys() - found.keys() == set()
     for key, value in expected.items():
-        if has_trained and key == "interval":
+        if other_intervals and key == "interval":
             assert found[key][0] <= found["value"] <= found[key][1] and found[key][0] < found[key][1]
-        elif has_trained and (end := re.search("_(low|high)(?=/)", key)):
+        elif other_intervals and (end := re.search("_(low|high)(?=/)", key)):
             reach = found[key] - found[key.replace(end[0], "")]
             assert reach > 0 if end[1] == "high" else reach < 0, key
         else:
             np.testing.assert_allclose(np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key)
 
 
-@pytest.mark.filterwarnings("ignore:.*will be overridden by")
+@pytest.mark.filterwarnings("ignore:.*will be overridden by", "ignore:Be aware that when using", *USUAL_WARNINGS)
 @pytest.mark.parametrize("action", ["open", "resume"])
 @pytest.mark.parametrize("name", VALUES)
 def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
@@ -50,7 +51,8 @@ def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
     has_trained = action == "resume" or source.suffix == ".yaml"  # to open a config is to run it
-    assert_holds(getattr(KINDS[source.name], action)(path), VALUES[name][action], has_trained)
+    found = getattr(KINDS[source.name], action)(path)
+    assert_holds(found, VALUES[name][action], other_intervals=has_trained and name.startswith("8451400/"))
 
 
 def test_every_kind_is_stored():

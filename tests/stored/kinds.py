@@ -21,8 +21,9 @@ import torch
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
-from lightning_cmi import CMIBound, GradientDispersion, metrics, pool_runs
+from lightning_cmi import CMIBound, GradientDispersion, LeaveOneOutBound, UnsupportedSetupError, metrics, pool_runs
 from lightning_cmi.study import Study, read_report
+from tests.stored.additions import MovesABias, PrivateModel, TotalShift, missed_probability
 from tests.stored.model import FINISHED, Data, Model, examples, sixteenths
 
 TRAINER = {
@@ -44,6 +45,8 @@ def results(callbacks, weights):
     values = dict(weights)
     for callback in callbacks:
         values |= callback.compute() | (callback.pairs() if isinstance(callback, CMIBound) else {})
+        if isinstance(callback, LeaveOneOutBound):
+            values |= {f"members {name}": value for name, value in callback.members().items()}
     return plain(values)
 
 
@@ -83,6 +86,38 @@ class Checkpoint:
         return self.fit(4, path)[1]
 
 
+class BothBounds(Checkpoint):
+    """With `LeaveOneOutBound`, and a metric of the user's own."""
+
+    def callbacks(self):
+        return [
+            CMIBound(num_pairs=4, seed=1, hide_batches=self.hide_batches, metrics={"shift": TotalShift()}),
+            LeaveOneOutBound(num_members=6, loss=missed_probability, seed=2, hide_batches=self.hide_batches),
+        ]
+
+
+class OpacusCheckpoint(BothBounds):
+    def fit(self, epochs, ckpt_path=None):
+        pl.seed_everything(epochs, verbose=False)  # a resumed run needs a new seed
+        trainer = pl.Trainer(**TRAINER | {"max_epochs": epochs}, callbacks=self.callbacks())
+        trainer.fit(PrivateModel(), Data(), ckpt_path=ckpt_path)
+        return trainer, results(trainer.callbacks, trainer.lightning_module.state_dict())
+
+
+class RescuedCheckpoint(Checkpoint):
+    """What a refusal leaves. It is continued without the callback."""
+
+    def callbacks(self):
+        return []
+
+    def save(self, path):
+        trainer = pl.Trainer(**TRAINER, callbacks=[CMIBound(num_pairs=4, seed=1), MovesABias()])
+        with suppress(UnsupportedSetupError):
+            trainer.fit(Model(), Data())
+        shutil.move("stopped-step=5.ckpt", path)
+        return self.open(path)
+
+
 @dataclass
 class PairMetric:
     name: str
@@ -114,6 +149,15 @@ class PairMetric:
 
     def resume(self, path):
         return self.open(path, range(10, 14))
+
+
+class LeaveOneOutMetric(PairMetric):
+    def __init__(self):
+        super().__init__("LeaveOneOut", 2)
+
+    def update(self, metric, step):
+        super().update(metric, step)
+        metric.set_loss(sixteenths(step + 1, 4)[-1].abs() / 5)
 
 
 class SupersampleMetric(PairMetric):
@@ -151,18 +195,32 @@ class RunFolder:
         pooled = {f"pooled {key}": value for key, value in pool_runs([path]).items()}
         return results([callback], {}) | pooled | self.table(path)
 
-    def table(self, path):
+    def table(self, path, gap="diagnostics/information"):
         """A logged key stands in for the measured gap, so that the CSV log is read."""
         command = entry_points(group="console_scripts")["lightning-cmi"].load()
         with TemporaryDirectory() as folder:
             table = Path(folder, "table.csv")
-            command(["table", str(path), f"--csv={table}", "--gap=diagnostics/information"])
+            command(["table", str(path), f"--csv={table}", f"--gap={gap}"])
             rows = list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
         return {f"table {row['key']} {row['label']}": float(row["value"]) for row in rows}
 
     def resume(self, path):
         """A finished run is continued by pooling it with a new one."""
         return pool_runs([path, self.fit(2)])
+
+
+class LeaveOneOutFolder(RunFolder):
+    def fit(self, seed, logger=False):
+        model, callback = Model(), LeaveOneOutBound(num_members=6, loss=missed_probability, seed=seed)
+        model.net[0].bias.data += seed / 8
+        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(model, Data())
+        return callback
+
+    def open(self, path):
+        callback = LeaveOneOutBound()
+        callback.load_state_dict(json.loads((path / "leave_one_out_bound.json").read_bytes()))
+        pooled = {f"pooled {key}": value for key, value in pool_runs([path]).items()}
+        return results([callback], {}) | pooled | self.table(path, gap="risk/tv")
 
 
 class Interrupted(Executor):
@@ -247,4 +305,11 @@ KINDS = {
     "run": RunFolder(),
     "study": StudyFolder(),
     "cli-config.yaml": Config(),
+    # Since 20a46b0:
+    "both-bounds.ckpt": BothBounds("adam"),
+    "both-bounds-hidden.ckpt": BothBounds("langevin", hide_batches=True),
+    "opacus.ckpt": OpacusCheckpoint("opacus"),
+    "rescued.ckpt": RescuedCheckpoint("langevin"),
+    "LeaveOneOut.pt": LeaveOneOutMetric(),
+    "leave-one-out-run": LeaveOneOutFolder(),
 }
