@@ -100,7 +100,7 @@ class ExampleCheck:
             has_gradient |= (grads != 0).any(1)
             if has_gradient.cpu().numpy().all():
                 break
-        return has_gradient.cpu().numpy().tolist()  # type: ignore[no-any-return]
+        return has_gradient.cpu().numpy().tolist()
 
     def compare(self, real: Rows, side: Rows, sizes: tuple[int, int]) -> None:
         """The same examples' gradients, from batches of two ``sizes``."""
