@@ -1,10 +1,18 @@
 """Lightning ships as two packages with the same classes. Either may be the one in use."""
 
 import importlib
-import importlib.util
+import inspect
 from typing import TYPE_CHECKING, Any
 
-_PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if importlib.util.find_spec("lightning") else [])]
+from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
+
+_PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if "lightning" in LIGHTNING_PACKAGES else [])]
+#: The globals of the files that hold Lightning's default hooks.
+_DEFAULT_HOOK_FILES = [
+    vars(importlib.import_module(f"{package}.{file}"))
+    for package in _PACKAGES
+    for file in ("core.hooks", "core.module", "callbacks.callback")
+]
 
 
 def classes(path: str) -> tuple[Any, ...]:
@@ -14,14 +22,23 @@ def classes(path: str) -> tuple[Any, ...]:
 
 
 def overrides(instance: Any, hook: str) -> bool:
-    """Whether a module, data module or callback has a hook of its own."""
-    owner = getattr(getattr(instance, hook, None), "__module__", None) or ""
-    return hasattr(instance, hook) and not owner.endswith(("core.hooks", "core.module", "callbacks.callback"))
+    """Whether a module, data module or callback has a hook that is neither Lightning's default nor ours.
+
+    Names cannot tell: the user's file may be called ``core/module.py``, and ``functools.wraps`` copies them. A
+    function's globals are always those of the file in which it was written.
+    """
+    if (method := getattr(instance, hook, None)) is None:
+        return False
+    if not inspect.ismethod(method) or not inspect.isfunction(method.__func__):
+        return True
+    written_in = method.__func__.__globals__
+    is_lightnings = any(written_in is file for file in _DEFAULT_HOOK_FILES)
+    return not is_lightnings and written_in.get("__package__") != "lightning_cmi._callbacks"
 
 
 def is_ours(callback: Any) -> bool:
-    """Whether a callback is one of this package's."""
-    return any(base.__module__.startswith("lightning_cmi._callbacks") for base in type(callback).__mro__)
+    """Whether a callback is one of this package's, or of a subclass."""
+    return isinstance(callback, Callback)
 
 
 if TYPE_CHECKING:
