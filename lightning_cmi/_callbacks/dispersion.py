@@ -17,7 +17,7 @@ from lightning_cmi._callbacks.base import Fit, Start, WatchingCallback
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.twins import choose_twins
-from lightning_cmi._lightning import sources
+from lightning_cmi._lightning import assumptions, sources
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._measure.dispersion import DispersionEngine
 from lightning_cmi._optim.base import NoiseOptimizer
@@ -80,6 +80,7 @@ class GradientDispersion(WatchingCallback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         params = list(_rates(trainer.optimizers[0]))
         self._runner.unoptimized.before_update(sum(p.requires_grad for p in pl_module.parameters()) - len(params))
+        self._warn_of_skipped_step()
         self._pipeline.find_centre(params, self._metrics.updates)
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
@@ -109,17 +110,28 @@ class GradientDispersion(WatchingCallback):
                 lambda update: self._on_update(dict(zip(update.params, update.gains, strict=True)))
             )
         else:
-            handle = optimizer.register_step_post_hook(lambda *_: self._on_update(_rates(optimizer)))
+            handle = optimizer.register_step_post_hook(self._after_sgd_step)
         self._stack.callback(handle.remove)
 
-    def _on_update(self, gains: dict[Tensor, float]) -> None:
-        self._metrics.update(**self._pipeline.measure(gains))
+    def _after_sgd_step(self, optimizer: Any, *_: Any) -> None:
+        """A GradScaler calls a fused optimizer even after an overflow, and leaves the skipping to its kernel."""
+        self._on_update(_rates(optimizer), getattr(optimizer, "found_inf", None))
+
+    def _on_update(self, gains: dict[Tensor, float], found_inf: Tensor | None = None) -> None:
+        self._metrics.update(**self._pipeline.measure(gains, found_inf))
+
+    def _warn_of_skipped_step(self) -> None:
+        """Only a noisy optimizer gives bounds, whose conditions a skipped step breaks."""
+        assert self._fit is not None and self._run is not None
+        if self._pipeline.awaits_update and self._run.settings["is_noisy"]:
+            self._fit.dashboard.warn(assumptions.SKIPPED_STEP)
 
     def _progress(self) -> dict[str, Any]:
         return {"problem": self._runner.problem()}
 
     def _finish(self, fit: Fit) -> None:
         """For plain SGD, add the flatness of the final weights."""
+        self._warn_of_skipped_step()
         optimizer, (metric,) = fit.trainer.optimizers[0], self._metrics.values()
         if not isinstance(optimizer, NoiseOptimizer) and self._metrics.updates and isinstance(metric, Dispersion):
             try:

@@ -20,7 +20,10 @@ _TRIALS = 15
 
 
 class DispersionEngine:
-    """Lives for one fit. ``updates`` is always the number of the run's updates so far."""
+    """Measures how far each step's gradient lies from the twins' mean gradient, during one fit.
+
+    ``updates`` is always the number of the run's updates so far.
+    """
 
     def __init__(self, runner: Runner, train: Source, twins: Sample, seed: int, world_size: int) -> None:
         self._runner, self._train, self._twins, self._seed, self._world_size = runner, train, twins, seed, world_size
@@ -44,19 +47,30 @@ class DispersionEngine:
             count = (len(self._sizes) if self._is_mean else sum(self._sizes)) * self._world_size
             for chunk in torch.arange(len(twins)).tensor_split(-(-len(twins) // self._batch_size)):
                 share = count * (len(chunk) if self._is_mean else 1) / len(twins)
-                torch._foreach_add_(centre, self._gradient([twins[i] for i in chunk], params), alpha=share)
+                grads = gradient(self._loss([twins[i] for i in chunk]), params, self._runner.scale)
+                torch._foreach_add_(centre, grads, alpha=share)
         self._centre = dict(zip(params, centre, strict=True))
 
-    def measure(self, gains: dict[Tensor, float]) -> dict[str, Any]:
-        """The terms of the step whose gradient is in the parameters' ``grad``."""
+    @property
+    def awaits_update(self) -> bool:
+        """Whether a centre has been found, and its step has not been measured."""
+        return bool(self._centre)
+
+    def measure(self, gains: dict[Tensor, float], found_inf: Tensor | None = None) -> dict[str, Any]:
+        """The terms of the step whose gradient is in the parameters' ``grad``.
+
+        ``found_inf`` is a GradScaler's count of overflows, on the device. Above 0, the step was skipped.
+        """
         params, centre, self._centre = list(gains), self._centre, {}
         offsets = subtract(filled(params, [p.grad for p in params]), [centre[p] for p in params])
         squares = inner(offsets, offsets)
         scaled = upload(list(gains.values()), squares.device).square() @ squares
+        overflows = squares.new_zeros(()) if found_inf is None else found_inf.sum()
         return {
             "scaled_dispersion": scaled,
             "dispersion": squares.sum(),
             "num_parameters": sum(map(torch.numel, params)),
+            "is_applied": overflows == 0,
         }
 
     def hessian_trace(self, params: list[Tensor], num_probes: int, updates: int) -> float:
@@ -78,6 +92,7 @@ class DispersionEngine:
         """Exchange the first example of a batch. The gradient's change shrinks with the batch's size only for a mean.
 
         Penalties and the other examples cancel. Several trials even out the first example's random draws.
+        The loss is not scaled, since a GradScaler starts with a scale that overflows.
         """
         large, streams, ratios = min(max(self._batch_size, 8), 32), self._runner.streams, []
         for trial in range(_TRIALS):
@@ -88,14 +103,12 @@ class DispersionEngine:
                 grads = []
                 for example in (first, second):
                     with streams.forked():
-                        grads.append(self._gradient([example, *[second] * (size - 1)], params))
+                        loss = self._loss([example, *[second] * (size - 1)])
+                        grads.append(gradient(loss, params, scale=1.0))
                 changes.append(float(norm(subtract(*grads))))
             if min(changes) > 0:
                 ratios.append(changes[1] / changes[0])
         return not ratios or statistics.median(ratios) < (2 / large) ** 0.5
-
-    def _gradient(self, examples: Sequence[Any], params: list[Tensor]) -> list[Tensor]:
-        return gradient(self._loss(examples), params, self._runner.scale)
 
     def _loss(self, examples: Sequence[Any]) -> Tensor | None:
         micro = MicroBatch((), self._one_example * self._batch_size, self._context)  # of the real size and form

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_cmi.functional import _dispersion as formulas
@@ -18,6 +19,7 @@ class Dispersion(KeyedMetric):
     _counts = ("steps", "trace_step")
     total: Tensor
     logarithmic: Tensor
+    latest: Tensor
     steps: Tensor
 
     def __init__(self, n: int, is_noisy: bool, domain_kl: float | None, subgaussian: float, **kwargs: Any) -> None:
@@ -26,10 +28,13 @@ class Dispersion(KeyedMetric):
         for name in ("total", "logarithmic", "latest", "steps", "hessian_trace", "trace_step"):
             self._add_sum(name)
 
-    def update(self, scaled_dispersion: Tensor, dispersion: Tensor, num_parameters: int) -> None:
-        """Add one step's η²V/σ² and V."""
+    def update(self, scaled_dispersion: Tensor, dispersion: Tensor, num_parameters: int, is_applied: Tensor) -> None:
+        """Add one step's η²V/σ² and V, all scalars. A step that was not applied changes nothing."""
+        scaled_dispersion = torch.where(is_applied, scaled_dispersion, 0)
         self.logarithmic = self.logarithmic + formulas.dispersion_increment(scaled_dispersion, num_parameters)
-        self.total, self.latest, self.steps = self.total + scaled_dispersion, dispersion, self.steps + 1
+        self.total = self.total + scaled_dispersion
+        self.latest = torch.where(is_applied, dispersion, self.latest)
+        self.steps = self.steps + is_applied
 
     def set_hessian_trace(self, trace: float) -> None:
         """The trace at the current weights. It is logged until the next update."""

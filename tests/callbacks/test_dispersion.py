@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pytorch_lightning.plugins import MixedPrecision
 from torch.func import functional_call, hessian
 from torch.utils.data import default_collate
 
-from lightning_cmi import CMIBound, GradientDispersion, UnsupportedSetupError
+from lightning_cmi import AssumptionWarning, CMIBound, GradientDispersion, UnsupportedSetupError
 from tests.helpers.checks import compare
 from tests.helpers.losses import LOSSES, Busy
 from tests.helpers.oracle import Oracle
@@ -23,12 +24,11 @@ def offsets(setup, steps):
     """Per step, G less what it would be if every example had the held-out mean gradient."""
     oracle = Oracle(setup, steps)
     inputs, labels = oracle.held_out.tensors
+    inputs = inputs.to(next(oracle.net.parameters()))
     for step in steps:
         applied, (window,) = oracle.gradient(step), step[1]
         count = len(window) if setup.reduce is torch.mean else sum(len(parcel.indices) for parcel in window)
-        mean = torch.autograd.grad(
-            cross_entropies(oracle.net, (inputs.double(), labels)).mean(), oracle.net.parameters()
-        )
+        mean = torch.autograd.grad(cross_entropies(oracle.net, (inputs, labels)).mean(), oracle.net.parameters())
         yield step, {name: g - c * count / step[3] for (name, g), c in zip(applied.items(), mean, strict=True)}
 
 
@@ -139,3 +139,35 @@ def test_a_step_that_fails_on_the_side():
 
     with pytest.warns(UserWarning, match="leaves out the flatness.*IndexError"):
         assert list(dispersion_of(replace(SGD, module=ByEpoch))) == ["diagnostics/gradient_dispersion"]
+
+
+def with_scaler(setup, scale):
+    def plugins():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))]
+
+    return replace(setup, trainer={"precision": None, "plugins": plugins, "max_epochs": 5})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("reduce", "scale"), [(torch.mean, 2.0**21), (torch.sum, 2.0**24)])
+def test_sgd_under_a_grad_scaler_counts_the_applied_steps(reduce, scale, fused):
+    """The reference skips the same steps without a fused kernel, so it records the applied ones alone."""
+    plain = with_scaler(replace(SGD, reduce=reduce), scale)
+    steps = record(plain)[0].steps
+    assert 2 < len(steps) < 15
+    setup = replace(plain, optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.3, fused=fused))
+    fit(setup, callback := GradientDispersion(num_probes=2, seed=0))
+    expected = [sum(float(x.square().sum()) for x in offset.values()) for _, offset in offsets(plain, steps)]
+    sums = callback.state_dict()["sums"]
+    assert sums["steps"] == len(steps)
+    assert sums["total"] == pytest.approx(0.3**2 * sum(expected), rel=5e-3)  # float16 has three digits
+    assert callback.compute()["diagnostics/gradient_dispersion"] == pytest.approx(expected[-1], rel=5e-3)
+    assert callback.compute()["diagnostics/hessian_trace"].isfinite()
+
+
+@pytest.mark.parametrize("length", [{}, {"max_epochs": 1, "limit_train_batches": 1}], ids=["first steps", "last step"])
+def test_a_bound_warns_of_skipped_steps(length):
+    setup, callback = with_scaler(Setup(), 2.0**21), GradientDispersion(seed=0)
+    with pytest.warns(AssumptionWarning, match="not applied"):
+        fit(setup, callback, **length)
+    assert callback.compute()["bound/dispersion"].isfinite()
