@@ -12,6 +12,22 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def transfer(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A copy on this device, of this type.
+
+    To or from MPS, one ``to`` that also converts float64 raises or gives garbage.
+    So the type changes on the host.
+    """
+    if tensor.is_mps == (device.type == "mps"):
+        return tensor.to(device, dtype, copy=True)
+    return tensor.cpu().to(dtype).to(device)
+
+
+def off_mps(values: Any) -> Any:
+    """A tensor on MPS, which has no float64, moves to the CPU. Anything else is returned as it is."""
+    return values.cpu() if isinstance(values, Tensor) and values.is_mps else values
+
+
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Host values as a tensor on the device, without waiting for the device where that is safe."""
     tensor = torch.tensor(values, dtype=dtype or wide_dtype(device), device="cpu")

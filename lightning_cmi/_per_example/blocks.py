@@ -57,7 +57,11 @@ class Outer:
         return (self.left.mT @ self.right).flatten(1)
 
     def add_to(self, rows: Tensor, is_first: bool) -> None:
-        rows.view(len(rows), self.left.shape[2], -1).baddbmm_(self.left.mT, self.right, beta=0 if is_first else 1)
+        matrices = rows.view(len(rows), self.left.shape[2], -1)
+        if is_first:  # `rows` is uninitialised, and on MPS `baddbmm_` lets a NaN through even with `beta=0`
+            torch.bmm(self.left.mT, self.right, out=matrices)
+        else:
+            matrices.baddbmm_(self.left.mT, self.right)
 
     def gram(self, sides: int) -> Tensor:
         return _sum_positions(_self_products(self.left, sides) * _self_products(self.right, sides), sides)

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_cmi._base.tensors import off_mps
+
 Numbers = Tensor | float | Sequence[float]
 
 
@@ -187,7 +189,7 @@ def _count(name: str, value: Numbers, *, least: int = 1) -> Tensor:
 
 def _float64(name: str, value: Numbers) -> Tensor:
     try:
-        return torch.as_tensor(value, dtype=torch.float64)
+        return torch.as_tensor(off_mps(value), dtype=torch.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a number, a list of numbers or a tensor; got {value!r:.60}.") from error
 

@@ -55,8 +55,9 @@ def sharing_increment(before: Tensor, after: Tensor) -> Tensor:
     It has mean 0, so these add up, over the steps, to the variance of the pairs' total, and to what that would be if
     each pair had noise of its own.
     """
-    start = (before / 2).tanh()
-    chance = ((after / 2).tanh() - start) * start.sign()
+    # Near ±1, t' - t loses its digits in float32. The equal tanh((after - before)/2)(1 - tt') keeps them.
+    half_gap = after.sigmoid() * (-before).sigmoid() + (-after).sigmoid() * before.sigmoid()  # (1 - tt')/2
+    chance = ((after - before) / 2).tanh() * 2 * half_gap * before.sign()
     return torch.stack([chance.sum().square(), chance.dot(chance)])
 
 

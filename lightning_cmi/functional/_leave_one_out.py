@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi.functional._intervals import standard_error
+from lightning_cmi.functional._special import log_ndtr
 from lightning_cmi.functional._sums import llr_increment
 
 #: ln c, where c caps L.
@@ -72,7 +73,7 @@ def _capped_mean(log_ratio: Tensor, variance: Tensor) -> Tensor:
 
 
 def _uncapped_part(log_ratio: Tensor, variance: Tensor) -> Tensor:
-    return (log_ratio + torch.special.log_ndtr(_standardised(_LOG_CAP - log_ratio, variance))).exp()
+    return (log_ratio + log_ndtr(_standardised(_LOG_CAP - log_ratio, variance))).exp()
 
 
 def _standardised(distance: Tensor, variance: Tensor) -> Tensor:

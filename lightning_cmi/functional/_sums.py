@@ -6,14 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-
-def _erfc(x: Tensor) -> Tensor:
-    return 1 - torch.erf(x) if x.is_mps else torch.erfc(x)  # which MPS lacks in older releases of torch
-
+from lightning_cmi.functional._special import erfc
 
 _DECISIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "bayes": torch.sigmoid,
-    "erf": lambda x: _erfc(-x) / 2,
+    "erf": lambda x: erfc(-x) / 2,
     "tanh": lambda x: torch.sigmoid(2 * x),
     "sign": lambda x: (1 + torch.sign(x)) / 2,
     "half": lambda x: torch.full_like(x, 0.5),
@@ -66,7 +63,7 @@ def kl_increment(squared_shift: Tensor, llr: Tensor, decision: str = "bayes") ->
 def kl_grid_increment(squared_shift: Tensor, llr: Tensor, scales: Tensor) -> Tensor:
     """``kl_increment`` for each θ(x/a) that CMI-OPT tries, as (pairs, families × scales)."""
     scaled = llr[:, None] / scales
-    errors = torch.cat([_erfc(scaled).div_(2), scaled.mul_(-2).sigmoid_()], 1)  # θ(-x/a), as in OPT_FAMILIES
+    errors = torch.cat([erfc(scaled).div_(2), scaled.mul_(-2).sigmoid_()], 1)  # θ(-x/a), as in OPT_FAMILIES
     return errors.square_().mul_(squared_shift[:, None] / 2)
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_cmi._base.tensors import off_mps
+
 MIN_RUNS = 5
 MAX_LEVELS = 21
 
@@ -84,7 +86,7 @@ def not_determined() -> ValueError:
 def as_tensors(masks: object, losses: object, predictions: object) -> tuple[Tensor, Tensor, Tensor | None]:
     """Accept tensors, arrays and nested lists alike."""
     return (
-        torch.as_tensor(masks).detach(),
-        torch.as_tensor(losses).detach(),
-        None if predictions is None else torch.as_tensor(predictions).detach(),
+        torch.as_tensor(off_mps(masks)).detach(),
+        torch.as_tensor(off_mps(losses)).detach(),
+        None if predictions is None else torch.as_tensor(off_mps(predictions)).detach(),
     )

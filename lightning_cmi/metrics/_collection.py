@@ -9,10 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from lightning_cmi._base.run import Run
-from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi.functional._intervals import shared_noise_factor
+from lightning_cmi._base.tensors import off_mps, transfer, wide_dtype
 from lightning_cmi.metrics._diagnostics import GradientSizes, Occurrences
-from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, interval_keys
+from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, has_diverged, interval_keys, widening
 from lightning_cmi.metrics._leave_one_out import HiddenLeaveOneOut, LeaveOneOut
 from lightning_cmi.metrics._own import SEPARABLE_TERMS, load_own_state, named_terms, own_state
 from lightning_cmi.metrics._pairs import (
@@ -70,6 +69,7 @@ class RunMetrics(MetricCollection):
             raise ValueError(f"`metrics` has the key `{clash.pop()}`, which is one of ours. Choose another.")
         for metric in ours:
             metric.sync_on_compute = metric._to_sync = False
+            metric._of_run = tuple(ours)
             if state is not None:
                 sums = {
                     name: torch.as_tensor(state["sums"][stored], dtype=torch.float64)
@@ -98,10 +98,10 @@ class RunMetrics(MetricCollection):
         if not self._ours:
             raise RuntimeError("These metrics have not seen any training yet. Call `trainer.fit` first.")
         values = {}
-        for key, sums, widening in self.readings():
+        for key, sums, factor in self.readings():
             values[key.name] = key.combine(key.values(sums))
             if key.has_interval:
-                values.update(zip(interval_keys(key.name), key.interval(sums, widening), strict=True))
+                values.update(zip(interval_keys(key.name), key.interval(sums, factor), strict=True))
         left_out = [*self._unsaved, *self.undefined()] if self._own else []
         for name, (metric, _) in self._own.items():
             if name not in left_out:
@@ -120,11 +120,9 @@ class RunMetrics(MetricCollection):
     def readings(self) -> Iterator[Reading]:
         """Each of our keys that is defined."""
         found, undefined = self.sums(), self.undefined()
-        # The baselines' sums hold no noise, but it moves their weights. They borrow the factor for known batches.
-        borrowed = [1.0, *(shared_noise_factor(sums.sharing) for sums in found if hasattr(sums, "sharing"))][-1]
         for (metric, _), sums in zip(self._ours, found, strict=True):
-            widening = shared_noise_factor(sums.sharing, found[0].llr) if hasattr(sums, "sharing") else borrowed
-            yield from (Reading(key, sums, widening) for key in metric.keys if key.name not in undefined)
+            factor = widening(sums, found)
+            yield from (Reading(key, sums, factor) for key in metric.keys if key.name not in undefined)
 
     @property
     def declared(self) -> list[Key]:
@@ -144,8 +142,7 @@ class RunMetrics(MetricCollection):
     @property
     def diverged(self) -> bool:
         """Whether any of our sums is not finite. It waits for the device."""
-        sums = [getattr(metric, name).sum() for metric, _ in self._ours for name, _ in _stored(metric)]
-        return not bool(torch.stack(sums).isfinite().all())
+        return has_diverged([metric for metric, _ in self._ours])
 
     def needing_separable(self) -> list[str]:
         """The keys that need each member's own gradient."""
@@ -187,10 +184,14 @@ class RunMetrics(MetricCollection):
 
     def move(self, device: torch.device) -> None:
         """Move the sums. The user's are copied, since spawned processes would otherwise add to the same memory."""
+
+        def moved(state: Tensor) -> Tensor:
+            return transfer(state, device, wide_dtype(device) if state.dtype == torch.float64 else state.dtype)
+
         for metric, _ in self._ours:
             metric.to(device)
         for own, _ in self._own.values():
-            own._apply(lambda x: x.to(device, wide_dtype(device) if x.dtype == torch.float64 else x.dtype, copy=True))
+            own._apply(moved)
 
     def stored(self) -> dict[str, Any]:
         """The ``sums`` and ``metrics`` of a callback's state: copies on the host."""
@@ -207,7 +208,7 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Mapping):
         for part, inner in value.items():
             yield from _scalars(f"{name}/{part}", inner)
-    elif (tensor := torch.as_tensor(value, dtype=torch.float64, device="cpu")).numel() == 1:
+    elif (tensor := torch.as_tensor(off_mps(value), dtype=torch.float64, device="cpu")).numel() == 1:
         yield name, tensor.detach().reshape(())
     else:
         raise ValueError(f"`{name}` computes shape {tuple(tensor.shape)}. Return one number, or a dict of numbers.")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi.metrics._keyed import Key
-from lightning_cmi.metrics._pairs import PairMetric
+from lightning_cmi.metrics._pairs import PairMetric, SeparableMetric
 
 
 class Occurrences(PairMetric):
@@ -25,7 +25,7 @@ def _latest(row: int, name: str) -> Key:
     return Key(f"diagnostics/{name}", name.replace("_", " "), lambda s: s.latest[row, s.occurrences > 0], pooled=False)
 
 
-class GradientSizes(PairMetric):
+class GradientSizes(SeparableMetric):
     """The curves of Figure 1 of Haghifam et al. (2020), each from every member's latest step."""
 
     keys = (

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi.functional._intervals import mean_interval, standard_error
+from lightning_cmi._base.tensors import transfer, wide_dtype
+from lightning_cmi.functional._intervals import mean_interval, shared_noise_factor, standard_error
 
 #: A metric's states, by attribute.
 Sums = SimpleNamespace
@@ -76,6 +76,18 @@ class Key:
         return mean_interval(self.values(sums), self.ceiling, widening)
 
 
+def widening(own: Sums, of_run: Sequence[Sums]) -> float:
+    """How many times wider a metric's interval must be, because the pairs share their noise.
+
+    ``of_run`` has the sums of all metrics of the same run, that of the run's test first.
+    """
+    if hasattr(own, "sharing"):
+        return shared_noise_factor(own.sharing, of_run[0].llr)
+    # The baselines' sums hold no noise, but it moves their weights. They borrow the factor for known batches.
+    lenders = [sums for sums in of_run if hasattr(sums, "sharing")]
+    return shared_noise_factor(lenders[-1].sharing) if lenders else 1.0
+
+
 def interval_keys(key: str) -> tuple[str, str]:
     """``bound/cmi`` has the interval ``bound_low/cmi`` to ``bound_high/cmi``."""
     return key.replace("/", "_low/"), key.replace("/", "_high/")
@@ -94,6 +106,8 @@ class KeyedMetric(Metric):
     _counts: ClassVar[tuple[str, ...]] = ()
     #: The states that the first release did not store. They start from 0 where they are missing.
     _newer: ClassVar[tuple[str, ...]] = ()
+    #: In a callback, all our metrics of its run, this one included.
+    _of_run: Sequence["KeyedMetric"] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A plain attribute, such as a state, needs none of the checks that would take half the time of an update."""
@@ -119,7 +133,7 @@ class KeyedMetric(Metric):
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
         """Follow a model to its device, but not to its dtype."""
         device = fn(torch.zeros((), dtype=torch.float32, device=self.device)).device
-        return super()._apply(lambda tensor: tensor.to(device, wide_dtype(device)), exclude_state)
+        return super()._apply(lambda tensor: transfer(tensor, device, wide_dtype(device)), exclude_state)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
@@ -134,9 +148,15 @@ class KeyedMetric(Metric):
                         f"The saved `{name}` has shape {tuple(saved.shape)}, not {tuple(own.shape)}. "
                         "Load it into a metric of the same class and `num_pairs`."
                     )
-                state_dict[prefix + name] = saved.to(own, copy=True)
+                state_dict[prefix + name] = transfer(saved, own.device, own.dtype)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._computed, self._update_count = None, max(self._update_count, 1)
+
+
+def has_diverged(metrics: Sequence[KeyedMetric]) -> bool:
+    """Whether any of their sums is not finite. It waits for the device."""
+    totals = [getattr(metric, name).sum() for metric in metrics for name in metric._defaults]
+    return not bool(torch.stack(totals).isfinite().all())
 
 
 def _join(per_process: Tensor) -> Tensor:

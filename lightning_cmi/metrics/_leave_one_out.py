@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.arguments import count_setting
+from lightning_cmi._base.tensors import transfer
 from lightning_cmi.functional._intervals import normal_interval, standard_error
 from lightning_cmi.functional._leave_one_out import (
     control_increment,
@@ -85,7 +86,7 @@ class LeftOutMetric(PairMetric):
 
     def set_loss(self, loss: Tensor) -> None:
         """Give each member's loss, in [0, 1], at the current weights and in eval mode. It holds until ``update``."""
-        loss = self._term("loss", loss).to(self.llr, copy=True)
+        loss = transfer(self._term("loss", loss), self.llr.device, self.llr.dtype)
         if bool(((loss < 0) | (loss > 1)).any()):
             raise ValueError("`loss` must lie in [0, 1]. Use the 0-1 loss, or rescale.")
         self.loss = loss

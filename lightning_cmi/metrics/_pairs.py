@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.arguments import count_setting
-from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi._base.tensors import transfer, wide_dtype
 from lightning_cmi.functional._bounds import (
     exposure,
     held_out_kl,
@@ -18,7 +18,7 @@ from lightning_cmi.functional._bounds import (
     negrea_bound,
     trajectory_cmi_bound,
 )
-from lightning_cmi.functional._intervals import shared_noise_factor, sharing_increment
+from lightning_cmi.functional._intervals import sharing_increment
 from lightning_cmi.functional._sums import (
     OPT_FAMILIES,
     OPT_SCALES,
@@ -28,7 +28,7 @@ from lightning_cmi.functional._sums import (
     kl_increment,
     llr_increment,
 )
-from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums
+from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, has_diverged, widening
 
 
 class PairMetric(KeyedMetric):
@@ -58,11 +58,13 @@ class PairMetric(KeyedMetric):
         return values if is_ready else values.detach().to(wide_dtype(values.device))
 
     def interval(self) -> Tensor:
-        """The two ends of the estimate's 95% interval, for this run."""
+        """The two ends of the estimate's 95% interval, for this run. In a callback they are the logged ones."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            sums = self._sums()
-            widening = shared_noise_factor(sums.sharing, sums.llr) if hasattr(sums, "sharing") else 1.0
-            return self.keys[0].interval(sums, widening)
+            of_run = self._of_run or [self]
+            sums = self._sums(on_host=True, diverged=has_diverged(of_run))
+            factor = widening(sums, [other._sums(on_host=True) for other in of_run])
+            ends = self.keys[0].interval(sums, factor)
+        return transfer(ends, self.device, wide_dtype(self.device))
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""
@@ -226,7 +228,15 @@ class OptimizedCMI(_DiscountedMetric):
         return kl_grid_increment(squared_shift, self.llr, self.scales)
 
 
-class Li(PairMetric):
+class SeparableMetric(PairMetric):
+    """Needs each member's own gradient. In a callback it is NaN once a step of the run had none to give."""
+
+    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
+        counts = [vars(other)["inseparable"] for other in self._of_run if "inseparable" in other._counts]
+        return super()._sums(on_host, diverged or any(count.any() for count in counts))
+
+
+class Li(SeparableMetric):
     """``bound/li``: Li et al. (2020), Theorem 9.
 
     >>> Li(num_pairs=1)(torch.tensor([1.0])).item()
@@ -242,7 +252,7 @@ class Li(PairMetric):
         self.li = self.li.add(self._term("squared_gradient", squared_gradient), alpha=0.5)
 
 
-class Negrea(PairMetric):
+class Negrea(SeparableMetric):
     """``bound/negrea``: Negrea et al. (2019).
 
     >>> Negrea(num_pairs=1)(torch.tensor([1.0])).item()

@@ -1,6 +1,6 @@
 """The supersample bounds as a metric that is given one run at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -135,6 +135,11 @@ class SupersampleBounds(Metric):
                     raise ValueError(f"Cannot merge metrics that differ in `{name}`: {ours} and {theirs}.")
         super().merge_state(incoming_state)
         self._computed = None  # torchmetrics would return the value from before the merge
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
+        """Follow a model to its device, except to MPS, since the bounds need float64."""
+        target = fn(torch.zeros((), dtype=torch.float32, device=self.device))
+        return self if target.is_mps else super()._apply(fn, exclude_state)
 
     def _levels(self) -> Tensor:
         return torch.tensor(self.levels, dtype=torch.float64, device=self.device)
