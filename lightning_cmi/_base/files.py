@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 
 def write_file(path: str | os.PathLike[str], content: bytes) -> None:
-    """Write a file atomically, and make its folder: it holds either what it held, or all of ``content``.
+    """Write a file atomically, and make its folder if there is none.
 
     ``path`` is a URL for fsspec if it has ``://`` in it. Any other is a local path, and is taken
     literally: fsspec would read ``::`` and ``*`` in a folder's name as its own syntax.
@@ -29,7 +29,9 @@ def write_file(path: str | os.PathLike[str], content: bytes) -> None:
             f"{path} could not be written ({error.strerror or error}). Any earlier file of that name "
             "is unchanged. Free some space, or choose a place where you may write."
         )
-        explained = type(error)(message) if type(error).__module__ == "builtins" else OSError(message)
+        # Such as PermissionError stays what it is. A library's own class may need other arguments.
+        kind = type(error) if type(error).__module__ == "builtins" else OSError
+        explained = kind(message)
         explained.errno = error.errno
         raise explained from error
 
@@ -54,7 +56,8 @@ def _write_local(path: Path, content: bytes) -> None:
 
 
 def _write_url(url: str, content: bytes) -> None:
-    # In a chain such as `simplecache::s3://bucket/a::b`, a `::` after the last `://` is part of a name.
+    # In `simplecache::s3://bucket/a::b`, the first `::` chains file systems, and the second is
+    # part of a name.
     chain, _, name = url.rpartition("://")
     filesystem, _ = fsspec.core.url_to_fs(f"{chain}://{name.partition('::')[0]}")
     path = filesystem._strip_protocol(f"{chain.rpartition('::')[2]}://{name}")

@@ -72,7 +72,7 @@ def interrupts_held() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Inside ``interrupts_held``, let SIGINT through. This is for the user's code, which may be slow."""
+    """Let SIGINT through inside ``interrupts_held``, for the user's code, which may be slow."""
     handler = _current_handler()
     with UndoStack() as undo:
         if isinstance(handler, _Handler):

@@ -113,12 +113,11 @@ class WatchingCallback(Callback):
         self._evaluating = stage != "fit"
         if stage == "fit":
             self._close()
-        self._stack.open()
-        refuse_key_clashes(trainer, lambda: self._metrics.names, self._stack)
-        if stage == "fit":
             refuse(self._name, [problems.strategy_problem(trainer)])  # such a strategy may not get as far as training
             self._resumed = False
             self._after_lr_find |= assumptions.uses_lr_find(trainer)
+        self._stack.open()
+        refuse_key_clashes(trainer, lambda: self._metrics.names, self._stack)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         refuse(self._name, [problems.lazy_problem(pl_module), kernel_dropout_problem(pl_module)])

@@ -121,8 +121,11 @@ class LightningRunner:
             undo.callback(TorchModes.current(self.module.device).restore)
             # The training step may call `zero_grad` or `backward` itself.
             undo.enter_context(gradients_replaced(params, [None] * len(params)))
-            undo.enter_context(self.streams.forked())
-            undo.enter_context(self._module_restored())
+            undo.callback(self.streams.load, self.streams.save())
+            state = self.snapshot()
+            undo.callback(state.restore)
+            state.shield_iterators()
+            self._silence()
             undo.enter_context(internals.loggers_muted(trainer))
             undo.enter_context(patched(trainer, should_stop=trainer.should_stop))
             undo.enter_context(patched(sys, stdout=io.StringIO()))
@@ -131,16 +134,6 @@ class LightningRunner:
             torch.set_grad_enabled(True)
             with self._weights_watched(params, keep_copy=thorough):
                 yield
-
-    @contextmanager
-    def _module_restored(self) -> Iterator[None]:
-        """Inside, the module logs nothing and has copies of its iterators. Afterwards it is as before."""
-        state = self.snapshot()
-        with UndoStack() as undo:
-            undo.callback(state.restore)
-            state.shield_iterators()
-            self._silence()
-            yield
 
     @contextmanager
     def _weights_watched(self, params: list[Tensor], *, keep_copy: bool) -> Iterator[None]:

@@ -69,6 +69,7 @@ class OwnStreams:
         self.streams = Streams(self._kept + self._made)
 
     def _take_away_generators(self, before: Snapshot) -> None:
+        """Leave the owner as it was before a first use that made generators."""
         if not (self.is_known or self._entries):  # the first use was cut short
             self._find(before)
         self._put([old for _, _, old, _ in self._entries])

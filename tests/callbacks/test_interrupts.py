@@ -6,6 +6,7 @@
 import inspect
 import signal
 import threading
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -107,6 +108,18 @@ def test_sums_that_were_cut_short_are_not_continued_but_an_earlier_checkpoint_is
     fit(setup, resumed := CMIBound(num_pairs=4), ckpt_path=saver.best_model_path, max_epochs=4)
     fit(setup, whole := CMIBound(num_pairs=4), max_epochs=4)
     assert resumed.compute() == whole.compute()
+
+
+def test_a_callback_that_is_interrupted_as_it_attaches_can_start_again():
+    callback = CMIBound()
+    with (
+        mock.patch.object(callback, "_attach", side_effect=KeyboardInterrupt),
+        pytest.raises((SystemExit, KeyboardInterrupt)),
+    ):
+        fit(Setup(), callback)
+    fit(Setup(), callback)
+    fit(Setup(), new := CMIBound())
+    assert callback.compute() == new.compute()
 
 
 def test_a_signal_stops_a_side_pass_at_once():
