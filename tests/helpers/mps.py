@@ -37,7 +37,7 @@ _MIXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, a
 #: Torch picks these kernels because the tensors are really on the CPU. On MPS it would pick others.
 _CPU_CHOICES = ("mkldnn_", "_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice")
 _FACTORIES = "tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange linspace rand randn randint"
-_FACTORIES += " randperm empty_like zeros_like ones_like full_like rand_like randn_like"
+_FACTORIES += " normal randperm empty_like zeros_like ones_like full_like rand_like randn_like"
 _METHODS = "new_tensor new_empty new_zeros new_ones new_full"
 
 

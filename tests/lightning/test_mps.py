@@ -6,6 +6,8 @@ import math
 import pytest
 import pytorch_lightning as pl
 import torch
+from opacus import PrivacyEngine
+from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, GradientDispersion, LeaveOneOutBound, functional, metrics
 from lightning_cmi._per_example.blocks import Outer, join
@@ -17,6 +19,7 @@ from tests.helpers.losses import LOSSES
 from tests.helpers.models import MODELS
 from tests.helpers.mps import imitated_mps, missing_operators
 from tests.helpers.own_metrics import Divergence
+from tests.helpers.private import USUAL_WARNINGS
 from tests.helpers.recording import record
 from tests.helpers.setups import Module, Setup, fit, mlp
 from tests.helpers.trainers import TRAINERS
@@ -64,6 +67,27 @@ def test_the_sums_are_the_oracles():
     recording, _ = record(setup)
     assert compare(setup, pairs, recording) > 0
     leave_one_out.compare(setup, members, recording)
+
+
+@pytest.mark.filterwarnings(*USUAL_WARNINGS)
+def test_under_opacus():
+    def values(**options):
+        setup, callback = Setup(optimizer=lambda net: optimizer), CMIBound(seed=0, hide_batches=True)
+        module, train, held_out = setup.build()
+        module.net, optimizer, loader = PrivacyEngine().make_private(
+            module=module.net,
+            optimizer=torch.optim.SGD(module.parameters(), 0.1),
+            data_loader=DataLoader(train, 4),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+        )
+        setup.make_trainer([callback], max_epochs=1, **options).fit(module, loader, DataLoader(held_out))
+        return callback.compute()
+
+    with imitated_mps() as counts:
+        found = values(**ON_MPS)
+    assert counts["erf"]
+    assert_close(found, values(**ON_CPU))
 
 
 class Classifier(Module):
