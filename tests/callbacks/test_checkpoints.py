@@ -45,7 +45,19 @@ def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
     setup = replace(HIDDEN, net=FULL_BATCH.net, loader=lambda data: {**HIDDEN.loader(data), "num_workers": workers})
     whole, resumed = CMIBound(hide_batches=True), CMIBound(hide_batches=True)
     fit(setup, whole, max_epochs=3)
-    fit(setup, resumed, ckpt_path=saved(setup, CMIBound(hide_batches=True), tmp_path, max_epochs=2), max_epochs=3)
+    path = saved(setup, CMIBound(hide_batches=True), tmp_path, max_epochs=2)
+
+    def at_third_epoch(data):
+        options = setup.loader(data)
+        options["batch_sampler"].set_epoch(2)
+        return options
+
+    if workers:
+        with pytest.raises(UnsupportedSetupError, match=r"draw 0 again.*set_epoch\(2\)"):
+            fit(setup, CMIBound(hide_batches=True), ckpt_path=path, max_epochs=3)
+        fit(replace(setup, loader=at_third_epoch), resumed, ckpt_path=path, max_epochs=3)
+    else:
+        fit(setup, resumed, ckpt_path=path, max_epochs=3)
     if workers and pl.__version__.startswith("2.5.0"):  # it starts the workers twice, and drops what the first fetched
         assert resumed.state_dict()["run"]["draws"] == 8 and whole.state_dict()["run"]["draws"] == 6
     else:
