@@ -89,7 +89,7 @@ def train(options: argparse.Namespace, folder: Path, train_set: list, test_set: 
 
 def curve(folder: Path, key: str) -> Tensor:
     """Two rows: the updates made so far, and what was logged then."""
-    with (folder / "metrics.csv").open(newline="") as file:
+    with (folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
         points = [(int(row["step"]) + 1, float(row[key])) for row in csv.DictReader(file) if row[key]]
     return torch.tensor(points, dtype=torch.float64).T
 

@@ -25,7 +25,7 @@ class Digits:
         return Digits(self.images[chosen], self.features[chosen], self.labels[chosen])
 
     def examples(self) -> list[tuple[Tensor, int]]:
-        """A dataset. Hidden batches fetch every pair at every step, and a list is faster than a TensorDataset."""
+        """A dataset."""
         return list(zip(self.features, self.labels.tolist(), strict=True))
 
 

@@ -149,7 +149,7 @@ class Experiment(LightningCLI):
                 "it, or choose another `--seed_everything` or `--trainer.default_root_dir`."
             )
         self.folder.mkdir(parents=True, exist_ok=True)
-        saved.write_text(json.dumps(config, indent=2))
+        saved.write_text(json.dumps(config, indent=2), encoding="utf-8")
         self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint if checkpoint.exists() else None)
         self.trainer.save_checkpoint(checkpoint, weights_only=False)  # the last step may lie between regular saves
 

@@ -34,6 +34,7 @@ class Run:
     #: How many draws of the PoissonSampler have been used.
     draws: int = 0
     #: Under Opacus, some of the random numbers that each fit began with.
+    #: The negative entries are hashes of the seeds that a PoissonSampler has had.
     marks: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     #: The settings of the optimizer, the batches, the Trainer and the model. None if an earlier release began the run.

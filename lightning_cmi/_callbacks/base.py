@@ -69,7 +69,7 @@ class WatchingCallback(Callback):
         self._metrics, self._given_seed = metrics, seed
         self._run: Run | None = None
         self._fit: Fit | None = None
-        self._stack: Any = UndoStack()  # undoes whatever a fit has attached
+        self._stack = UndoStack()  # undoes whatever a fit has attached
         self._handover = Handover()
         self._resumed = self._after_lr_find = self._evaluating = False
         self._ckpt_path: object = None  # of the state that Lightning is about to load

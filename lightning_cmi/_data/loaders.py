@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from lightning_cmi._base.opacus import opacus_class
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._state.randomness import Streams
@@ -110,15 +111,13 @@ def indices_in_use(loader: DataLoader) -> Sequence[int]:
 def _one_epoch(sampler: Any, epoch: int, limit: int) -> set[int]:
     state = Snapshot([sampler], skip=(DataLoader, Dataset))
     streams = Streams(state.generators)
-    with streams.forked():
-        try:
-            state.shield_iterators()
-            streams.seed(epoch)
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-            return _flatten(islice(sampler, limit))
-        finally:
-            state.restore()
+    with streams.forked(), UndoStack() as undo:
+        undo.callback(state.restore)
+        state.shield_iterators()
+        streams.seed(epoch)
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        return _flatten(islice(sampler, limit))
 
 
 def _flatten(items: Any) -> set[int]:

@@ -130,28 +130,40 @@ class Tracker:
                 return record
         return None
 
+    def take_over(self, iterator: Any) -> "_Unwrapper | None":
+        """A watched iterator with the batches of an unwatched one. None if that has fetched any."""
+        if self.loader.num_workers or iterator._num_yielded:
+            return None
+        inner = self._inner_loader(_Requests(self.loader.batch_sampler, self, iterator._sampler_iter))
+        inner.generator = torch.Generator()  # the first iterator has drawn the workers' seed already
+        return _Unwrapper(inner, self._delivered)
+
     def _iterator(self) -> "_Unwrapper":
         self._on_new_iterator(self.loader)
+        return _Unwrapper(self._inner_loader(_Requests(self.loader.batch_sampler, self)), self._delivered)
+
+    def _inner_loader(self, sampler: "_Requests") -> DataLoader:
+        """A copy of the loader that delivers records."""
         if self.loader.collate_fn is not self.collator.collate_fn:
             self.collator = Collator(self.loader.collate_fn, self.loader.dataset)
         maker, inner = _Maker(self.loader, self.collator), copy.copy(self.loader)
         del vars(inner)["_get_iterator"]
-        sampler = _Requests(self.loader.batch_sampler, self)
         vars(inner).update(dataset=maker, batch_sampler=sampler, collate_fn=_as_is, worker_init_fn=maker.start_worker)
-        return _Unwrapper(inner, self._delivered)
+        return inner
 
 
 class _Requests:
-    """Stands in for the batch sampler."""
+    """Stands in for the batch sampler, or for an iterator of it that has been ``started``."""
 
-    def __init__(self, batch_sampler: Any, tracker: Tracker) -> None:
+    def __init__(self, batch_sampler: Any, tracker: Tracker, started: Iterator[Any] | None = None) -> None:
         self._batch_sampler, self._tracker = batch_sampler, tracker
+        self._batches = batch_sampler if started is None else started
 
     def __len__(self) -> int:
         return len(self._batch_sampler)
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self._request, self._batch_sampler)
+        return map(self._request, self._batches)
 
     def _request(self, indices: Any) -> Record:
         wanted = self._tracker.wanted

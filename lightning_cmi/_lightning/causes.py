@@ -5,9 +5,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from lightning_cmi._base.errors import UnsupportedSetupError
-from lightning_cmi._data.examples import digest
+from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
+from lightning_cmi._data.contents import digest
 from lightning_cmi._lightning.namespaces import is_ours, overrides
 from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.runner import LightningRunner, ignore
@@ -33,6 +35,8 @@ def naming_the_cause(trainer: Any, runner: LightningRunner, step: Step) -> Itera
 
 def _of_other_result(trainer: Any, runner: LightningRunner, step: Step) -> Iterator[str]:
     module = trainer.lightning_module
+    if moved := runner.problem():
+        yield moved
     for micro in (micro for micro in step.micro_batches if micro.examples):
         collator, state = micro.context.collator, micro.context.at_collate
         if digest(collator(micro.examples, state)) != digest(collator(micro.examples, state)):
@@ -70,7 +74,7 @@ def _outputs(runner: LightningRunner, micro: MicroBatch) -> list[tuple[str, byte
         running.append(names[layer])
 
     with ExitStack() as stack:
-        for layer in (layer for layer in names if "Script" not in type(layer).__name__):  # those take no hooks
+        for layer in (layer for layer in names if not isinstance(layer, ScriptModule)):  # those take no hooks
             stack.enter_context(layer.register_forward_pre_hook(enters))
             stack.enter_context(layer.register_forward_hook(lambda *x: found.append((running.pop(), digest(x[2])))))
         loss = runner.loss(micro, batch)
@@ -102,9 +106,9 @@ def _differ(xs: Sequence[Tensor | None], ys: Sequence[Tensor]) -> bool:
 
 
 def _callbacks_with(trainer: Any, hook: str) -> list[Any]:
-    """The user's own."""
-    own = [x for x in trainer.callbacks if not type(x).__module__.startswith(("lightning.", "pytorch_lightning."))]
-    return [callback for callback in own if overrides(callback, hook) and not is_ours(callback)]
+    """Those in which the user wrote this hook. A subclass of ours is left out, since its hook must not run twice."""
+    found = [callback for callback in trainer.callbacks if overrides(callback, hook) and not is_ours(callback)]
+    return [x for x in found if hook in vars(x) or type(x).__module__.partition(".")[0] not in LIGHTNING_PACKAGES]
 
 
 def _call(callback: Any, hook: str, trainer: Any, *arguments: Any) -> None:

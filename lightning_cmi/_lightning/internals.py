@@ -42,6 +42,11 @@ def validation_loaders(trainer: Any) -> list[Any]:
     return found
 
 
+def training_iterators(trainer: Any) -> list[Any]:
+    """The list that holds the running iterator of each training loader."""
+    return trainer.fit_loop._combined_loader._iterator.iterators
+
+
 def is_accumulating(trainer: Any) -> bool:
     """Whether more micro-batches follow the current one before the update."""
     return trainer.fit_loop._should_accumulate()

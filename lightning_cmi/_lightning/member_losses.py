@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning_fabric.utilities.data import sized_len
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
@@ -81,7 +81,6 @@ class MemberLosses:
         self._passes += 1
         with (
             self._runner.isolated(thorough=self._passes == 1),
-            _parameters_kept(self._module),
             evaluating(self._trainer, self._module),
         ):
             self._runner.streams.seed(self._seed)
@@ -100,18 +99,6 @@ class MemberLosses:
                 f"`loss` must lie in [0, 1], but gave {float(outside[0]):g}. Use the 0-1 loss, or clamp and rescale."
             )
         return loss
-
-
-@contextmanager
-def _parameters_kept(module: nn.Module) -> Iterator[None]:
-    """A layer with a ``train`` of its own may, in eval mode, freeze its parameters or merge an adapter into them."""
-    layers = [layer for layer in module.modules() if type(layer).train is not nn.Module.train]
-    saved = [(p, p.requires_grad, p.detach().clone()) for p in nn.ModuleList(layers).parameters()]
-    try:
-        yield
-    finally:
-        for param, requires_grad, values in saved:
-            param.requires_grad_(requires_grad).data.copy_(values)
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:

@@ -17,14 +17,17 @@ from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.private import is_private
 
+#: These derive from the supported strategies, but hide the gradients.
+_FOREIGN = tuple(
+    kind for name in ("DeepSpeed", "XLA", "SingleDeviceXLA") for kind in classes(f"strategies.{name}Strategy")
+)
 _STRATEGIES = (*classes("strategies.SingleDeviceStrategy"), *classes("strategies.DDPStrategy"))
 
 
 def strategy_problem(trainer: Any) -> str | None:
     """Only one device and plain data parallelism keep whole gradients."""
     strategy = trainer.strategy
-    is_foreign = any(name in base.__name__ for base in type(strategy).__mro__ for name in ("DeepSpeed", "XLA"))
-    if is_foreign or not isinstance(strategy, _STRATEGIES):
+    if isinstance(strategy, _FOREIGN) or not isinstance(strategy, _STRATEGIES):
         return f"{type(strategy).__name__} shards or hides the gradients. Use one device, `ddp` or `ddp_spawn`."
     if internals.has_communication_hook(strategy):
         return "A DDP communication hook changes the gradients in transit. Remove `ddp_comm_hook`."

@@ -1,21 +1,23 @@
 """Attaches a tracker to each training loader, between its making and its first iterator."""
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.hidden import WorkerCopies
 from lightning_cmi._data.loaders import loader_problem
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.tracking import Tracker
+from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.patches import patched
 
 _STARTED_EARLY = (
     "The training loader was started before this callback's `setup`, as by reading "
     "`trainer.estimated_stepping_batches` in the `setup` of a data module or another callback. "
-    "Its first batches cannot be followed. Read that in `on_fit_start` or `configure_optimizers`."
+    "The batches that it has fetched ahead cannot be followed. "
+    "Read that in `on_fit_start` or `configure_optimizers`."
 )
 
 
@@ -26,7 +28,7 @@ class WatchedLoaders:
     ``strategy.process_dataloader`` until the stack is closed.
     """
 
-    def __init__(self, trainer: Any, stack: ExitStack) -> None:
+    def __init__(self, trainer: Any, stack: UndoStack) -> None:
         self._trainer = trainer
         self._trackers: list[Tracker] = []
         self._copies: list[WorkerCopies] = []
@@ -34,6 +36,8 @@ class WatchedLoaders:
         stack.enter_context(patched(strategy, process_dataloader=partial(self._process, strategy.process_dataloader)))
         stack.callback(self._detach)
         self._early_loader = trainer.train_dataloader  # None, unless it was started before now
+        if loader_problem(self._early_loader) is None:
+            self._take_over(self._early_loader)
 
     @property
     def tracker(self) -> Tracker | None:
@@ -59,6 +63,16 @@ class WatchedLoaders:
         """The problem with members that differ from the workers' copies of them."""
         found = (copies.problem(self._trainer.train_dataloader) for copies in self._copies)
         return next(filter(None, found), None)
+
+    def _take_over(self, loader: DataLoader) -> None:
+        """Watch a loader whose first iterator exists already, if that has not fetched anything."""
+        self._trackers.append(tracker := Tracker(loader, self._iterator_starts))
+        tracker.attach()
+        iterators = internals.training_iterators(self._trainer)
+        if (watched := tracker.take_over(iterators[0])) is None:
+            self._detach()
+        else:
+            iterators[0] = watched
 
     def _iterator_starts(self, loader: DataLoader) -> None:
         if loader is self._trainer.train_dataloader:

@@ -88,7 +88,7 @@ class PrivateOptimizer:
 
     def remove(self) -> None:
         """Leave the optimizer as it was."""
-        del self._optimizer.add_noise
+        vars(self._optimizer).pop("add_noise", None)
 
     def _add_noise(self, real: Callable[[], None], observer: Callable[[Update], None]) -> None:
         if self._optimizer._is_last_step_skipped:

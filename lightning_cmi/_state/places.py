@@ -5,11 +5,12 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
 from lightning_cmi._state.iterators import is_iterator, per_type
 from lightning_cmi._state.randomness import GENERATOR_TYPES
 
 MISSING = object()
-_LIBRARIES = frozenset({"torch", "torchmetrics", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_cmi"})
+_LIBRARIES = frozenset({"torch", "torchmetrics", "lightning_cmi", *LIGHTNING_PACKAGES})
 
 
 class Place(NamedTuple):

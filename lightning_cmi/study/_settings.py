@@ -14,6 +14,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
+from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
 from lightning_cmi.study._build import build_datasets, build_module, build_trainer
 from lightning_cmi.study._design import Design
 from lightning_cmi.study._live import live_settings
@@ -30,7 +31,7 @@ TRAINER_SETTINGS = (
 )
 SPEED_ONLY = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 INCIDENTAL = ("dirpath", "training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
-LIBRARIES = ("builtins", "abc", "torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_cmi")
+LIBRARIES = ("builtins", "abc", "torch", "lightning_cmi", *LIGHTNING_PACKAGES)
 SAMPLED_EXAMPLES = 256
 
 

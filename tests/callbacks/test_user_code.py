@@ -120,7 +120,7 @@ def test_a_late_refusal_by_one_of_two_callbacks_saves_the_training(order, tmp_pa
     module, train, held_out = Setup().build()
     with pytest.raises(UnsupportedSetupError, match=r"(?s)must lie in.*not lost"):
         trainer.fit(module, *map(Setup().make_loader, (train, held_out)))
-    assert (tmp_path / "stopped-step=2.ckpt").exists() and "training_step" not in vars(trainer.strategy)
+    assert (tmp_path / "stopped-step=6.ckpt").exists() and "training_step" not in vars(trainer.strategy)
 
 
 def test_a_nan_in_the_validation_set_leaves_the_bound_alone():

@@ -8,7 +8,7 @@ import torch
 
 from lightning_cmi import CMIBound, UnsupportedSetupError
 from tests.helpers.checks import compare
-from tests.helpers.recording import record
+from tests.helpers.recording import footprint, record
 from tests.helpers.setups import Setup, langevin
 
 
@@ -24,12 +24,33 @@ def counting(hook):
     return pl.callbacks.LambdaCallback(**{hook: lambda trainer, *_, **__: trainer.estimated_stepping_batches})
 
 
-def test_a_loader_that_started_early_is_refused_and_the_remedy_is_exact():
-    setup = Setup()
+class ShufflesAtOnce:
+    """Draws its order when the iterator is made, and not at the first batch."""
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return iter(torch.randperm(12).split(4))
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 5, "shuffle": True}, {"batch_sampler": ShufflesAtOnce()}])
+def test_a_loader_that_started_early_is_exact_and_untouched(options):
+    setup = Setup(loader=lambda data: options)
+    module, train, held_out = setup.build()
+    trainer = setup.make_trainer([counting("setup"), callback := CMIBound(held_out, num_pairs=3)])
+    trainer.fit(module, setup.make_loader(train))
+    recording, expected = record(replace(setup, trainer={"callbacks": lambda: [counting("setup")]}))
+    torch.testing.assert_close(footprint(trainer), expected, rtol=0, atol=0)
+    assert compare(setup, callback, recording) > 0
+
+
+def test_workers_that_started_early_are_refused_and_the_remedy_is_exact():
+    setup = Setup(loader=lambda data: {"batch_size": 5, "num_workers": 1}, trainer={"max_epochs": 1})
     with pytest.raises(UnsupportedSetupError, match=r"estimated_stepping_batches.*`on_fit_start`"):
         run(setup, CMIBound(), [counting("setup")])
     run(setup, callback := CMIBound(num_pairs=3), [counting("on_fit_start")])
-    advised = replace(setup, trainer={"callbacks": lambda: [counting("on_fit_start")]})
+    advised = replace(setup, trainer={**setup.trainer, "callbacks": lambda: [counting("on_fit_start")]})
     assert compare(setup, callback, record(advised)[0]) > 0
 
 

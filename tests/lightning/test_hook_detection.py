@@ -55,7 +55,15 @@ def on_instance(bind):
     return make
 
 
+class SetsItLate(Counting):
+    def on_train_batch_end(self, *_):
+        super().on_train_batch_end()
+        if self.net.step == FIRST_CLIPPED_STEP:
+            setattr(self, HOOK, types.MethodType(module_hook(), self))
+
+
 MODULES = {
+    "set during the fit": SetsItLate,
     "app.core.module": in_class(module_hook("app.core.module")),
     "hardcore.hooks": in_class(module_hook("hardcore.hooks")),
     "wraps the default": in_class(functools.wraps(getattr(pl.LightningModule, HOOK))(module_hook())),
@@ -88,6 +96,8 @@ def subclass(base, file="app.callbacks"):
 CALLBACKS = {
     "app.callbacks.callback": lambda: [CMIBound(), subclass(pl.Callback, "app.callbacks.callback")()],
     "LambdaCallback": lambda: [CMIBound(), pl.callbacks.LambdaCallback(**{HOOK: callback_hook})],
+    "a subclass of CMIBound": lambda: [subclass(CMIBound)()],
+    "a subclass of GradientDispersion": lambda: [CMIBound(), subclass(GradientDispersion)()],
 }
 
 

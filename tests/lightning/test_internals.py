@@ -55,6 +55,17 @@ def test_validation_loaders(pl, source):
     assert seen == {"none": [], "list": [one, two], "combined": [one, two]}.get(source, [one])
 
 
+def test_training_iterators(pl):
+    sizes = []
+
+    def replace_iterator(self):
+        internals.training_iterators(self.trainer)[0] = iter(DataLoader(vectors(15), 3))
+
+    hooks = {"on_train_start": replace_iterator, "on_train_batch_start": lambda _, x, i: sizes.append(len(x[0]))}
+    fit(pl, {**TRAINING, **hooks})
+    assert sizes == [3] * 5
+
+
 def test_is_accumulating(pl):
     seen = []
 

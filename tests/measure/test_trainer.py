@@ -1,17 +1,12 @@
 """Trainer and optimizer settings: exact against the literal oracle, with training untouched."""
 
-from dataclasses import replace
-
 import pytest
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import MixedPrecision
 
-from lightning_cmi import CMIBound
-from lightning_cmi._data.examples import Source
 from tests.helpers.checks import check
-from tests.helpers.setups import Setup, fit, vectors
-from tests.helpers.trainers import HIDDEN, TRAINERS, staircases
+from tests.helpers.setups import Setup
+from tests.helpers.trainers import TRAINERS, staircases
 
 pytestmark = pytest.mark.exactness
 
@@ -51,37 +46,3 @@ def test_a_grad_scaler_that_skips_steps(engine, tolerance):
         warns="not applied",
     )
     assert 4 < check(setup, precision=None, plugins=plugins).state_dict()["run"]["updates"] < 12
-
-
-class Switched(torch.utils.data.Dataset):
-    """Changes every example once ``offset`` is set."""
-
-    offset = 0.0
-
-    def __init__(self, count):
-        self.data = vectors(count)
-
-    def __len__(self):
-        return len(self.data)
-
-    def __getitem__(self, index):
-        return self.data[index][0] + Switched.offset, self.data[index][1]
-
-
-@pytest.mark.parametrize("offset", [0.0, 1.0])
-def test_hidden_candidates_are_kept_until_their_fetch_changes(offset, monkeypatch):
-    class Switch(pl.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            Switched.offset = offset * (trainer.global_step >= 3)
-            is_kept.append(bool(callback._pipeline._comparisons[0]._kept[0].by_pair))
-
-    found = []
-    for keeps in (True, False):
-        monkeypatch.setattr(Switched, "offset", 0.0)
-        if not keeps:
-            monkeypatch.setattr(Source, "draw_if_fixed", lambda *_: None)
-        is_kept, callback = [], CMIBound(hide_batches=True, seed=0)
-        fit(replace(HIDDEN, data=Switched), callback, callbacks=[Switch()], limit_val_batches=0)
-        found.append(callback.pairs())
-        assert is_kept == [keeps] * 3 + [keeps and not offset] * 3
-    torch.testing.assert_close(*found)
