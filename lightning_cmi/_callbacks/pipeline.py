@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from lightning_cmi._base.errors import UnsupportedSetupError, refuse
 from lightning_cmi._base.ranks import Ranks
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.augmentation import AugmentationCheck
 from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.sample import Sample
@@ -25,7 +25,6 @@ from lightning_cmi._measure.comparison import Comparison
 from lightning_cmi._measure.engine import Engine
 from lightning_cmi._measure.private import PrivateEngine
 from lightning_cmi._measure.step import Step
-from lightning_cmi._measure.tolerance import product_dtype
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
 from lightning_cmi._optim.private import PrivateOptimizer, is_private
@@ -51,7 +50,7 @@ class Pipeline:
         choice: str,
         loaders: WatchedLoaders,
         say: Callable[[str], None],
-        stack: ExitStack,
+        stack: UndoStack,
     ) -> None:
         self._trainer, self._ranks, self._owner, self._loaders, self._say = trainer, ranks, owner, loaders, say
         self._comparisons: list[Comparison] = []
@@ -65,7 +64,7 @@ class Pipeline:
         narrowest = min((p.dtype for p in module.parameters() if p.requires_grad), key=lambda dtype: dtype.itemsize)
         dtype = _MIXED.get(trainer.precision, narrowest)
         self._runner = LightningRunner(trainer)
-        self._checks = Checks(product_dtype(dtype, module, module.device), module.device)
+        self._checks = Checks(dtype, module, module.device)
         #: The Trainer's optimizer, whose updates are measured.
         self.optimizer = optimizer = trainer.optimizers[0]
         self.engine: Engine | PrivateEngine
@@ -73,7 +72,7 @@ class Pipeline:
             optimizer = PrivateOptimizer(optimizer, ranks)
             self.engine = PrivateEngine(self._runner, self._checks, ranks, self._announce)
         else:
-            self.engine = Engine(self._runner, choice, dtype, self._checks, ranks, self._announce)
+            self.engine = Engine(self._runner, choice, self._checks, ranks, self._announce)
         self.recorder = Recorder(trainer, self._runner, self._checks, self.engine.listen)
         self.recorder.attach(stack)
         stack.callback(optimizer.register_observer(self.on_update).remove)

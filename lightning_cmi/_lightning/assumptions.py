@@ -21,8 +21,9 @@ LR_FIND = (
     "Choose it on other data, and set it by hand."
 )
 SKIPPED_STEP = (
-    "A gradient was computed but not applied, as when a GradScaler skips a step after an overflow. Which steps are "
-    "skipped then depends on the data, which the bounds do not account for. Use `precision='bf16-mixed'` or '32-true'."
+    "A batch was trained on, but its update was not applied. A GradScaler skips a step after an overflow, and when "
+    "`training_step` returns None. Which steps get noise then depends on the data, which the bounds do not account "
+    "for. Use `precision='bf16-mixed'` or '32-true'."
 )
 PRETRAINED = (
     "These weights come from an earlier fit, whose steps this callback has not counted. If that fit saw the same data, "

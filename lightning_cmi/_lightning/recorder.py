@@ -1,17 +1,18 @@
 """Follows the real training passes, and turns those of one update into a step."""
 
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.tensors import filled, norm, scaled
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.tracking import Record, Tracker
@@ -58,25 +59,42 @@ class Recorder:
         self._raw: dict[Tensor, Tensor] | None = None
         self._versions: list[int] = []
         self._steps = 0
-        module, algorithm = trainer.lightning_module, trainer.gradient_clip_algorithm
-        others = [callback for callback in trainer.callbacks if not is_ours(callback)]
         later = takewhile(lambda callback: not is_ours(callback), reversed(trainer.callbacks))
         self._starts_last = not any(overrides(callback, "on_train_batch_start") for callback in later)
-        self.params = list(module.parameters())
-        self._is_edited = overrides(module, "configure_gradient_clipping")
-        self._is_edited |= bool(trainer.gradient_clip_val) and algorithm == "value"
-        limit = None if self._is_edited or not trainer.gradient_clip_val else float(trainer.gradient_clip_val)
-        self._clipping, self._has_hooks = Clipping(limit), self._is_edited or overrides(module, "optimizer_step")
-        self._has_hooks |= any(overrides(owner, hook) for owner in (module, *others) for hook in _GRADIENT_HOOKS)
+        self.params = list(trainer.lightning_module.parameters())
         self._may_accumulate = trainer.accumulate_grad_batches > 1 or any(
-            isinstance(callback, classes("callbacks.GradientAccumulationScheduler")) for callback in others
+            isinstance(callback, classes("callbacks.GradientAccumulationScheduler")) for callback in trainer.callbacks
         )
+
+    @property
+    def _is_edited(self) -> bool:
+        """Whether the gradient is known to be changed, other than by the Trainer's clipping by norm."""
+        clips_by_value = bool(self._trainer.gradient_clip_val) and self._trainer.gradient_clip_algorithm == "value"
+        return clips_by_value or overrides(self._trainer.lightning_module, "configure_gradient_clipping")
+
+    @property
+    def _clipping(self) -> Clipping:
+        """The Trainer's clipping by norm. A schedule may change it from step to step."""
+        limit = self._trainer.gradient_clip_val
+        return Clipping(float(limit) if limit and not self._is_edited else None)
+
+    @property
+    def _may_change_gradient(self) -> bool:
+        return self._has_hooks or bool(self._trainer.gradient_clip_val)
+
+    @property
+    def _has_hooks(self) -> bool:
+        """Whether the user's code may edit the gradient. A hook can be set on an instance at any time."""
+        module = self._trainer.lightning_module
+        if overrides(module, "optimizer_step") or overrides(module, "configure_gradient_clipping"):
+            return True
+        return any(overrides(owner, hook) for owner in (module, *self._trainer.callbacks) for hook in _GRADIENT_HOOKS)
 
     def follow(self, tracker: Tracker, train: Source, members: Collection[int], hidden: bool) -> None:
         """Take batches from this loader from now on. If they are ``hidden``, every one of them is measured."""
         self._tracker, self._train, self._members, self._hidden = tracker, train, members, hidden
 
-    def attach(self, stack: ExitStack) -> None:
+    def attach(self, stack: UndoStack) -> None:
         """Wrap three methods of the strategy and its precision plugin, until the stack is closed."""
         strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
         stack.enter_context(patched(strategy, training_step=partial(self._training_step, strategy.training_step)))
@@ -107,7 +125,7 @@ class Recorder:
     def keep_raw_gradient(self, scale: Tensor | float = 1.0) -> None:
         """Copy the gradient before clipping or hooks get to it."""
         needed = not self._steps or self._hidden or any(micro.member_rows for micro in self._window)
-        if needed and self._raw is None and (self._has_hooks or self._clipping):
+        if needed and self._raw is None and self._may_change_gradient:
             self._raw = {p: p.grad.to_dense() / scale for p in self.params if p.grad is not None}
 
     def finish(self, update: Update) -> Step:
@@ -154,6 +172,8 @@ class Recorder:
             raise UnsupportedSetupError(moved_weights(runner.module, moved))
         if (loss := loss_of(output)) is not None:
             micro = replace(micro, loss=loss.detach() * runner.weight)
+            if micro.examples:
+                micro = replace(micro, has_drawn=_has_drawn(micro.context.at_step, runner.streams.save()))
             if micro.member_rows or self._hidden:
                 factor = 1 / (self._trainer.world_size * runner.real_scale())
                 self._pending = self._listen(scaled(loss, runner.weight), micro, factor, runner.weight == 1)
@@ -171,13 +191,21 @@ class Recorder:
         examples = record.unpacked_examples()
         self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()
         context = replace(context, arguments=arguments, state=state, at_step=self._runner.streams.save())
-        return MicroBatch(indices, examples, context, rows)
+        has_batch_hooks = self._runner.transforms_batches or self._runner.has_start_hook
+        is_plainly_made = context.collator.is_default and not has_batch_hooks
+        return MicroBatch(indices, examples, context, rows, is_plainly_made=is_plainly_made)
 
     def _post_backward(self, real: Any, *arguments: Any) -> Any:
         """Lightning calls this right after the backward pass, before any hook."""
         if self._pending is not None:
             self._window[-1], self._pending = replace(self._window[-1], reading=self._pending.finish()), None
-        if (self._has_hooks or self._clipping) and not internals.is_accumulating(self._trainer):
+        if self._may_change_gradient and not internals.is_accumulating(self._trainer):
             with torch.no_grad():
                 self.keep_raw_gradient(self._runner.real_scale())
         return real(*arguments)
+
+
+def _has_drawn(before: list[Any], after: list[Any]) -> bool:
+    """Whether one of torch's generators has moved between two states of the random streams."""
+    states = zip(before, after, strict=True)
+    return any(not np.array_equal(one, other) for one, other in states if isinstance(one, Tensor | np.ndarray))

@@ -167,13 +167,16 @@ class LightningRunner:
         moved = [p for params, flags in self._frozen_moved.values() for p in compress(params, flags.tolist())]
         return moved_weights(self.module, moved) if moved else self.unoptimized.problem()
 
+    def collate(self, micro: MicroBatch, examples: Sequence[Any]) -> Any:
+        return micro.context.collator(examples, micro.context.at_collate)
+
     def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         context: Context = micro.context
         if rewind and context.state is not None:
             context.state.restore()
             context.state.shield_iterators()
             self._silence()
-        batch = context.collator(examples, context.at_collate)
+        batch = self.collate(micro, examples)
         self._load(context.at_transfer)
         batch = internals.before_transfer(self.module, self._convert_input(batch))
         batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=0)

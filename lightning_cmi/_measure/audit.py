@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import inner, upload
-from lightning_cmi._measure.checks import COUPLED, Checks
+from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Request
 from lightning_cmi._measure.replay import DrawsOf, Replay
-from lightning_cmi._measure.step import RareCoupling, Step
+from lightning_cmi._measure.step import Step
 from lightning_cmi._measure.terms import Measurement
+from lightning_cmi._measure.verdict import PASSED, Verdict
 
 _MIXED_PAIRS = 8
 
@@ -16,8 +17,8 @@ _MIXED_PAIRS = 8
 class Audit:
     """Replays one pair of a step that the layer-wise engine has measured, or several under mixed precision."""
 
-    def __init__(self, checks: Checks, is_mixed: bool) -> None:
-        self._checks, self._count = checks, _MIXED_PAIRS if is_mixed else 1
+    def __init__(self, checks: Checks) -> None:
+        self._checks = checks
         self._was_off: Tensor | None = None
         self._largest: Tensor | None = None
         self._sums = upload([0, 0], checks.failures.device)
@@ -27,18 +28,18 @@ class Audit:
         return (self._sums[0] / self._sums[1] - 1).abs().nan_to_num(0)
 
     def check(
-        self, step: Step, request: Request, found: Measurement, replay: Replay, draws_of: DrawsOf, strict: bool
-    ) -> None:
+        self, step: Step, request: Request, found: Measurement, replay: Replay, draws_of: DrawsOf, *, strict: bool
+    ) -> Verdict:
         """Fail on an error twice in a row, or on one too large to be a ReLU that rounding has flipped."""
         shifts = [(pairs, terms) for pairs, terms in found.terms if "squared_shift" in terms]
         shifts += [([pair], replay.shift(gradients.difference)) for pair, gradients in found.written_out.items()]
         checks, gain = self._checks, max(step.update.gains)
         if not shifts or not gain:
-            return
+            return PASSED
         squares, products = (torch.cat([x[name] for _, x in shifts]) for name in ("squared_shift", "noise_product"))
         pairs, sizes = [pair for pairs, _ in shifts for pair in pairs], squares.sqrt()
         first = int(checks.read(sizes.argmax())) if checks.are_immediate else 0
-        places = list(dict.fromkeys([first, *range(len(pairs))]))[: self._count]
+        places = list(dict.fromkeys([first, *range(len(pairs))]))[: _MIXED_PAIRS if checks.is_mixed else 1]
         literal = [replay.shift(replay.difference(request.by_pair()[pairs[place]], draws_of)) for place in places]
         for place, terms in zip(places, literal, strict=True):
             self._sums = self._sums + torch.stack([squares[place], terms["squared_shift"][0]])
@@ -48,8 +49,9 @@ class Audit:
         is_off, is_large = error > tolerance.likely * size, error > tolerance.kinked * size
         failed = is_large if self._was_off is None else (is_large & tolerance.is_fine) | (is_off & self._was_off)
         self._was_off = is_off
-        if checks.fails(failed | (is_off & tolerance.is_fine & strict)):
-            raise RareCoupling(COUPLED)
+        failed = failed | (is_off & tolerance.is_fine & strict)
+        # The row checks have passed, so they may have missed the cause in earlier steps too.
+        return Verdict(failed=failed, may_be_old=failed)
 
     def _rounding(self, step: Step, request: Request, contribution: Tensor) -> Tensor:
         """Replay subtracts two whole gradients, each a rounded sum over the batch."""

@@ -3,17 +3,20 @@
 from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi._measure.tolerance import Tolerance
+from lightning_cmi._measure.tolerance import Tolerance, narrowest, product_dtype
+from lightning_cmi._measure.verdict import Flag
 
 COUPLED = "an example's gradient depends on the rest of its batch"
-NOT_SEPARABLE = (
+_SET_IN_LATE = (
     "The training step has turned out not to be a sum or mean over examples, and earlier steps were measured as if it "
-    "were. For a bound, start again with `engine='replay'`."
+    "were. For a bound, start again "
 )
+NOT_SEPARABLE = f"{_SET_IN_LATE}with `engine='replay'` in every callback."
+NOT_SEPARABLE_HIDDEN = f"{_SET_IN_LATE}with `engine='replay'` and `hide_batches=False` in every callback."
 NOT_REPEATABLE = (
     "Running `training_step` again on the same examples, with the same module state and random state, gives another "
     "loss or gradient than training used. So it reads state that lives outside the LightningModule. Keep that state, "
@@ -31,17 +34,19 @@ NOT_PER_EXAMPLE = (
     "draws other than dropout, `rand` and `randn`. Use a plain sum or mean of per-example losses, and augment in the "
     "dataset."
 )
-_PROBLEMS = (NOT_SEPARABLE, NOT_REPEATABLE, GRADIENT_EDITED, NOT_ZEROED, NOT_PER_EXAMPLE)
+#: In the order in which they are reported. The first ones can be the cause of the later ones.
+_PROBLEMS = (NOT_ZEROED, NOT_REPEATABLE, GRADIENT_EDITED, NOT_SEPARABLE, NOT_SEPARABLE_HIDDEN, NOT_PER_EXAMPLE)
 
 
 class Checks:
     """Answers at once where that costs no wait, and otherwise keeps the answer on the device until ``problem``.
 
-    ``dtype`` is what products are rounded to.
+    ``dtype`` is the type that ``module`` is known to compute in.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.tolerance = self._declared = Tolerance.of(dtype)
+    def __init__(self, dtype: torch.dtype, module: nn.Module, device: torch.device) -> None:
+        self._dtype, self._module, self._device = dtype, module, device
+        self.tolerance = self._declared = Tolerance.of(product_dtype(dtype, module, device))
         self._measured = self._largest = torch.zeros((), dtype=wide_dtype(device), device=device)
         #: Set on the first few steps, for which waiting for the device is worth it.
         self.may_wait = True
@@ -52,6 +57,18 @@ class Checks:
     def are_immediate(self) -> bool:
         """Whether ``read`` may be called."""
         return self.may_wait or self._on_host
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some of the training step runs in half precision."""
+        return self._dtype.itemsize < 4
+
+    def note_dtype(self, dtype: torch.dtype) -> None:
+        """A part of the training step computes in this type, as a frozen bfloat16 base does."""
+        self._dtype = narrowest([self._dtype, dtype])
+        declared = Tolerance.of(product_dtype(self._dtype, self._module, self._device))
+        if declared.smooth > self._declared.smooth:
+            self.tolerance = self._declared = declared
 
     def note_rounding(self, difference: Tensor, size: Tensor) -> None:
         """Allow from now on for the ``difference`` that rounding made to a gradient of this ``size``."""
@@ -70,14 +87,24 @@ class Checks:
         """A tensor's value. Past the first steps this goes through NumPy, which cannot touch an accelerator."""
         return float(value) if self.may_wait else float(value.numpy())
 
-    def fails(self, failed: Tensor, problem: str = NOT_SEPARABLE) -> bool:
+    def read_all(self, values: Tensor) -> list[float]:
+        """The same for a tensor of shape (n,)."""
+        return values.tolist() if self.may_wait else values.float().numpy().tolist()
+
+    def is_set(self, flag: Flag) -> bool:
+        """A flag's value."""
+        return flag if isinstance(flag, bool) else bool(self.read(flag))
+
+    def fails(self, failed: Flag, problem: str) -> bool:
         """True if the check is known to have failed. NaN compares as no failure, and shows as divergence."""
+        if isinstance(failed, bool):
+            return failed
         if self.are_immediate:
-            return bool(self.read(failed))
+            return self.is_set(failed)
         self.failures[_PROBLEMS.index(problem)] += failed
         return False
 
-    def refuse_if(self, failed: Tensor, problem: str) -> None:
+    def refuse_if(self, failed: Flag, problem: str) -> None:
         """Raise now, or before the next report."""
         if self.fails(failed, problem):
             raise UnsupportedSetupError(problem)

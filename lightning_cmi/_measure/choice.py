@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_cmi._base.errors import UnsupportedSetupError
-from lightning_cmi._measure.checks import COUPLED
+from lightning_cmi._measure.checks import COUPLED, Checks
 from lightning_cmi._measure.culprit import find_culprit
 from lightning_cmi._measure.replay import Replay
 from lightning_cmi._measure.step import NeedsReplay, Runner, Step
@@ -17,7 +17,7 @@ _MIXED = (
     f" Mixed precision rounds the gradient. The checks hold the effect on the summed ‖δ‖² to under {_MAX_DRIFT:.0%} "
     "against replay, or move on to replay."
 )
-_EDITED = (
+EDITED = (
     "the gradient is clipped by value, or edited in `on_after_backward`, `on_before_optimizer_step` or "
     "`configure_gradient_clipping` (`gradient_clip_val` by norm is fast)"
 )
@@ -30,23 +30,27 @@ class Choice:
     ``announce`` is called with the engine in use, the reason for it and a remark, whenever the engine changes.
     """
 
-    def __init__(self, runner: Runner, asked: str, is_mixed: bool, announce: Callable[[str, str, str], None]) -> None:
+    def __init__(self, runner: Runner, asked: str, checks: Checks, announce: Callable[[str, str, str], None]) -> None:
         self._runner, self.asked, self._announce = runner, asked, announce
-        self._watches_drift = is_mixed and asked == "auto"
+        self._checks = checks
         #: Why the step is not separable, once that is known.
         self.obstacle: str | None = None
         #: Why a separable step is replayed all the same. The layer-wise engine then gives the baselines alone.
         self.prefers_replay = "it was asked for" if asked == "replay" else None
         self.name: str | None = None
 
+    @property
+    def _watches_drift(self) -> bool:
+        return self._checks.is_mixed and self.asked == "auto"
+
     def check_step(self, step: Step, replay: Replay) -> None:
         """Raise for what is known to need replay without trying."""
-        if replay.is_edited:
-            raise NeedsReplay(_EDITED)
+        if step.is_edited:
+            raise NeedsReplay(EDITED)
         if replay.is_chained:
             raise NeedsReplay("one micro-batch leaves state that the next one reads (without accumulation it is fast)")
         if hooked := [param for param in step.update.params if param._backward_hooks]:
-            raise NeedsReplay(f"{self._names(hooked)} has a gradient hook (without it the step is fast)")
+            raise NeedsReplay(f"{self.names(hooked)} has a gradient hook (without it the step is fast)")
         if self.prefers_replay and step.clipping:
             raise NeedsReplay(self.prefers_replay)
 
@@ -72,7 +76,7 @@ class Choice:
 
     def use_layers(self, written_out: Sequence[Tensor]) -> None:
         """The layer-wise engine has served a step, with some parameters' per-example gradients written out."""
-        names = self._names(written_out)
+        names = self.names(written_out)
         if names and self.asked == "layerwise":
             raise NeedsReplay(f"no layer rule covers {names}")
         if not self.prefers_replay:
@@ -99,6 +103,7 @@ class Choice:
             self.name = name
             self._announce(name, because, remark)
 
-    def _names(self, params: Sequence[Tensor]) -> str:
+    def names(self, params: Sequence[Tensor]) -> str:
+        """The first few of some parameters, by name."""
         wanted, named = set(params), self._runner.module.named_parameters() if params else ()
         return ", ".join([f"`{name}`" for name, param in named if param in wanted][:4])

@@ -12,7 +12,7 @@ from lightning_cmi._measure.comparison import Request
 from lightning_cmi._measure.replay import Replay
 from lightning_cmi._measure.step import Step
 from lightning_cmi._measure.terms import Gradients, Measurement, Pairs, Terms
-from lightning_cmi._measure.weighting import Clipping, Counts
+from lightning_cmi._measure.weighting import SUMMED, Clipping
 from lightning_cmi._per_example.blocks import Dense
 from lightning_cmi._per_example.products import Basis
 from lightning_cmi.metrics._own import TERMS
@@ -41,7 +41,7 @@ def written_out_terms(step: Step, gradients: Gradients, found: Measurement, repl
         sides = zip(update.params, gradients.member, subtract(gradients.member, gradients.difference), strict=True)
         blocks = ((param, Dense(torch.stack(both).reshape(2, -1))) for param, *both in sides)
         grams = Basis(update.params, update.gains, [found.whole[0], update.noise], False).grams(blocks, 2, 1)
-        terms |= Pairs(grams, Counts(0.0, 1.0), (0.0, 0.0), Clipping()).baselines(gradients.weight, found.whole[1])
+        terms |= Pairs(grams, SUMMED, (0.0, 0.0), Clipping()).baselines(gradients.weight, found.whole[1])
     return terms
 
 

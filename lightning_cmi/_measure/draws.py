@@ -20,6 +20,7 @@ from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.tensors import upload
 from lightning_cmi._measure.plan import Draw, Plan
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner
+from lightning_cmi._measure.tolerance import narrowest
 
 _aten = torch.ops.aten
 _BERNOULLI, _FUSED_DROPOUT = _aten.bernoulli_.float, _aten.native_dropout.default
@@ -30,6 +31,7 @@ _FILLS = {
     _aten.randn: _aten.normal_.default,
     _aten.randn_like: _aten.normal_.default,
 }
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.linear, _aten.convolution)
 _VARIES = "the random draws of the training step vary in number or shape (dropout and `randn_like` are fast)"
 Fill = Callable[[Tensor, torch.Generator], Tensor]
 
@@ -63,12 +65,16 @@ class DrawRecorder(TorchDispatchMode):
         self.drawn: list[Tensor] = []
         self.shapes: set[torch.Size] = set()
         self._originals: list[tuple[Tensor, bool]] = []
+        #: The narrowest type in which the pass has multiplied matrices.
+        self.narrowest = torch.float64
         self._limit, self.has_hidden_masks, self.has_other_draws = limit, False, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and not result.is_nested:
             self.shapes.add(result.shape)
+        if op.overloadpacket in _PRODUCTS and result.is_floating_point():
+            self.narrowest = narrowest([self.narrowest, result.dtype])
         self.has_hidden_masks |= _hides_mask(op, args)
         if _is_listed(op):
             tensor = result[1] if op is _FUSED_DROPOUT else result
@@ -104,6 +110,11 @@ class BatchDraws:
     @classmethod
     def of(cls, runner: Runner, plan: Plan, micro: MicroBatch, known: dict[int, Tensor], seed: int) -> "BatchDraws":
         """Those of a real micro-batch, of which some are ``known`` from its graph."""
+        if not (plan.draws or micro.is_plainly_made):  # a collator that has begun to draw changes no graph
+            with DrawRecorder() as recorder:
+                runner.make_batch(micro, micro.examples[:2])
+            if recorder.drawn:
+                raise NeedsReplay(_VARIES)
         if missing := [number for number in range(len(plan.draws)) if number not in known]:
             with suppress(_Enough), DrawRecorder(missing[-1] + 1) as recorder:
                 runner.loss(micro, runner.make_batch(micro, micro.examples))

@@ -1,6 +1,5 @@
 """The engine for separable steps. Members are read from the real pass, and their stand-ins from a side pass."""
 
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -15,6 +14,7 @@ from lightning_cmi._measure.plan import Reading
 from lightning_cmi._measure.row_check import RowCheck
 from lightning_cmi._measure.step import MicroBatch, Runner, Step
 from lightning_cmi._measure.terms import Measurement, Pairs, Terms, hidden_terms
+from lightning_cmi._measure.verdict import either
 from lightning_cmi._per_example.products import Basis
 
 
@@ -22,7 +22,7 @@ class Layerwise:
     """Measures the pairs of one step, from a reading of each micro-batch that matters.
 
     Args:
-        thorough: Whether side passes get the full check, rather than the quick one.
+        full_check: Whether side passes get the full row check, rather than the quick one.
     """
 
     def __init__(
@@ -31,11 +31,15 @@ class Layerwise:
         step: Step,
         readings: dict[MicroBatch, Reading],
         check: RowCheck,
-        thorough: bool,
+        *,
+        full_check: bool,
         seed: int,
     ) -> None:
         self._step = step
-        self.parts = {m: BatchRows(runner, step, m, reading, check, thorough, seed) for m, reading in readings.items()}
+        self.parts = {
+            micro: BatchRows(runner, step, micro, reading, check, full_check=full_check, seed=seed)
+            for micro, reading in readings.items()
+        }
         self._plan, self._weight = next(iter(readings.values())).plan, runner.weight
         self._live = sum(micro.loss is not None for micro in step.micro_batches) * step.world_size
         self._data_gradient = next(iter(self.parts.values())).without_penalties(step.raw, self._live)
@@ -69,11 +73,11 @@ class Layerwise:
             grouped = ((part, [x for x in by_pair[pair] if x.micro is micro]) for micro, part in self.parts.items())
             if found := [part.written_out(swaps) for part, swaps in grouped if swaps]:
                 result.written_out[pair] = sum(found[1:], found[0])
-        return replace(result, is_uneven=reduce(operator.or_, (part.is_uneven for part in self.parts.values())))
+        return replace(result, is_uneven=reduce(either, (part.is_uneven for part in self.parts.values())))
 
     def _absent(self, part: BatchRows, request: Request, basis: Basis | None) -> Iterator[tuple[list[int], Terms]]:
         step, equal = self._step, None
-        if not step.clipping and not isinstance(part.counts.each, Tensor):
+        if not step.clipping and part.counts.is_binary:
             equal = EqualAbsent(step.update, part.data_gradient(), part.counts)
         by_pair = (request.kept and request.kept.by_pair) or request.absent  # all pairs, where their batch can be kept
         for pairs in part.chunks(list(by_pair)):
@@ -82,7 +86,7 @@ class Layerwise:
                 examples = KeptBatch(examples, request.kept.collated, tuple(pairs))
             (blocks, added), count = part.absent(examples, len(pairs), request.seed + 1 + pairs[0]), len(examples)
             if equal is not None:
-                evidence = equal.evidence(blocks, count)
+                evidence = equal.evidence(blocks, count, added)
             else:
                 basis = basis or self._basis(part, request)
                 evidence = Pairs(basis.grams(blocks, 1, count), part.counts, [added], step.clipping).absent_evidence()

@@ -1,139 +1,141 @@
-"""Keeps a plan for the layer-wise engine, and makes a new one when the training step outgrows it."""
+"""Keeps a plan for the layer-wise engine: makes one, follows it, and notices when it is outgrown."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_cmi._base.tensors import scaled
-from lightning_cmi._measure.calibration import Calibration
+from lightning_cmi._data.appearance import example_length
+from lightning_cmi._data.contents import digest
+from lightning_cmi._measure.calibration import TRIED, Calibration, calibration_pool
+from lightning_cmi._measure.checked_rows import RowChoice
 from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.comparison import Request, swapped
 from lightning_cmi._measure.draws import BatchDraws
 from lightning_cmi._measure.layerwise import Layerwise
 from lightning_cmi._measure.plan import PendingReading, Plan, Reading
 from lightning_cmi._measure.replay import losses_differ
-from lightning_cmi._measure.rounding import measure_rounding
 from lightning_cmi._measure.row_check import RowCheck
-from lightning_cmi._measure.step import MicroBatch, NeedsReplay, RareCoupling, Runner, Step, side_loss
+from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step, side_loss
 from lightning_cmi._measure.terms import Measurement
+from lightning_cmi._measure.verdict import PASSED, Verdict
 from lightning_cmi._measure.weighted_mean import WeightedMean
 from lightning_cmi._per_example.graph import walk
 
-_MAX_GRAPHS = 16  # that are calibrated on sight. With sequences of many lengths, there can be many more.
-_MAX_POOL = 256
-#: A measurement for each request, and the draws that each micro-batch's side passes had.
-Measured = tuple[list[Measurement], dict[MicroBatch, BatchDraws]]
+#: Graphs that differ only in their number of nodes count as new up to this many. A loop over
+#: sequences of many lengths makes any number of them.
+_MAX_GRAPH_SIZES = 16
+_ATTEMPTS = 4  # at finding three examples of which one has a gradient
+_RECHECKED = 13  # examples of the latest batch, in a row check without a real pass
+_NO_PLAN = Plan()
+_COMPILED = "compiled code does not draw or round as uncompiled code does (without compiling it is fast)"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One step as the layer-wise engine measured it. Its terms hold if the verdict has passed.
+
+    Attributes:
+        measurements: One for each request.
+        verdict: That of all checks on its side passes.
+        draws: The random draws that each micro-batch's side passes had.
+    """
+
+    measurements: list[Measurement]
+    verdict: Verdict = PASSED
+    draws: dict[MicroBatch, BatchDraws] = field(default_factory=dict)
 
 
 class Planner:
     """Measures separable steps. Without ``use_rules``, every per-example gradient is written out."""
 
-    def __init__(self, runner: Runner, checks: Checks, use_rules: bool) -> None:
+    def __init__(self, runner: Runner, checks: Checks, *, use_rules: bool) -> None:
         self._runner, self._checks, self._use_rules = runner, checks, use_rules
         self._row_check = RowCheck(checks)
-        self._graph_sizes: set[int] = set()
-        self._changes_size = False
-        self._draws_only: Plan | None = None
         self.plan: Plan | None = None
+        self._graph_sizes: dict[Hashable, set[Hashable]] = {}  # by outline, of the graphs seen so far
+        self._changes_size = False
+        self._witnesses: list[Any] = []  # the examples whose gradients the plan was made from
+        self._latest: MicroBatch | None = None
+        self._keeps_order = False  # whether the collator has been seen not to sort
 
-    def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> PendingReading | None:
-        """Read from the real backward pass that follows, if possible. ``is_whole`` if the step has no other."""
-        if self.plan is None or (graph := walk(loss, self.plan.layouts)).is_compiled:
-            return None
-        pending = PendingReading(self.plan, graph, micro.size, micro.member_rows, factor)
-        changes_divisor = self._changes_size or isinstance(self.plan.weighting, WeightedMean)
-        pending.reader.listen(totals=changes_divisor and not is_whole)
+    def listen(
+        self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, *, is_whole: bool, reads_rows: bool
+    ) -> PendingReading:
+        """Read from the real backward pass that follows. ``is_whole`` if the step has no other.
+
+        Without ``reads_rows``, only the graph is read.
+        """
+        plan = self.plan if reads_rows and self.plan else _NO_PLAN
+        graph = walk(loss, plan.layouts)
+        if graph.is_compiled and plan.layouts:  # it hides its layers, so a second pass reads them
+            plan, graph = _NO_PLAN, walk(loss, ())
+        choice = RowChoice.of(micro.examples, micro.member_rows, is_plainly_made=micro.is_plainly_made)
+        params = self._runner.module.parameters()
+        pending = PendingReading(plan, graph, micro.size, choice, factor, params)
+        changes_divisor = self._changes_size or isinstance(plan.weighting, WeightedMean)
+        pending.reader.listen(totals=plan is not _NO_PLAN and changes_divisor and not is_whole)
         return pending
 
-    def measure(self, step: Step, requests: Sequence[Request], thorough: bool, audit: bool) -> Measured:
-        """Follow the plan. If there is none or it no longer holds, make a new one. An ``audit`` measures rounding."""
-        live = self._live_micro_batches(step, requests)
-        self._changes_size = any(request.changes_size for request in requests)
-        if not live:
-            return [Measurement() for _ in requests], {}
-        plan = self.plan
-        if plan is None or not plan.covers(step.update.params) or self._has_new_graph(live):
-            return self._calibrate(step, requests, live)
-        if audit and self._checks.are_immediate and any(_uses_untried(micro.reading) for micro in live):
-            return self._calibrate(step, requests, live)  # those parameters may have a gradient by now
-        try:
-            if audit:
-                measure_rounding(self._runner, live[0], step.update, self._checks)
-            return self._follow(plan, step, requests, live, thorough)
-        except RareCoupling:
-            with suppress(NeedsReplay):
-                found = self._calibrate(step, requests, live)
-                now = self.plan.layouts if self.plan else {}
-                if all(now.get(p) == layout for p, layout in plan.layouts.items() if p not in plan.untried):
-                    return found  # earlier steps were read as they would be now
-            raise
-        except NeedsReplay:
-            return self._calibrate(step, requests, live)
-
-    def draws_for_replay(self, step: Step, request: Request) -> dict[MicroBatch, BatchDraws]:
-        """With these, the other examples keep their dropout masks when a row is taken out."""
-        touched = dict.fromkeys(swap.micro for swap in request.swaps)
-        if self._draws_only is None:
-            calibration = self._calibration(step, [request], request.swaps[0].micro)
-            if calibration.has_other_draws:  # they would use the random numbers that went into the kept masks
-                raise NeedsReplay("not all draws can be kept")
-            self._draws_only = calibration.draws_only
-        return {micro: BatchDraws.of(self._runner, self._draws_only, micro, {}, request.seed) for micro in touched}
-
-    def _calibration(self, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Calibration:
-        others = [x for request in requests for swap in request.swaps if swap.micro is micro for x in swap.stand_ins]
-        pool = [*others[:1], *micro.examples[:_MAX_POOL], *others[1:_MAX_POOL]]
-        return Calibration(self._runner, micro, pool, step.update.params)
-
-    def _calibrate(self, step: Step, requests: Sequence[Request], live: list[MicroBatch]) -> Measured:
-        self._checks.may_wait = True
-        self.plan = self._calibration(step, requests, live[0]).plan(
-            step.update, self._checks, self._use_rules, self.plan
-        )
-        return self._follow(self.plan, step, requests, live, thorough=True)
-
-    def _follow(
-        self, plan: Plan, step: Step, requests: Sequence[Request], live: list[MicroBatch], thorough: bool
-    ) -> Measured:
-        readings = {micro: self._reading(plan, step, requests, micro) for micro in live}
-        thorough = thorough or any(map(_uses_untried, readings.values()))
-        for reading in readings.values():
-            if reading.obstacle:
-                raise NeedsReplay(reading.obstacle)
-        if plan.unfused and thorough:  # the real pass's rows cannot be had again, so check those of an unfused one
-            with sdpa_kernel(SDPBackend.MATH):
-                self._follow(plan.unfused, step, [replace(x, absent={}) for x in requests], live, thorough)
-        engine = Layerwise(self._runner, step, readings, self._row_check, thorough, requests[0].seed)
-        return [engine.measure(x) for x in requests], {micro: part.draws for micro, part in engine.parts.items()}
-
-    def _reading(self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch) -> Reading:
-        """That of the real pass, or else of a second pass over the whole micro-batch."""
-        if micro.reading is not None and micro.reading.plan is plan:
-            return micro.reading
-        runner = self._runner
-        loss = runner.loss(micro, runner.make_batch(micro, micro.examples))
-        if loss is None or (plan is self.plan and self._checks.fails(losses_differ(loss, micro.loss, self._checks))):
-            raise NeedsReplay(
-                "compiled code does not draw or round as uncompiled code does (without compiling it is fast)"
-            )
-        rows = sorted({swap.row for request in requests for swap in request.swaps if swap.micro is micro})
-        pending = PendingReading(plan, walk(loss, plan.layouts), micro.size, rows, 1 / runner.scale)
-        pending.reader.run(scaled(loss, runner.scale), () if step.is_one_pass else step.update.params)
-        return pending.finish()
-
-    def _has_new_graph(self, live: list[MicroBatch]) -> bool:
-        """Whether the step has a graph unlike the earlier ones, as it has once dropout or pruning sets in."""
-        if len(self._graph_sizes) >= _MAX_GRAPHS:
-            return False
-        sizes = {micro.reading.graph_size for micro in live if micro.reading is not None}
-        is_new = bool(self._graph_sizes) and not sizes <= self._graph_sizes
-        self._graph_sizes |= sizes
+    def note_graphs(self, step: Step) -> bool:
+        """Whether a real pass had a graph unlike the earlier ones, as it has once dropout sets in."""
+        is_new = False
+        for micro in step.micro_batches:
+            if micro.reading is not None:
+                is_new |= self._note_graph(micro, micro.reading)
         return is_new
 
-    def _live_micro_batches(self, step: Step, requests: Sequence[Request]) -> list[MicroBatch]:
+    def needs_calibration(self, step: Step, live: Sequence[MicroBatch], *, may_try_layouts: bool) -> bool:
+        """Whether the plan is known not to serve this step."""
+        plan = self.plan
+        if plan is None or plan.saw_nothing or not plan.covers(step.update.params):
+            return True
+        return may_try_layouts and any(_uses_untried(micro.reading) for micro in live)
+
+    def calibrate(self, step: Step, requests: Sequence[Request], live: Sequence[MicroBatch]) -> None:
+        """Make a new plan from the examples of a step. This waits for the device."""
+        earlier, pool = self.plan, calibration_pool(requests, live)
+        for start in range(0, min(len(pool), _ATTEMPTS * TRIED), TRIED):
+            rotated = pool[start:] + pool[:start]
+            calibration = Calibration(self._runner, live[0], rotated, step.update.params)
+            plan = calibration.plan(step.update, self._checks, earlier, use_rules=self._use_rules)
+            if not plan.saw_nothing:
+                self._witnesses = rotated[:TRIED]
+                break
+        if earlier is None or not plan.is_like(earlier):
+            self._graph_sizes.clear()
+        self.plan = plan
+
+    def follow(self, step: Step, requests: Sequence[Request], live: list[MicroBatch], *, full_check: bool) -> Attempt:
+        """Measure the step as planned. It raises ``NeedsReplay`` if the host can tell that this fails."""
+        assert self.plan is not None
+        self._changes_size = any(request.changes_size for request in requests)
+        self._latest = replace(live[-1], examples=live[-1].examples[:_RECHECKED], loss=None, reading=None)
+        self._check_order(requests, live)
+        attempt = self._follow(self.plan, step, requests, live, full_check=full_check)
+        if self.plan.unfused is None or not full_check:
+            return attempt
+        # The real pass's rows cannot be had again, so check those of an unfused repeat of it.
+        with sdpa_kernel(SDPBackend.MATH):
+            present = [replace(request, absent={}) for request in requests]
+            unfused = self._follow(self.plan.unfused, step, present, live, full_check=True)
+        return replace(attempt, verdict=replace(attempt.verdict, saw_nothing=False) | unfused.verdict)
+
+    def recheck(self) -> Verdict:
+        """A row check that needs no real pass, on examples that are known to have had a gradient."""
+        assert self.plan is not None and self._latest is not None
+        plan, pool = self.plan.unfused or self.plan, [*self._witnesses, *self._latest.examples]
+        with sdpa_kernel(SDPBackend.MATH) if self.plan.unfused else nullcontext():
+            calibration = Calibration(self._runner, self._latest, pool, list(plan.layouts))
+            return calibration.recheck(replace(plan, written_out=()), self._row_check, self._runner.weight)
+
+    def live_micro_batches(self, step: Step, requests: Sequence[Request]) -> list[MicroBatch]:
         """Those with something to measure. One that returned None must do so after any swap as well."""
         swaps = [swap for request in requests for swap in request.swaps]
         is_hidden = any(request.rate is not None for request in requests)
@@ -145,6 +147,74 @@ class Planner:
             if is_hidden or any(x and side_loss(self._runner, micro, x) is not None for x in batches):
                 raise NeedsReplay("the training step returns None for some batches")
         return [micro for micro in needed if micro.loss is not None]
+
+    def _check_order(self, requests: Sequence[Request], live: list[MicroBatch]) -> None:
+        """A collator that sorts by length shows that only once two examples differ in length."""
+        if self._keeps_order or live[0].is_plainly_made:
+            return
+        examples = [x for micro in live for x in micro.examples]
+        examples += [x for request in requests for swap in request.swaps for x in swap.stand_ins]
+        examples += [x for request in requests for candidates in request.absent.values() for x in candidates]
+        lengths = [example_length(example) for example in examples]
+        if min(lengths) == max(lengths):
+            return
+        short, long = (examples[lengths.index(length)] for length in (min(lengths), max(lengths)))
+        one, other = (self._runner.collate(live[0], batch) for batch in ([short, long], [long, short]))
+        if digest(one) == digest(other):
+            raise NeedsReplay("the `collate_fn` reorders its examples (keeping their order is fast)")
+        self._keeps_order = True
+
+    def _follow(
+        self, plan: Plan, step: Step, requests: Sequence[Request], live: list[MicroBatch], *, full_check: bool
+    ) -> Attempt:
+        readings, verdict = {}, PASSED
+        for micro in live:
+            reading = micro.reading
+            if reading is None or reading.plan is not plan:
+                reading, repeats = self._second_reading(plan, step, requests, micro)
+                verdict |= repeats
+            readings[micro] = self._with_known_strengths(reading) if self._checks.are_immediate else reading
+        full_check = full_check or any(map(_uses_untried, readings.values()))
+        engine = Layerwise(self._runner, step, readings, self._row_check, full_check=full_check, seed=requests[0].seed)
+        measurements = [engine.measure(request) for request in requests]
+        verdict = reduce(or_, (part.verdict for part in engine.parts.values()), verdict)
+        return Attempt(measurements, verdict, {micro: part.draws for micro, part in engine.parts.items()})
+
+    def _with_known_strengths(self, reading: Reading) -> Reading:
+        """Where the host may read the device, it checks rows that do have a gradient, and need not guess."""
+        strengths, strongest = reading.gradients.strengths, reading.gradients.strongest
+        if strengths is None or strongest is None:
+            return reading
+        row = int(self._checks.read(strongest[0]))
+        return replace(reading, choice=reading.choice.knowing(self._checks.read_all(strengths), row))
+
+    def _second_reading(
+        self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch
+    ) -> tuple[Reading, Verdict]:
+        """That of a second pass over the whole micro-batch, and whether that pass repeats the real one."""
+        runner = self._runner
+        loss = runner.loss(micro, runner.make_batch(micro, micro.examples))
+        if loss is None:
+            raise NeedsReplay(_COMPILED)
+        differs = losses_differ(loss, micro.loss, self._checks) if plan is self.plan else False
+        if self._checks.are_immediate and self._checks.is_set(differs):
+            raise NeedsReplay(_COMPILED)
+        rows = sorted({swap.row for request in requests for swap in request.swaps if swap.micro is micro})
+        choice = RowChoice.of(micro.examples, rows, is_plainly_made=micro.is_plainly_made)
+        pending = PendingReading(plan, walk(loss, plan.layouts), micro.size, choice, 1 / runner.scale)
+        pending.reader.run(scaled(loss, runner.scale), () if step.is_one_pass else step.update.params)
+        reading = pending.finish()
+        if plan is self.plan:  # the next real passes will show one of these
+            self._note_graph(micro, reading)
+            self._note_graph(micro, micro.reading or reading)
+        return reading, Verdict(failed=differs)
+
+    def _note_graph(self, micro: MicroBatch, reading: Reading) -> bool:
+        sizes = self._graph_sizes.setdefault((reading.outline, micro.has_drawn), set())
+        if reading.sizes in sizes or len(sizes) >= _MAX_GRAPH_SIZES:
+            return False
+        sizes.add(reading.sizes)
+        return True
 
 
 def _uses_untried(reading: Reading | None) -> bool:

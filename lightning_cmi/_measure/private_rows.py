@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from lightning_cmi._base.tensors import scaled, upload
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.contents import is_on_host, shapes
 from lightning_cmi._data.row_order import row_order
 from lightning_cmi._measure.checks import NOT_PER_EXAMPLE, Checks
@@ -33,13 +34,16 @@ _CHECKED = 3  # real examples in each side pass
 def grad_samples_kept(params: Sequence[Tensor]) -> Iterator[None]:
     """Put back what Opacus keeps on the parameters. What it keeps on the layers is part of the module's state."""
     saved = [dict(vars(param)) for param in params]
-    try:
-        _clear(params)
-        yield
-    finally:
+
+    def restore() -> None:
         for param, attributes in zip(params, saved, strict=True):
             vars(param).clear()
             vars(param).update(attributes)
+
+    with UndoStack() as undo:
+        undo.callback(restore)
+        _clear(params)
+        yield
 
 
 def _clear(params: Sequence[Tensor]) -> list[Any]:
@@ -241,10 +245,10 @@ class PrivateRows:
 
     def _rows_of(self, examples: Sequence[Any]) -> list[int]:
         """Each example's row in their batch. Where it cannot be found, the checks test the usual order."""
-        context, usual = self._micro.context, list(range(len(examples)))
-        if len(examples) < 2 or context.collator.is_default or not is_on_host(examples[0]):
+        usual = list(range(len(examples)))
+        if len(examples) < 2 or self._micro.is_plainly_made or not is_on_host(examples[0]):
             return usual
-        return row_order(lambda some: context.collator(some, context.at_collate), examples) or usual
+        return row_order(partial(self._runner.collate, self._micro), examples) or usual
 
 
 def _select(rows: Rows, chosen: list[int]) -> Rows:

@@ -12,7 +12,7 @@ from lightning_cmi._measure.comparison import Request, Swap
 from lightning_cmi._measure.private_rows import ClippedExamples, PrivateRows, Rows
 from lightning_cmi._measure.step import MicroBatch, Step
 from lightning_cmi._measure.terms import Pairs, Terms, hidden_terms
-from lightning_cmi._measure.weighting import Clipping, Counts
+from lightning_cmi._measure.weighting import SUMMED, Clipping
 from lightning_cmi._optim.private import PrivateUpdate
 from lightning_cmi._per_example.blocks import Dense
 from lightning_cmi._per_example.products import Basis
@@ -89,4 +89,4 @@ class ClippedShifts:
     def _pairs(self, clipped: Rows, count: int) -> Pairs:
         sides = len(clipped[0]) // count
         grams = self._basis.grams(zip(self._update.params, map(Dense, clipped), strict=True), sides, count)
-        return Pairs(grams, Counts(0.0, 1.0), (0.0,) * sides, Clipping())
+        return Pairs(grams, SUMMED, (0.0,) * sides, Clipping())

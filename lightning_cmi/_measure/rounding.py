@@ -3,6 +3,7 @@
 import torch
 
 from lightning_cmi._base.tensors import gradient, norm, subtract
+from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.step import MicroBatch, Runner, side_loss
 from lightning_cmi._optim.base import Update
@@ -22,9 +23,8 @@ def measure_rounding(runner: Runner, micro: MicroBatch, update: Update, checks: 
     params = [max(sites, key=lambda x: (x.node._sequence_nr(), x.param.numel())).param] if sites else update.params
     once, weights = gradient(loss, params, runner.scale), [param.data for param in update.params]
     saved = [weight.clone() for weight in weights]
-    try:
+    with UndoStack() as undo:
+        undo.callback(torch._foreach_copy_, weights, saved)
         torch._foreach_addcmul_(weights, saved, update.noise, value=checks.tolerance.nudge)
         again = gradient(side_loss(runner, micro, micro.examples[:_EXAMPLES]), params, runner.scale)
-    finally:
-        torch._foreach_copy_(weights, saved)
     checks.note_rounding(norm(subtract(once, again)), norm(once))

@@ -1,126 +1,172 @@
-"""Checks, at every measured step, that examples have gradients of their own.
+"""Checks that an example's gradient does not depend on the rest of its batch.
 
-Examples of the real batch join the side pass. In a separable step their gradients do not depend on their neighbours, so
-they must come out the same in both passes. The quick check takes one member, and the last layers alone: these see all
-of its forward pass, and all that the loss does with it. The full check takes two more examples, and every layer.
+Some examples of the real batch join each side pass. In a separable step their gradients do not
+depend on their neighbours, so they must come out the same in both passes. The quick check takes
+the last layers alone: these see all of the forward pass, and all that the loss does with it. The
+full check takes every layer. ``checked_rows.py`` chooses the examples.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
-from lightning_cmi._measure.checks import COUPLED, Checks
-from lightning_cmi._measure.plan import Reading
+from lightning_cmi._measure.checks import Checks
 from lightning_cmi._measure.side_pass import SidePass
-from lightning_cmi._measure.step import NeedsReplay, RareCoupling
-from lightning_cmi._measure.weighting import Counts
+from lightning_cmi._measure.verdict import PASSED, SAW_NOTHING, Verdict
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
 
-#: The checked rows' gradients in one pass: all that was read from it, and where they are among those rows.
-Picked = tuple[RowGradients, Tensor | slice]
+#: In rounding errors of the largest gradient so far: the error that any row may have.
+_FLOOR = 100
+#: A row whose gradient is under so many floors would show only a gross error.
+_VISIBLE = 10
+#: A row is spared by a coupling if its relative error is this many times below the worst row's.
+_SPARED = 100
 
 
-def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]]) -> tuple[Tensor, Tensor]:
-    """How far each row's gradient differs between two passes, and its size.
+class Picked(NamedTuple):
+    """The checked rows' gradients in one pass: all that was read, and their places in that."""
 
-    Each part has a parameter's blocks in both, and a standard normal tensor. The norms are compared, and the products
-    with that tensor. The norm of the difference itself would lose half of the digits.
+    gradients: RowGradients
+    places: Tensor | slice
+
+
+class Compared(NamedTuple):
+    """Per row, both of shape (rows,): how far its gradient differs in two passes, and its norm."""
+
+    errors: Tensor
+    norms: Tensor
+
+
+def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]]) -> Compared:
+    """Compare some rows' gradients between two passes, over some parameters.
+
+    Each part has a parameter's blocks in both passes, and a standard normal tensor of its shape.
+    The gradients' norms are compared, and their products with that tensor. The norm of their
+    difference would lose half of the digits, since it comes from squared norms.
     """
-    found = []
-    for one, other, noise in parts:
+    per_parameter = []
+    for one, other, direction in parts:
         block = join(one, other)
-        found.append(torch.stack([block.gram(1).view(-1), block.project(noise)]))
-    squares, projections = sum(found[1:], found[0]).view(2, 2, -1).unbind()
-    sizes = squares.clamp_min(0).sqrt()
-    return torch.maximum(sizes.diff(dim=0).abs(), projections.diff(dim=0).abs())[0], sizes.amax(0)
+        per_parameter.append(torch.stack([block.gram(1).view(-1), block.project(direction)]))
+    squares, projections = sum(per_parameter[1:], per_parameter[0]).view(2, 2, -1)  # (passes, rows)
+    norms = squares.clamp_min(0).sqrt()
+    errors = torch.maximum(norms.diff(dim=0).abs(), projections.diff(dim=0).abs())[0]
+    return Compared(errors, norms.amax(0))
 
 
 class RowCheck:
-    """Lives as long as the fit. ``weight`` is about that of one example in the step."""
+    """The row checks of one fit. It remembers the scale of the gradients, and the last outcome.
+
+    In every method, ``directions`` holds a standard normal tensor for each parameter, and
+    ``weight`` is about that of one example in the step. The first row is the one that must have a
+    gradient, for the check to have seen something.
+    """
 
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
-        self._largest: Tensor | None = None
-        self._has_quick_checks = False
-        self._was_wrong: Tensor | None = None
+        self._largest_norm: Tensor | None = None
+        self._has_run_quickly = False
+        self._was_wrong_behind_kinks: Tensor | bool = False
 
-    def quick(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], weight: float) -> bool:
-        """False if the full check should decide: this one failed, or the row has too little gradient to tell."""
-        checks, last = self._checks, real[0].last
-        if not last:
-            return False
-        error, size = self._compare(real, side, last[:1], noise)
-        floor = self._floor(size, weight)
-        failed = error > checks.tolerance.smooth * size + floor
-        if last[1:]:
-            others, sizes = self._compare(real, side, last[1:], noise)
-            is_kinked = others > checks.tolerance.kinked * sizes + floor
-            failed |= is_kinked if checks.are_immediate else is_kinked & checks.tolerance.is_fine
-        if checks.fails(failed.any() | (size.amax() <= 10 * floor) if checks.are_immediate else failed.any()):
-            return False
-        self._has_quick_checks = True
-        return True
+    def quick(self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float) -> Verdict:
+        """Compare the rows in the last layers."""
+        tolerance, last_layers = self._checks.tolerance, real.gradients.last
+        nearest = _compare(real, side, last_layers[:1], directions)
+        if nearest is None:
+            return SAW_NOTHING
+        self._has_run_quickly = True
+        floor = self._floor(nearest.norms, weight)
+        failed = nearest.errors > tolerance.smooth * nearest.norms + floor
+        norms = nearest.norms
+        if (others := _compare(real, side, last_layers[1:], directions)) is not None:
+            # These may lie behind a ReLU. Coarse rounding flips its units too often to judge once.
+            failed |= (others.errors > tolerance.kinked * others.norms + floor) & tolerance.is_fine
+            norms = torch.maximum(norms, others.norms)
+        return Verdict(failed=failed.any(), saw_nothing=self._is_invisible(norms[0], floor))
 
-    def full(self, real: Picked, side: Picked, noise: dict[Tensor, Tensor], weight: float) -> None:
-        """Compare the rows in the layer nearest to the loss, which is continuous in the input, and in all layers."""
-        checks, params = self._checks, list(dict.fromkeys([*real[0].uses, *side[0].uses]))
-        if not params:
-            return
-        error, size = self._compare(real, side, real[0].last[:1] or params, noise)
-        errors, sizes = self._compare(real, side, params, noise)
-        floor, tolerance = self._floor(sizes, weight), checks.tolerance
-        failed = (error > tolerance.smooth * size + floor).any()
-        # One row may sit on a kink, and a row without a gradient has no vote. With coarse rounding all rows may, once.
-        wrong, silent = errors > tolerance.kinked * sizes + floor, sizes <= floor
-        is_wrong, was_wrong = wrong.any() & (wrong | silent).all(), self._was_wrong
-        self._was_wrong = is_wrong
-        if checks.fails(failed | (is_wrong if was_wrong is None else is_wrong & (was_wrong | tolerance.is_fine))):
-            # A divisor or a statistic of the batch moves every row. A coupling of a few examples spares some.
-            relative = error / (size + floor)
-            spared = (relative < relative.max() / 100) & (size * relative.max() > 100 * floor)
-            is_rare = spared.any() and relative.max() > tolerance.kinked
-            was_passed = not failed and (self._has_quick_checks or not tolerance.is_fine)
-            raise (RareCoupling if is_rare or was_passed else NeedsReplay)(COUPLED)
+    def full(self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float) -> Verdict:
+        """Compare the rows in the layer nearest to the loss, and more loosely in all layers."""
+        params = list(dict.fromkeys([*real.gradients.uses, *side.gradients.uses]))
+        if (whole := _compare(real, side, params, directions)) is None:
+            return SAW_NOTHING
+        nearest = _compare(real, side, real.gradients.last[:1], directions) or whole
+        tolerance, floor = self._checks.tolerance, self._floor(whole.norms, weight)
 
-    def divisor(self, counts: Counts, is_only_check: bool) -> None:
-        """A plain mean has ignored no label. Where rows are compared finely and at once, that shows it as well."""
-        checks = self._checks
-        is_covered = checks.are_immediate and checks.tolerance.is_fine is True and not is_only_check
-        if counts.shown is not None and not is_covered and checks.fails(counts.shown != counts.divisor):
-            raise NeedsReplay(COUPLED)
+        # The nearest layer's gradient is continuous in the input, so one wrong row is enough.
+        nearest_is_wrong = (nearest.errors > tolerance.smooth * nearest.norms + floor).any()
 
-    def structure(self, reading: Reading, side_pass: SidePass, is_only_check: bool) -> None:
-        """Layers keep the examples apart, the divisor is as planned, and uses without a rule ignore the data."""
-        real, side = reading.gradients, side_pass.gradients
+        # Further back one row may sit on a kink, so all rows that have a gradient must be wrong.
+        is_wrong = whole.errors > tolerance.kinked * whole.norms + floor
+        all_are_wrong = is_wrong.any() & (is_wrong | (whole.norms <= floor)).all()
+        # With coarse rounding even that happens now and then, but not twice in a row.
+        is_wrong_behind_kinks = all_are_wrong & (self._was_wrong_behind_kinks | tolerance.is_fine)
+        self._was_wrong_behind_kinks = all_are_wrong
+
+        # A divisor or a batch statistic moves every row, so earlier checks would have seen it. They
+        # may have missed a coupling that spares some rows, or one that spares the nearest layer.
+        relative = nearest.errors / (nearest.norms + floor)
+        worst = relative.max()
+        is_spared = (relative < worst / _SPARED) & (nearest.norms * worst > _SPARED * floor)
+        is_sparse = nearest_is_wrong & is_spared.any() & (worst > tolerance.kinked)
+        was_overlooked = ~nearest_is_wrong & is_wrong_behind_kinks
+        if not self._has_run_quickly:
+            was_overlooked &= tolerance.is_coarse
+        return Verdict(
+            failed=nearest_is_wrong | is_wrong_behind_kinks,
+            saw_nothing=self._is_invisible(whole.norms[0], floor),
+            may_be_old=is_sparse | was_overlooked,
+        )
+
+    def penalties(self, real: RowGradients, side_pass: SidePass) -> Verdict:
+        """Uses of a parameter that have no layer rule must ignore the data, as a penalty does."""
+        side = side_pass.gradients
         if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
-            raise NeedsReplay(COUPLED)
-        self.divisor(side_pass.counts, is_only_check)
-        if ours := list(real.unmatched.values()):
-            error = norm(subtract(ours, [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]))
-            if self._checks.fails(error > self._checks.tolerance.smooth * norm(ours)):
-                raise NeedsReplay(COUPLED)
+            return Verdict(failed=True)
+        if not real.unmatched:
+            return PASSED
+        expected = list(real.unmatched.values())
+        found = [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]
+        return Verdict(failed=norm(subtract(expected, found)) > self._checks.tolerance.smooth * norm(expected))
 
-    def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> None:
-        """Gradients that were taken one example at a time must add up to the gradient of their batch."""
+    def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> Verdict:
+        """Gradients that were taken one example at a time must add up to that of their batch.
+
+        Args:
+            each: Per parameter, (examples, elements).
+            together: Per parameter, the gradient of the same examples in one batch.
+            weight: About that of one example in the step.
+        """
         error = norm(subtract([rows.sum(0) for rows in each], [total.reshape(-1) for total in together]))
-        size, allowed = norm(each), self._checks.tolerance.likely
-        if self._checks.fails(error / len(each[0]) ** 0.5 > allowed * size + self._floor(size, weight)):
-            raise NeedsReplay(COUPLED)
+        size = norm(each)
+        allowed = self._checks.tolerance.likely * size + self._floor(size, weight)
+        return Verdict(failed=error / len(each[0]) ** 0.5 > allowed)
 
-    def _compare(
-        self, real: Picked, side: Picked, params: list[Tensor], noise: dict[Tensor, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        parts = [(real[0].blocks(p, real[1]), side[0].blocks(p, side[1]), noise[p]) for p in params]
-        if not any(one or other for one, other, _ in parts):  # no gradient reached these layers
-            zero = noise[params[0]].new_zeros(1)
-            return zero, zero
-        return compare_rows(part for part in parts if part[0] or part[1])
+    def _floor(self, norms: Tensor, weight: float) -> Tensor:
+        """The absolute error that any row may have.
 
-    def _floor(self, sizes: Tensor, weight: float) -> Tensor:
-        """Well-fitted examples have gradients that are mostly rounding error, on the scale of the ill-fitted ones."""
-        largest = sizes.amax().nan_to_num(0, 0) / weight
-        self._largest = largest if self._largest is None else torch.fmax(self._largest, largest)
-        return self._largest * (100 * self._checks.tolerance.unit * weight)
+        A well-fitted example's gradient is mostly rounding error, on the scale of the ill-fitted ones.
+        """
+        largest = norms.amax().nan_to_num(0, 0) / weight
+        self._largest_norm = largest if self._largest_norm is None else torch.fmax(self._largest_norm, largest)
+        return self._largest_norm * (_FLOOR * self._checks.tolerance.unit * weight)
+
+    def _is_invisible(self, gradient_norm: Tensor, floor: Tensor) -> Tensor:
+        """Under coarse rounding the floor is so high that any row above it has to do."""
+        is_fine = self._checks.tolerance.is_fine
+        return gradient_norm <= floor * (1 + (_VISIBLE - 1) * is_fine)
+
+
+def _compare(
+    real: Picked, side: Picked, params: Sequence[Tensor], directions: Mapping[Tensor, Tensor]
+) -> Compared | None:
+    """None if no gradient has reached these parameters in either pass."""
+    parts = []
+    for param in params:
+        one, other = (picked.gradients.blocks(param, picked.places) for picked in (real, side))
+        if one or other:
+            parts.append((one, other, directions[param]))
+    return compare_rows(parts) if parts else None

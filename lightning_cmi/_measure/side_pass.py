@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from lightning_cmi._base.tensors import gradient, scaled
 from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import CHANGED_DIVISOR, Plan
+from lightning_cmi._measure.plan import CHANGED_DIVISOR, LossReading, Plan
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, side_loss
 from lightning_cmi._measure.weighting import Counts
 from lightning_cmi._per_example.graph import Graph, walk
@@ -24,7 +24,7 @@ class SidePass:
     """What was read from one. Its gradients, penalties too, are multiplied by ``rescaling``."""
 
     gradients: RowGradients
-    counts: Counts
+    loss: LossReading
     rescaling: Tensor | float
 
 
@@ -38,36 +38,40 @@ class SidePasses:
     counts: Counts
     draws: BatchDraws
 
-    def loss(self, examples: Sequence[Any], rows: Sequence[int]) -> tuple[Tensor, Graph, Counts]:
+    def loss(self, examples: Sequence[Any], rows: Sequence[int]) -> tuple[Tensor, Graph, LossReading]:
         """The loss of some examples, as the training step gives it."""
         loss = side_loss(self.runner, self.micro, examples, self.draws.mode(rows))
         if loss is None:
             raise NeedsReplay("the training step returns None for some examples and not for others")
         graph = walk(loss, self.plan.layouts)
-        counts = self.plan.weighting.counts(graph, len(examples))
-        if graph.obstacle or counts is None:
+        reading = LossReading.of(self.plan.averaging, graph, len(examples))
+        if graph.obstacle or reading is None:
             raise NeedsReplay(graph.obstacle or CHANGED_DIVISOR)
-        self.plan.weighting.guard(graph, counts)
-        return loss, graph, counts
+        self.plan.weighting.guard(graph, reading.counts)
+        return loss, graph, reading
 
     def read(self, examples: Sequence[Any], rows: Sequence[int], last_only: bool = False) -> SidePass:
         """Run a pass, and read all its rows."""
-        loss, graph, counts = self.loss(examples, rows)
-        rescaling, scale = counts.divisor / self.counts.divisor, self.runner.scale
+        loss, graph, reading = self.loss(examples, rows)
+        rescaling, scale = reading.counts.divisor / self.counts.divisor, self.runner.scale
         reader = RowReader(graph, self.plan.layouts, len(examples), None, 1 / scale)
         gradients = reader.run(scaled(loss, rescaling * scale), self.plan.written_out, last_only)
-        return SidePass(gradients, counts, rescaling)
+        return SidePass(gradients, reading, rescaling)
 
     def gradient(self, examples: Sequence[Any], rows: Sequence[int], params: Sequence[Tensor]) -> list[Tensor]:
         """What some examples contribute together."""
-        loss, _, counts = self.loss(examples, rows)
-        return gradient(loss * (counts.total / self.counts.divisor), params, self.runner.scale)
+        loss, _, reading = self.loss(examples, rows)
+        return gradient(loss * (reading.counts.total / self.counts.divisor), params, self.runner.scale)
 
-    def one_by_one(self, examples: Sequence[Any], rows: Sequence[int]) -> list[Tensor]:
-        """The gradients that the plan writes out, each from a batch of one: per parameter, (examples, elements)."""
-        is_uniform = self.draws.mode(rows) is None and not isinstance(self.counts.each, Tensor)
-        if is_uniform and (found := self._vectorised(examples)) is not None:
-            return found
+    def one_by_one(self, examples: Sequence[Any], rows: Sequence[int], counts: Tensor | float) -> list[Tensor]:
+        """The gradients that the plan writes out, each from a batch of one: per parameter, (examples, elements).
+
+        ``counts``, of shape (examples, 1) in a weighted mean, is what each example counts.
+        """
+        if self.draws.mode(rows) is None and (found := self._vectorised(examples)) is not None:
+            if not isinstance(counts, Tensor):
+                return found
+            return [torch.where(counts == 0, 0, x * counts).to(x.dtype) for x in found]  # not 0/0
         each = [self.gradient([x], [row], self.plan.written_out) for x, row in zip(examples, rows, strict=True)]
         return [torch.stack(column).reshape(len(each), -1) for column in zip(*each, strict=True)]
 

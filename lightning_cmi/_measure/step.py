@@ -22,12 +22,25 @@ class NeedsReplay(Exception):
     """The layer-wise engine cannot serve this step. The message completes "because ..."."""
 
 
-class RareCoupling(NeedsReplay):
-    """The step is not separable, in a way that the checks of earlier steps may have missed."""
-
-
 class BatchRejected(NeedsReplay):
-    """The user's own code fails on a side batch, also without us."""
+    """The user's own code fails on a side batch of ``size`` examples, also without us."""
+
+    def __init__(self, error: Exception, size: int, real_size: int) -> None:
+        self._cause, self._is_shorter = f"{type(error).__name__}: {error}", size < real_size
+        super().__init__(f"the training step fails on a side batch of {size} ({self._cause})")
+
+    @property
+    def advice(self) -> str:
+        """For the user, if this was the real batch after a swap, which even replay needs."""
+        if self._is_shorter:
+            return (
+                f"The training step fails on a batch with one example fewer ({self._cause}). "
+                "Let it take batches of any size."
+            )
+        return (
+            f"The training step fails with a twin in the batch ({self._cause}). Twins must have the form of training "
+            "examples: pass `twins=`, a held-out dataset with the training transforms."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +53,8 @@ class MicroBatch:
     member_rows: Sequence[int] = ()
     loss: Tensor | None = None  # weighted as the runner's; None if the step returned None
     reading: Reading | None = None  # what was read from the real pass
+    has_drawn: bool = False  # whether the training step drew from one of torch's generators
+    is_plainly_made: bool = True  # by the default ``collate_fn``, and without a hook of the user's
 
     @property
     def size(self) -> int:
@@ -57,7 +72,7 @@ class Step:
     final: list[Tensor]  # G
     clipping: Clipping
     has_hooks: bool  # user code runs between the backward pass and the update
-    is_edited: bool  # that code is known to change the gradient, other than by ``clipping``
+    is_edited: bool  # the gradient is known to be changed, other than by ``clipping``
     world_size: int
     rate: float | None  # of Poisson sampling, if a test is not told the batches
 
@@ -81,6 +96,9 @@ class Runner(Protocol):
 
     def isolated(self, thorough: bool) -> AbstractContextManager[None]:
         """Whatever the side passes inside do to the module and the random streams is undone afterwards."""
+
+    def collate(self, micro: MicroBatch, examples: Sequence[Any]) -> Any:
+        """What the ``collate_fn`` makes of some examples, with the random state that ``micro`` had."""
 
     def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
         """Go back to the module's state before ``micro``, and make a batch as it was made."""
@@ -114,6 +132,5 @@ def side_loss(
         try:
             run(examples)
         except type(error):
-            cause = f"{type(error).__name__}: {error}"
-            raise BatchRejected(f"the training step fails on a side batch of {len(examples)} ({cause})") from error
+            raise BatchRejected(error, len(examples), micro.size) from error
         raise

@@ -1,6 +1,6 @@
 """Checks on a whole step, which every engine relies on: it repeats, and what is done to its gradient is known."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -8,6 +8,22 @@ from lightning_cmi._base.tensors import norm, subtract
 from lightning_cmi._measure.checks import GRADIENT_EDITED, NOT_REPEATABLE, Checks
 from lightning_cmi._measure.replay import Replay, losses_differ
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, Runner, Step, side_loss
+from lightning_cmi._measure.verdict import Flag
+
+_HUGE = 1e6  # times a real gradient: enough for any clipping to act
+
+
+class HookFindings(NamedTuple):
+    """What the module's gradient hooks do in one step.
+
+    Attributes:
+        edit_gradient: Whether they change the gradient, other than by the Trainer's clipping by norm.
+        have_changed: Whether they write to the gradients more or less often than in the last step.
+            The host knows that, and it shows clipping that sets in late.
+    """
+
+    edit_gradient: Flag
+    have_changed: bool
 
 
 class StepChecks:
@@ -15,24 +31,27 @@ class StepChecks:
 
     def __init__(self, runner: Runner, checks: Checks) -> None:
         self._runner, self._checks = runner, checks
-        self._is_chained = self._is_edited = False
+        self._is_chained = False
+        self._writes: list[int] | None = None
         #: Whether the training step hands something of its examples on to later steps.
         self.carries_examples = False
 
-    def replay_for(self, step: Step, thorough: bool) -> Replay:
-        """Check a step, and return what can replay it. ``thorough`` runs all of it again."""
+    def replay_for(self, step: Step) -> Replay:
+        """What can replay a step."""
+        return Replay(self._runner, self._checks, step, is_chained=self._is_chained)
+
+    def checked_replay_for(self, step: Step) -> Replay:
+        """The same, after running the whole step again to see that it repeats."""
         checks, window = self._checks, step.micro_batches
-        self._check_hooks(step, thorough)
-        if thorough and len(window) > 1 and not self._is_chained and checks.are_immediate:
+        if len(window) > 1 and not self._is_chained and checks.are_immediate:
             # Run the second micro-batch from the state that the first one started with.
             self._runner.make_batch(window[0], window[0].examples)
             loss = self._runner.loss(window[1], self._runner.make_batch(window[1], window[1].examples, rewind=False))
-            self._is_chained = checks.fails(losses_differ(loss, window[1].loss, checks))
-        replay = Replay(self._runner, checks, step, self._is_chained, self._is_edited)
-        if thorough:
-            again = replay.rerun(window)
-            if step.world_size == 1:
-                checks.refuse_if(_differ(again, step.raw, checks.tolerance.kinked), NOT_REPEATABLE)
+            self._is_chained = checks.is_set(losses_differ(loss, window[1].loss, checks))
+        replay = self.replay_for(step)
+        again = replay.rerun(window)
+        if step.world_size == 1:
+            checks.refuse_if(_differ(again, step.raw, checks.tolerance.kinked), NOT_REPEATABLE)
         return replay
 
     def check_carrying(self, micro: MicroBatch, stranger: Any) -> None:
@@ -46,22 +65,23 @@ class StepChecks:
                 return
         self.carries_examples |= bool(losses_differ(losses[0], losses[1], self._checks))
 
-    def _check_hooks(self, step: Step, thorough: bool) -> None:
-        """Notice when user code changes the gradient, and refuse if that cannot be repeated."""
-        self._is_edited |= step.is_edited
+    def check_hooks(self, step: Step) -> HookFindings:
+        """See whether user code changes the gradient, and refuse if that cannot be repeated."""
         if not step.has_hooks:
-            return
-        params, smooth, clip = step.update.params, self._checks.tolerance.smooth, step.clipping.of_gradient
-        if not self._is_edited:
-            edited = _differ(clip(step.raw), step.final, smooth)
-            if thorough:
-                # Clipping may be idle on this gradient and yet act on a twin's.
-                large = [grad * 1e6 for grad in step.raw]
-                edited |= _differ(clip(large), self._runner.edit_gradient(params, large), smooth)
-            self._is_edited = self._checks.fails(edited)
-        if self._is_edited:
-            again = self._runner.edit_gradient(params, step.raw)
-            self._checks.refuse_if(_differ(again, step.final, smooth), GRADIENT_EDITED)
+            return HookFindings(edit_gradient=False, have_changed=False)
+        params, rtol, clip = step.update.params, self._checks.tolerance.smooth, step.clipping.of_gradient
+        again = self._runner.edit_gradient(params, step.raw)
+        if step.is_edited:
+            self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
+            return HookFindings(edit_gradient=True, have_changed=False)
+        # Clipping may be idle on this gradient and yet act on a twin's, so try a huge one as well.
+        huge = [grad * _HUGE for grad in step.raw]
+        edited_huge = self._runner.edit_gradient(params, huge)
+        writes, earlier = [grad._version for grad in edited_huge], self._writes
+        self._writes = writes
+        self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
+        edit_gradient = _differ(clip(step.raw), step.final, rtol) | _differ(clip(huge), edited_huge, rtol)
+        return HookFindings(edit_gradient, have_changed=writes != earlier)
 
 
 def _differ(xs: list[Tensor], ys: list[Tensor], tolerance: float) -> Tensor:

@@ -1,5 +1,6 @@
 """How far two passes may differ by rounding alone: what the arithmetic in use declares, and what is measured."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,11 @@ class Tolerance:
         return self.smooth < 1e-3
 
     @property
+    def is_coarse(self) -> Any:
+        """The opposite of ``is_fine``."""
+        return self.smooth >= 1e-3
+
+    @property
     def likely(self) -> Any:
         """For gradients behind kinks: ``smooth`` if flipped units are rare, and otherwise ``kinked``."""
         return self.kinked - (self.kinked - self.smooth) * self.is_fine
@@ -53,6 +59,12 @@ _DECLARED = {
     torch.float16: Tolerance(1e-2, 0.2, 1e-5, 2**-16),  # TF32 keeps the same ten bits
     torch.bfloat16: Tolerance(5e-2, 0.3, 1e-4, 2**-13),
 }
+
+
+def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Of the types that have a tolerance, the one that rounds most coarsely."""
+    known = [dtype for dtype in dtypes if dtype in _DECLARED]
+    return max(known, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
 def product_dtype(dtype: torch.dtype, module: nn.Module, device: torch.device) -> torch.dtype:

@@ -1,10 +1,11 @@
-"""Means whose divisor depends on the batch: over tokens, with class weights or ``ignore_index``, or with a mask.
+"""Means whose divisor depends on the batch: over tokens, with class weights, or with a mask.
 
-The graph of the loss keeps the tensor that says what counts. One that adds up to a divisor in that graph is taken for
-the counts. That is only a guess: the checks hold every side pass to it.
+The graph of such a loss keeps the tensor that says how much each element counts, such as the
+labels of ``cross_entropy`` with their ``ignore_index``. This module reads each example's count
+from that tensor, on the device. ``find_weighting.py`` decides which tensor it is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,26 +14,28 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi._measure.loss_factors import Proportion, constant_operand, loss_factors
 from lightning_cmi._measure.weighting import Counts, Mean
 from lightning_cmi._per_example.graph import Graph
-from lightning_cmi._per_example.rules import output_shape, saved
+from lightning_cmi._per_example.rules import saved
 
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
 _SELECTIONS = ("IndexBackward0", "MaskedSelectBackward0")
+_NODES_PER_KIND = 8  # nearest to the loss, that are tried as the source of the counts
 
 
-def _targets(node: Any, weighted: bool) -> Tensor | None:
-    target, weight = saved(node, "target"), saved(node, "weight")
-    if target is None or (weighted and weight is None):
-        return None
-    ignored = node._saved_ignore_index
-    counted = target != (ignored - 2**64 if ignored >= 2**63 else ignored)  # it is handed over without its sign
-    return weight[target * counted] * counted if weighted and weight is not None else counted
+def _counted_labels(node: Any) -> Tensor | None:
+    labels = saved(node, "target")
+    ignored = node._saved_ignore_index  # torch hands it over without its sign
+    return None if labels is None else labels != (ignored - 2**64 if ignored >= 2**63 else ignored)
 
 
-def _constant_factor(node: Any, second: str) -> Tensor | None:
-    first, other = (source is None for source, _ in node.next_functions)
-    return saved(node, "self" if first else second) if first != other else None
+def _label_weights(node: Any) -> Tensor | None:
+    """What ``nll_loss`` itself adds up for its divisor."""
+    counted, class_weights = _counted_labels(node), saved(node, "weight")
+    if counted is None or class_weights is None:
+        return counted
+    return class_weights[node._saved_target * counted] * counted
 
 
 def _negated(node: Any, name: str) -> Tensor | None:
@@ -42,91 +45,135 @@ def _negated(node: Any, name: str) -> Tensor | None:
 
 def _boolean_index(node: Any) -> Tensor | None:
     indices = node._saved_indices
-    return indices[0] if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool else None
+    is_one_mask = len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool
+    return indices[0] if is_one_mask else None
 
 
-#: For each kind of node, the ways in which it may say how much each element of the batch counts.
-_SOURCES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_NLL, (partial(_targets, weighted=True), partial(_targets, weighted=False))),
-    "MulBackward0": (partial(_constant_factor, second="other"),),
-    "DotBackward0": (partial(_constant_factor, second="tensor"),),
-    "WhereBackward0": (partial(saved, name="condition"), partial(_negated, name="condition")),
-    "MaskedFillBackward0": (partial(_negated, name="mask"),),
+#: For each kind of autograd node, the ways in which it may say how much each element counts.
+_READERS: dict[str, tuple[Callable[[Any], Tensor | None], ...]] = {
     "MaskedSelectBackward0": (partial(saved, name="mask"),),
     "IndexBackward0": (_boolean_index,),
+    **dict.fromkeys(_NLL, (_label_weights, _counted_labels)),
+    "MulBackward0": (constant_operand,),
+    "DotBackward0": (partial(constant_operand, second="tensor"),),
+    "WhereBackward0": (partial(saved, name="condition"), partial(_negated, name="condition")),
+    "MaskedFillBackward0": (partial(_negated, name="mask"),),
 }
 
 
 @dataclass(frozen=True)
-class WeightedMean(Mean):
-    """The counts are in the ``rank``-th node of a ``kind`` near the loss, and read in the ``way``-th of its ways."""
+class CountSource:
+    """Where a tensor of counts is in the graph of a loss, and where the examples are in it.
+
+    Attributes:
+        kind: The name of the node that keeps it.
+        rank: The node's place among those of its kind, from the one nearest to the loss.
+        reader: What takes the tensor from the node.
+        dim: The dimension that runs over the examples.
+        is_batch_first: If that dimension also runs over positions, as after flattening, whether
+            each example's positions lie next to each other.
+    """
 
     kind: str
     rank: int
-    way: int
-    is_batch_first: bool
+    reader: Callable[[Any], Tensor | None]
+    dim: int = 0
+    is_batch_first: bool = True
+
+    @classmethod
+    def all_in(cls, graph: Graph) -> Iterator["CountSource"]:
+        """Every tensor near the loss that could hold the counts, with the default layout."""
+        for kind, readers in _READERS.items():
+            for rank in range(min(len(_near(graph, kind)), _NODES_PER_KIND)):
+                yield from (cls(kind, rank, reader) for reader in readers)
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether the node drops the elements that do not count."""
+        return self.kind in _SELECTIONS
+
+    @property
+    def is_labels(self) -> bool:
+        """Whether the counts follow from the labels of ``nll_loss`` or ``cross_entropy``."""
+        return self.kind in _NLL
+
+    def node(self, graph: Graph) -> Any:
+        """The node in this graph, or None."""
+        nodes = _near(graph, self.kind)
+        return nodes[self.rank] if self.rank < len(nodes) else None
+
+    def values(self, graph: Graph) -> Tensor | None:
+        """How much each element counts, in the shape that the node keeps."""
+        node = self.node(graph)
+        return None if node is None else self.reader(node)
+
+    def divides_by_itself(self, graph: Graph) -> bool:
+        """Whether the node is a mean that divides by the sum of these very counts."""
+        return self.reader is _label_weights and self.node(graph)._saved_reduction == 1
+
+    def by_example(self, values: Tensor | None, size: int) -> Tensor | None:
+        """(size, elements of one example). None if the values do not divide into examples."""
+        if values is None or values.ndim <= self.dim or values.shape[self.dim] % size:
+            return None
+        if self.is_batch_first:
+            return (values.movedim(self.dim, 0) if self.dim else values).reshape(size, -1)
+        positions = values.shape[self.dim] // size
+        return values.unflatten(self.dim, (positions, size)).movedim(self.dim + 1, 0).reshape(size, -1)
+
+    def rows(self, graph: Graph, size: int) -> Tensor | None:
+        """(size, elements of one example): how much each element of a pass counts."""
+        return self.by_example(self.values(graph), size)
+
+
+@dataclass(frozen=True)
+class WeightedMean(Mean):
+    """A mean in which each example counts as much as a tensor in the graph says.
+
+    Attributes:
+        sources: The tensors that gave the divisor during calibration. There can be several, such
+            as the labels and a mask while neither leaves anything out. Each pass takes the one
+            whose sum comes closest to its divisor, and the device makes that choice.
+        divisor_place: Where that divisor is among the loss's factors.
+        proportion: How it follows from the sum.
+    """
+
+    sources: tuple[CountSource, ...]
+    divisor_place: int
+    proportion: Proportion
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
-        nodes = _near(graph, self.kind)
-        values = _SOURCES[self.kind][self.way](nodes[self.rank]) if self.rank < len(nodes) else None
-        if values is None or not values.ndim or values.numel() % size:
+        tables = [rows for source in self.sources if (rows := source.rows(graph, size)) is not None]
+        factors = loss_factors(graph) if len(tables) > 1 else None
+        if not tables or (factors is not None and len(factors) <= self.divisor_place):
             return None
-        rows = values.reshape(size, -1) if self.is_batch_first else values.reshape(-1, size).T
-        each = rows.sum(1, dtype=wide_dtype(rows.device))
-        total = each.sum()
-        return Counts(each, total + (total == 0))
+        each, *others = (rows.sum(1, dtype=wide_dtype(rows.device)) for rows in tables)
+        for other in others:
+            assert factors is not None
+            divisor = factors[self.divisor_place].value
+            errors = [self.proportion.error(divisor, x.sum()) for x in (each, other)]
+            each = torch.where(errors[1] < errors[0], other, each)
+        is_binary = all(rows.dtype == torch.bool and rows.shape[1] == 1 for rows in tables)
+        return Counts.weighted(each, is_binary=is_binary)
 
     def guard(self, graph: Graph, counts: Counts) -> None:
-        """A side pass may hold no example that counts, where the real one does. Its gradient is then 0, not 0/0."""
-        node, is_empty = _near(graph, self.kind)[self.rank], torch.as_tensor(counts.total == 0)
+        """Give a side pass in which no example counts the gradient 0, where it would have 0/0."""
 
         def zeroed(grads: tuple[Tensor | None, ...], *_: Any) -> tuple[Tensor | None, ...]:
+            is_empty = torch.as_tensor(counts.total == 0)
             return tuple(None if grad is None else grad.masked_fill(is_empty, 0) for grad in grads)
 
-        is_divided_inside = self.kind in _NLL and node._saved_reduction == 1
-        if not is_divided_inside:
-            node.register_prehook(zeroed)
-        elif self.way == 0:  # without class weights, an ignored target is passed over
-            node.register_hook(zeroed)
-
-
-def find_weighted_mean(whole: Graph, rest: Graph, size: int) -> WeightedMean | None:
-    """From the graphs of a batch of ``size`` examples, and of the same batch without its first."""
-    for mean in _possible(whole):
-        one, other = mean.counts(whole, size), mean.counts(rest, size - 1)
-        if one is None or other is None or not torch.equal(torch.as_tensor(one.each)[1:], torch.as_tensor(other.each)):
-            continue
-        if _divides(whole, mean, one) and _divides(rest, mean, other):
-            # Plain labels, one to an example, are served faster as a plain mean until one of them is ignored.
-            node = _near(whole, mean.kind)[mean.rank]
-            is_usual = mean.kind in _NLL and mean.way == 1 and node._saved_ignore_index % 2**64 == 2**64 - 100
-            return None if is_usual and node._saved_target.numel() == size == one.total else mean
-    return None
+        for source in self.sources:
+            if (node := source.node(graph)) is None:
+                continue
+            if not (source.is_labels and node._saved_reduction == 1):
+                node.register_prehook(zeroed)
+            elif saved(node, "weight") is not None:  # an ignored label is passed over, a weight 0 not
+                node.register_hook(zeroed)
 
 
 def _near(graph: Graph, kind: str) -> list[Any]:
-    return sorted((node for node in graph.near if node.name() == kind), key=lambda node: -node._sequence_nr())
-
-
-def _possible(graph: Graph) -> Iterator[WeightedMean]:
-    for kind, ways in _SOURCES.items():
-        for rank in range(min(len(_near(graph, kind)), 8)):
-            yield from (WeightedMean(kind, rank, way, first) for way in range(len(ways)) for first in (True, False))
-
-
-def _divides(graph: Graph, mean: WeightedMean, counts: Counts) -> bool:
-    """Whether the loss is divided by the sum of the counts somewhere."""
-    divisors = [
-        saved(node, "total_weight") for kind in _NLL for node in _near(graph, kind) if node._saved_reduction == 1
-    ]
-    divisors += [
-        saved(x, "other") for x in _near(graph, "DivBackward0") if not output_shape(x) and not x.next_functions[1][0]
-    ]
-    if mean.kind in _SELECTIONS:
-        divisors += [torch.tensor(node._saved_self_sym_numel) for node in _near(graph, "MeanBackward0")]
-    total = float(counts.total)
-    return any(
-        abs(float(x) - total) <= total * max(1e-5, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
-        for x in divisors
-        if x is not None
-    )
+    """The nodes of one kind between the loss and the last layers, from the nearest to the loss."""
+    if kind not in graph.nodes:
+        return []
+    nodes = [node for node in graph.near if node.name() == kind]
+    return sorted(nodes, key=lambda node: -node._sequence_nr())

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, upload
 from lightning_cmi._per_example.graph import Graph
-from lightning_cmi._per_example.rules import saved
 
 
 class Candidate(NamedTuple):
@@ -29,17 +28,25 @@ def member_and_stand_in(gradients: Sequence[Tensor], added: Sequence[Tensor | fl
 
 @dataclass(frozen=True)
 class Counts:
-    """What each example of one pass adds to the divisor of its loss, and that divisor."""
+    """What each example of one pass adds to the divisor of its loss, and that divisor.
+
+    Attributes:
+        each: 0 in a sum and 1 in a plain mean. In a weighted mean, a tensor of shape (examples,).
+        total: What the examples add together. In a sum it is 1, as the divisor is.
+        divisor: The total, or 1 if no example counts.
+        is_binary: Whether each example is known to count either 1 or 0, as with plain labels.
+    """
 
     each: Tensor | float
+    total: Tensor | float
     divisor: Tensor | float
-    #: The divisor that the graph shows, if it shows one where a plain mean is expected.
-    shown: Tensor | None = None
+    is_binary: bool = True
 
-    @property
-    def total(self) -> Tensor | float:
-        """The divisor, or 0 if no example counts."""
-        return self.each.sum() if isinstance(self.each, Tensor) else self.divisor
+    @classmethod
+    def weighted(cls, each: Tensor, *, is_binary: bool) -> "Counts":
+        """Those of a weighted mean, from each example's."""
+        total = each.sum()
+        return cls(each, total, total + (total == 0), is_binary)
 
     def of(self, rows: Sequence[int] | slice) -> Tensor | float:
         """What some rows add, as a column."""
@@ -61,12 +68,16 @@ class Counts:
         return own if lost == self.divisor else (self.divisor * change - lost * own) / (self.divisor - lost)
 
 
+SUMMED = Counts(each=0.0, total=1.0, divisor=1.0)
+
+
+@dataclass(frozen=True)
 class Weighting:
     """A sum over the examples."""
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
         """Those of a pass over ``size`` examples. None if its graph does not show them."""
-        return Counts(0.0, 1.0)
+        return SUMMED
 
     def guard(self, graph: Graph, counts: Counts) -> None:
         """Prepare the graph of a side pass for its backward pass."""
@@ -81,9 +92,7 @@ class Mean(Weighting):
     """A mean over the examples."""
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
-        nodes = [x for x in graph.nodes.get("NllLossBackward0", ()) if x._saved_reduction == 1]
-        is_one_each = nodes and (target := saved(nodes[0], "target")) is not None and target.numel() == size
-        return Counts(1.0, float(size), saved(nodes[0], "total_weight") if is_one_each else None)
+        return Counts(each=1.0, total=float(size), divisor=float(size))
 
     def total_weight(self, micro_batches: int, examples: int) -> int:
         return micro_batches

@@ -1,14 +1,14 @@
 """Finds every use of the parameters in the autograd graph of a loss. It reads, and changes nothing."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._per_example.blocks import Block, Outer
-from lightning_cmi._per_example.rules import BATCH_NORMS, RULES, Recipe, matrix, output_shape
+from lightning_cmi._per_example.rules import BATCH_NORMS, RULES, Recipe, matrix, output_shape, saved
 
 _CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
 _VIEWS = (
@@ -20,6 +20,13 @@ _FUNCTIONS = (
 #: Operations on one tensor. What they make of a parameter is as free of data as the parameter.
 _UNARY = {f"{name}Backward{k}" for name in f"{_VIEWS} {_FUNCTIONS}".split() for k in range(3)} | {"PowBackward0"}
 _ARITHMETIC = {f"{name}Backward{k}" for name in ("Add", "Sub", "Rsub", "Mul", "Div") for k in range(2)}
+#: For the types that Python numbers are saved in, a scalar of a narrower type of the same kind.
+_NARROW = {
+    torch.float64: torch.zeros((), dtype=torch.float16, device="cpu"),
+    torch.int64: torch.zeros((), dtype=torch.int8, device="cpu"),
+}
+#: Which of these a reshape makes depends on strides, and says nothing about the training step.
+_RESHAPES = {f"{name}Backward0" for name in ("View", "UnsafeView", "ReshapeAlias", "Clone")}
 _LOOKUPS = ("EmbeddingBackward0", "IndexBackward0", "IndexSelectBackward0")
 
 
@@ -58,6 +65,8 @@ class Site:
 class Graph:
     """What a walk found."""
 
+    #: The node of the loss. None if the loss needs no gradient.
+    root: Any = None
     sites: list[Site] = field(default_factory=list)
     #: The sites that the loss reaches without passing another. All gradient enters the network through them.
     last_sites: list[Site] = field(default_factory=list)
@@ -70,9 +79,29 @@ class Graph:
     nodes: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
-    def size(self) -> int:
-        """The number of nodes. It changes when the training step does."""
-        return sum(map(len, self.nodes.values()))
+    def outline(self) -> Hashable:
+        """The kinds of node, the parameters without a rule, and how many terms are switched off.
+
+        A term is switched off if it is multiplied by the number 0, as at the start of a warm-up.
+        """
+        factors = (saved(node, "other") for node in self.named("MulBackward0"))
+        switched_off = sum(factor is not None and as_number(factor) == 0 for factor in factors)
+        return (
+            frozenset(self.nodes.keys() - _RESHAPES),
+            frozenset(id(param) for _, _, param in self.unmatched),
+            switched_off,
+        )
+
+    @property
+    def sizes(self) -> Hashable:
+        """The number of nodes of each kind. In a loop over time it follows the sequences' length."""
+        return frozenset((name, len(nodes)) for name, nodes in self.nodes.items() if name not in _RESHAPES)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The types that the nodes compute in."""
+        nodes = self.named(*self.nodes)
+        return {metadata.dtype for node in nodes for metadata in node._input_metadata}
 
     @property
     def is_compiled(self) -> bool:
@@ -92,9 +121,18 @@ class Graph:
         return [node for name in names for node in self.nodes.get(name, ())]
 
 
+def as_number(operand: Tensor) -> float | None:
+    """The Python number that a node has saved as a tensor. None if the operand was a real tensor."""
+    if operand.ndim or operand.dtype not in _NARROW or not operand.is_cpu:
+        return None
+    # Torch marks such a tensor, and shows the mark only in that it never widens the type of a result.
+    narrow = _NARROW[operand.dtype]
+    return cast(float, operand.tolist()) if torch.result_type(operand, narrow) == narrow.dtype else None
+
+
 def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
     """Walk from the loss to the parameters."""
-    graph, seen = Graph(), set()
+    graph, seen = Graph(root=loss.grad_fn), set()
     near: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
     behind: list[Any] = []  # nodes that lie behind a site. They wait, since another way may lead round it.
     while near or behind:

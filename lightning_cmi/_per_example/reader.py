@@ -1,7 +1,7 @@
 """Reads some examples' gradients out of a backward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,10 @@ class RowGradients:
     totals: dict[Tensor, Tensor] = field(default_factory=dict)
     #: Parameters of layers whose tensors do not divide into examples.
     undivided: set[Tensor] = field(default_factory=set)
+    #: (examples,): the norm of every example's output gradient in a last layer, if rows were chosen.
+    strengths: Tensor | None = None
+    #: (1,): the row that the device has added to the chosen ones.
+    strongest: Tensor | None = None
 
     def blocks(self, param: Tensor, pick: Tensor | slice = ALL) -> list[Block]:
         """One block per use of the parameter, for ``pick`` of the rows that were read."""
@@ -54,11 +58,20 @@ class RowReader:
         size: The number of examples in the pass.
         rows: The examples to read, or None for all of them.
         factor: What the gradients that flow in this pass are multiplied by.
+        passed_over: After ``rows``, one more row is read: the one with the largest gradient, apart
+            from these. The device chooses it, since only the backward pass shows which that is.
     """
 
     def __init__(
-        self, graph: Graph, layouts: Mapping[Tensor, int], size: int, rows: Sequence[int] | None, factor: Tensor | float
+        self,
+        graph: Graph,
+        layouts: Mapping[Tensor, int],
+        size: int,
+        rows: Sequence[int] | None,
+        factor: Tensor | float,
+        passed_over: Sequence[int] = (),
     ) -> None:
+        self._passed_over = passed_over
         self._graph, self._layouts, self._size, self._factor = graph, layouts, size, factor
         self._index = None if rows is None or not layouts else upload(rows, next(iter(layouts)).device, torch.long)
         self._cuts: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
@@ -110,6 +123,8 @@ class RowReader:
         if site.node is not self._node:  # let go of the whole tensors that the last layer's cuts came from
             self._node, self._cuts = site.node, {}
         output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
+        if self._index is not None and not self._cuts and not self._found.uses:
+            self._add_strongest_row(output, site)
         cuts = [self._cut(output, site.recipe.dims, site.param, True)]
         cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]
         pieces, build = [cut for cut in cuts if cut is not None], site.builder()
@@ -118,6 +133,24 @@ class RowReader:
         else:
             use = (build, pieces) if build else (_as_dense, [site.through_chain(pieces)])
             self._found.uses.setdefault(site.param, []).append(use)
+
+    def _add_strongest_row(self, output_gradient: Tensor, site: Site) -> None:
+        """Extend the rows to read, before any is read. The gradient is that of the first site to get one."""
+        assert self._index is not None
+        leading = output_gradient.shape[: output_gradient.ndim - site.recipe.dims].numel()
+        if self._found.strengths is not None or not leading or leading % self._size:
+            return
+        if self._layouts[site.param] == BATCH_FIRST:
+            strengths = torch.linalg.vector_norm(output_gradient.detach().reshape(self._size, -1), dim=1)
+        else:
+            by_position = output_gradient.detach().reshape(leading // self._size, self._size, -1)
+            strengths = torch.linalg.vector_norm(by_position, dim=(0, 2))
+        eligible = strengths
+        if self._passed_over:
+            eligible = strengths.index_fill(0, upload(self._passed_over, strengths.device, torch.long), -1)
+        strongest = eligible.argmax(0, keepdim=True)
+        self._found = replace(self._found, strengths=strengths, strongest=strongest)
+        self._index = torch.cat([self._index, strongest])
 
     def _cut(self, tensor: Tensor, dims: int, param: Tensor, is_gradient: bool) -> Tensor | None:
         """(rows, positions, the last ``dims`` dimensions). A weight and its bias share their output gradient's cut."""

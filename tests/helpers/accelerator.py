@@ -1,12 +1,13 @@
 """Imitations, on the CPU, of what accelerators do differently."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_cmi._measure import checks
 from lightning_cmi._measure.checks import Checks
 
 
@@ -82,9 +83,10 @@ def deferred_checks(declares_tf32=False):
     """As on an accelerator, the outcomes of checks are not read between logging steps. Torch's flags may allow TF32."""
     real = Checks.__init__
 
-    def init(self, dtype, device):
-        real(self, torch.float16 if declares_tf32 else dtype, device)
+    def init(self, *arguments):
+        real(self, *arguments)
         self._on_host = False
 
-    with mock.patch.object(Checks, "__init__", init):
+    products = mock.patch.object(checks, "product_dtype", lambda *_: torch.float16)
+    with mock.patch.object(Checks, "__init__", init), products if declares_tf32 else nullcontext():
         yield

@@ -33,9 +33,9 @@ class Late(Module):
 
 
 def late_coupling(net, batch):
-    """The graph is the same before and after it sets in."""
+    """The graph, and every number that the host can see in it, is the same before and after it sets in."""
     losses = cross_entropies(net, batch)
-    return (losses * (1 + net.is_late * len(losses) / 16)).mean()
+    return (losses * (1 + batch[1] + net.is_late * len(losses) / 4)).mean()
 
 
 @pytest.mark.parametrize("name", ["deep cnn", "transformer"])

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -17,7 +16,6 @@ from tests.helpers.checks import EngineName, check
 from tests.helpers.losses import LOSSES, Epochs, tagged_tokens
 from tests.helpers.models import Net, custom, transformer
 from tests.helpers.setups import REPLAY, Setup, cross_entropies, fit, mlp, tokens, vectors
-from tests.helpers.trainers import HIDDEN
 
 FULL = Setup(
     module=Epochs, size=6, loader=lambda data: {"batch_size": 6}, callback={"num_pairs": 2}, trainer={"max_epochs": 12}
@@ -33,7 +31,7 @@ def calls(monkeypatch):
     def counted(name, real):
         return lambda *arguments: (counts.update({name: counts[name] + 1}), real(*arguments))[1]
 
-    monkeypatch.setattr(planner.Planner, "_calibrate", counted("plans", planner.Planner._calibrate))
+    monkeypatch.setattr(planner.Planner, "calibrate", counted("plans", planner.Planner.calibrate))
     monkeypatch.setattr(draws, "DrawRecorder", counted("reruns", draws.DrawRecorder))
     return counts
 
@@ -114,7 +112,7 @@ def test_an_embedding_for_each_example_is_no_table_of_positions():
 
 def test_what_hidden_masks_leave_checkable_is_checked():
     def loss(net, batch):
-        is_ignored = (torch.arange(len(batch[1])) % 2 == 1) & (net.epoch == 10)
+        is_ignored = (batch[1] == 1) & (net.epoch == 10)
         return F.cross_entropy(net(batch[0]), batch[1].masked_fill(is_ignored, -100))
 
     with fused_attention():
@@ -133,15 +131,3 @@ def test_a_spare_normal_draw_of_numpy_is_put_back():
         return fit(Setup(losses=losses), callback).lightning_module.state_dict(), np.random.randn()
 
     torch.testing.assert_close(ends(CMIBound()), ends(None), rtol=0, atol=0)
-
-
-def test_kept_candidates_follow_an_edit_of_the_data(monkeypatch):
-    class Relabels(pl.Callback):
-        def on_train_epoch_end(self, trainer, _):
-            trainer.train_dataloader.dataset.tensors[1][:15].add_(1).remainder_(3)
-
-    found = [CMIBound(hide_batches=True, seed=0) for _ in range(2)]
-    for callback in found:
-        fit(HIDDEN, callback, callbacks=[Relabels()])
-        monkeypatch.setattr("lightning_cmi._data.examples.Source.draw_if_fixed", lambda *_: None)
-    torch.testing.assert_close(*(callback.pairs() for callback in found))

@@ -116,7 +116,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:A gradient was computed but not applied")
+@pytest.mark.filterwarnings("ignore:A batch was trained on, but")
 @pytest.mark.parametrize("name", REFUSED)
 def test_refused_before_the_first_update(name):
     case, arguments, message = REFUSED[name]
