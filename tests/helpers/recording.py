@@ -58,7 +58,7 @@ class Recording(pl.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx % trainer.accumulate_grad_batches == 0:
             self.window, self.before = [], copy.deepcopy(module.net.state_dict())
-        self.parcel.epoch = trainer.current_epoch
+        self.parcel.epoch, self.parcel.step = trainer.current_epoch, trainer.global_step
         self.window.append(self.parcel)
 
     def after_update(self, optimizer, *_):

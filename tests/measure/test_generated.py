@@ -1,0 +1,17 @@
+"""Generated trainings are exact, or stop for a coupling. `tests.validation.generated` runs thousands."""
+
+import pytest
+
+from tests.helpers.generated.outcome import outcome_of
+from tests.helpers.generated.recipe import draw_recipe
+
+pytestmark = pytest.mark.exactness
+#: Each of these has shown a fault.
+ONCE_FAULTY = [110, 163, 416, 433, 491, 508, 523, 865]
+
+
+@pytest.mark.parametrize("seed", [*range(36), *ONCE_FAULTY])
+def test_no_value_is_wrong_and_no_separable_step_stops(seed):
+    recipe = draw_recipe(seed)
+    outcome = outcome_of(recipe)
+    assert outcome.result == "exact" or (outcome.result == "stopped" and recipe.may_stop), outcome

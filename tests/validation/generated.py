@@ -1,0 +1,72 @@
+"""Is any value silently wrong, or any separable step stopped, in trainings generated from a seed?
+
+python -m tests.validation.generated [--count 5000] [--first_seed 0] [--workers 2] [--device cuda]
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from tests.helpers import device
+from tests.helpers.generated.outcome import outcome_of
+from tests.helpers.generated.recipe import draw_recipe
+
+
+def start_worker(chosen_device):
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    device.chosen = chosen_device
+    if chosen_device == "cuda":  # training must be bit-identical with and without the callback
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def run(seed):
+    try:
+        return outcome_of(draw_recipe(seed))
+    except BaseException:
+        print(f"seed {seed} has crashed", flush=True)
+        raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--first_seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--device", choices=["cuda", "mps"])
+    options = parser.parse_args()
+    seeds, tally, faults = range(options.first_seed, options.first_seed + options.count), Counter(), 0
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.workers, context, start_worker, (options.device,)) as executor:
+        for seed, outcome in zip(seeds, executor.map(run, seeds, chunksize=5), strict=True):
+            recipe = draw_recipe(seed)
+            kind, reading = (
+                "coupled" if recipe.may_stop else "separable",
+                "deferred" if recipe.is_deferred else "at once",
+            )
+            tally[kind, reading, outcome.result, outcome.engine or "no engine"] += 1
+            if outcome.result == "wrong" or (outcome.result == "stopped" and not recipe.may_stop):
+                faults += 1
+                habits = {name: sorted(steps) for name, steps in recipe.habits.items()}
+                print(
+                    f"seed {seed}, {reading}: {outcome.result}, {outcome.detail[:90]}",
+                    recipe.averages,
+                    habits,
+                    flush=True,
+                )
+    for key, count in sorted(tally.items()):
+        print(f"{count:6}", ", ".join(key))
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
