@@ -41,7 +41,9 @@ EDITS = {
 
 
 class Images(Dataset):
-    def __init__(self, images: Tensor, labels: Tensor, transform: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(
+        self, images: Tensor, labels: Tensor, transform: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         self.images, self.labels, self.transform = images / 127.5 - 1, labels, transform
 
     def __len__(self) -> int:
@@ -74,13 +76,21 @@ class Classifier(pl.LightningModule):
         self.log("error/test", (self.net(batch[0]).argmax(1) != batch[1]).float().mean())
 
     def configure_optimizers(self) -> dict:
-        noisy = partial(NoisyOptimizer, optimizer=torch.optim.AdamW, gradient_noise=self.recipe.noise)
-        optimizer = (noisy if self.recipe.noise else torch.optim.AdamW)(self.parameters(), lr=self.recipe.lr)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+        noisy = partial(
+            NoisyOptimizer, optimizer=torch.optim.AdamW, gradient_noise=self.recipe.noise
+        )
+        optimizer = (noisy if self.recipe.noise else torch.optim.AdamW)(
+            self.parameters(), lr=self.recipe.lr
+        )
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, self.trainer.estimated_stepping_batches
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def fit(data: tuple[Tensor, Tensor], options: argparse.Namespace, recipe: Recipe, seed: int) -> pl.Trainer:
+def fit(
+    data: tuple[Tensor, Tensor], options: argparse.Namespace, recipe: Recipe, seed: int
+) -> pl.Trainer:
     """Each seed has its own training images. Seed 0 is for the search, and has its own held-out ones too."""
     pl.seed_everything(seed)
     blocks = list(zip(*(tensor.split(options.examples) for tensor in data), strict=True))
@@ -105,11 +115,15 @@ def fit(data: tuple[Tensor, Tensor], options: argparse.Namespace, recipe: Recipe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where Fashion-MNIST is; by default it is downloaded")
-    parser.add_argument("--examples", type=int, default=10_000, help="training images, at most a sixth of all")
+    parser.add_argument(
+        "--examples", type=int, default=10_000, help="training images, at most a sixth of all"
+    )
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=3, choices=[1, 2, 3])
     parser.add_argument("--target", type=float, default=0.45, help="for bound/tv")
-    parser.add_argument("--rows", nargs="+", choices=EDITS, default=EDITS, help="each includes the edits before it")
+    parser.add_argument(
+        "--rows", nargs="+", choices=EDITS, default=EDITS, help="each includes the edits before it"
+    )
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec)")
     logging.disable(logging.INFO)
@@ -121,7 +135,9 @@ def main() -> None:
             continue
         found = ""
         if recipe.noise:
-            search = find_noise(lambda x, r=recipe: run(replace(r, noise=x), 0), START, target=options.target)
+            search = find_noise(
+                lambda x, r=recipe: run(replace(r, noise=x), 0), START, target=options.target
+            )
             recipe = replace(recipe, noise=search.suggestion() or START)
             found = f", noise {recipe.noise:.3g} found in {len(search.results['noise'])} trainings"
         start = time.process_time()
@@ -129,7 +145,10 @@ def main() -> None:
         errors = ", ".join(f"{x['error/test']:.1%}" for x in runs)
         bound = statistics.mean(float(x.get("bound/tv", "nan")) for x in runs)
         seconds = (time.process_time() - start) / len(runs)
-        print(f"{name}: test errors {errors}, mean bound/tv {bound:.2f}, {seconds:.0f} s each{found}", flush=True)
+        print(
+            f"{name}: test errors {errors}, mean bound/tv {bound:.2f}, {seconds:.0f} s each{found}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -34,13 +34,24 @@ def plot_bounds(axes: Axes, k: int) -> None:
     sharpness = torch.linspace(0, 3, 16).tolist()
     results = [exact_information(COIN, learner(value), LOSS) for value in sharpness]
     exact = {key: torch.stack([result[key] for result in results]) for key in results[0]}
-    cmi_k = torch.stack([exact_information(COIN, learner(value), LOSS, k=k)["cmi"] for value in sharpness])
+    cmi_k = torch.stack(
+        [exact_information(COIN, learner(value), LOSS, k=k)["cmi"] for value in sharpness]
+    )
 
     curves = [
         (cmi_bound(exact["cmi"], N), THEOREM_1_3),
-        (cmi_k_bound(cmi_k, N, k), {"label": f"CMI bound, k = {k} (Theorem B.1)", "color": "C2", "linestyle": "--"}),
-        (exact["subset_bound"][:, -1], {"label": f"Random subset, m = {N} (Theorem 3.1)", "color": "C3"}),
-        (exact["subset_bound"][:, 0], {"label": "Random subset, m = 1 (Theorem 3.1)", "color": "C3", "linestyle": ":"}),
+        (
+            cmi_k_bound(cmi_k, N, k),
+            {"label": f"CMI bound, k = {k} (Theorem B.1)", "color": "C2", "linestyle": "--"},
+        ),
+        (
+            exact["subset_bound"][:, -1],
+            {"label": f"Random subset, m = {N} (Theorem 3.1)", "color": "C3"},
+        ),
+        (
+            exact["subset_bound"][:, 0],
+            {"label": "Random subset, m = 1 (Theorem 3.1)", "color": "C3", "linestyle": ":"},
+        ),
         (iomi_bound(exact["iomi"], N), THEOREM_1_1),
         (exact["individual_bound"], {"label": "Individual sample (Theorem 3.4)", "color": "C4"}),
         (exact["gap"], {"label": "True gap", "color": "black", "linewidth": 2.5}),
@@ -49,15 +60,30 @@ def plot_bounds(axes: Axes, k: int) -> None:
     for values, style in curves:
         axes.plot(sharpness, values, **style)
         print(f"  {values[-1]:.3f}  {style['label']}")
-    axes.set(title=f"Every bound, exactly (n = {N})", xlabel="Sharpness of the learner", ylabel="Expected gap")
+    axes.set(
+        title=f"Every bound, exactly (n = {N})",
+        xlabel="Sharpness of the learner",
+        ylabel="Expected gap",
+    )
 
 
 def plot_limit(axes: Axes, largest_k: int) -> None:
     ks = range(2, largest_k + 1)
     results = [exact_information(COIN, learner(3), LOSS, k=k) for k in ks]
     axes.axhline(results[0]["iomi"].item(), label="IOMI", color="C0")
-    axes.plot(ks, [result["cmi"] for result in results], "o-", label="CMI, at sharpness 3", color="C1", markersize=4)
-    axes.set(title="CMI rises to IOMI (Theorems 2.1, 2.2)", xlabel="Candidates per example, k", ylabel="Nats")
+    axes.plot(
+        ks,
+        [result["cmi"] for result in results],
+        "o-",
+        label="CMI, at sharpness 3",
+        color="C1",
+        markersize=4,
+    )
+    axes.set(
+        title="CMI rises to IOMI (Theorems 2.1, 2.2)",
+        xlabel="Candidates per example, k",
+        ylabel="Nats",
+    )
     axes.set(xticks=ks[::2], ylim=(0, 1.1 * results[0]["iomi"].item()))
 
 
@@ -66,12 +92,23 @@ def plot_figure_2(axes: Axes) -> None:
     axes.loglog(n, cmi_bound(1, n), **THEOREM_1_3)
     axes.loglog(n, cmi_k_bound(1, n, math.inf), "--", label="CMI bound (Theorem B.1)", color="C2")
     axes.loglog(n, iomi_bound(1, n), **THEOREM_1_1)
-    axes.set(title="Figure 2: IOMI = 1 nat, k → ∞", xlabel="Training examples, n", ylabel="Bound on the expected gap")
+    axes.set(
+        title="Figure 2: IOMI = 1 nat, k → ∞",
+        xlabel="Training examples, n",
+        ylabel="Bound on the expected gap",
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("exact-information.png"), help="where to save the picture")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("exact-information.png"),
+        help="where to save the picture",
+    )
     output = parser.parse_args(argv).output
     output.parent.mkdir(parents=True, exist_ok=True)
 

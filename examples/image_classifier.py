@@ -44,7 +44,9 @@ class Classifier(pl.LightningModule):
         self.save_hyperparameters()
         self.network = nn.Sequential(
             nn.Conv2d(1, 32, 5),
-            nn.GroupNorm(4, 32),  # BatchNorm's running statistics would reach the model without noise
+            nn.GroupNorm(
+                4, 32
+            ),  # BatchNorm's running statistics would reach the model without noise
             nn.ReLU(),
             nn.MaxPool2d(2),
             nn.Flatten(),
@@ -63,7 +65,11 @@ class Classifier(pl.LightningModule):
         self.log("gap", test_error - train_error, prog_bar=True)
 
     def error(self, images: Tensor, labels: Tensor) -> Tensor:
-        return (self.network(images.to(self.device)).argmax(1) != labels.to(self.device)).float().mean()
+        return (
+            (self.network(images.to(self.device)).argmax(1) != labels.to(self.device))
+            .float()
+            .mean()
+        )
 
     def configure_optimizers(self) -> LangevinDynamics:
         return LangevinDynamics(self.parameters(), lr=0.05, beta=self.hparams.beta)
@@ -71,8 +77,15 @@ class Classifier(pl.LightningModule):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=20, help="passes over the training set (default: 20)")
-    parser.add_argument("--beta", type=float, default=3e3, help="inverse temperature; lower is noisier (default: 3e3)")
+    parser.add_argument(
+        "--epochs", type=int, default=20, help="passes over the training set (default: 20)"
+    )
+    parser.add_argument(
+        "--beta",
+        type=float,
+        default=3e3,
+        help="inverse temperature; lower is noisier (default: 3e3)",
+    )
     options = parser.parse_args()
     # Lightning's advice on workers and logging intervals does not apply to data this small.
     warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec)")
@@ -84,7 +97,11 @@ def main() -> None:
     # A twin stands in for a training example, so it needs the training augmentation, which the validation set lacks.
     bound = CMIBound(twins=Digits(held_out, augment=True))
     trainer = pl.Trainer(
-        callbacks=[bound], max_epochs=options.epochs, devices=1, num_sanity_val_steps=0, enable_checkpointing=False
+        callbacks=[bound],
+        max_epochs=options.epochs,
+        devices=1,
+        num_sanity_val_steps=0,
+        enable_checkpointing=False,
     )
     trainer.fit(Classifier(options.beta), train_loader, val_loader)
 

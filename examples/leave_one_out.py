@@ -35,9 +35,17 @@ class Classifier(pl.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.network = nn.Sequential(
-            *(nn.Conv2d(1, 16, 6, stride=2), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU()),
+            *(
+                nn.Conv2d(1, 16, 6, stride=2),
+                nn.MaxPool2d(2),
+                nn.ReLU(),
+                nn.Conv2d(16, 32, 3),
+                nn.ReLU(),
+            ),
             nn.Flatten(),
-            nn.LayerNorm(512, elementwise_affine=False),  # keeps the gradients' size steady through the run
+            nn.LayerNorm(
+                512, elementwise_affine=False
+            ),  # keeps the gradients' size steady through the run
             nn.Linear(512, 10),
         ).to(memory_format=torch.channels_last)
 
@@ -49,7 +57,10 @@ class Classifier(pl.LightningModule):
         logits = self(images)
         # The worst-fitted examples have the largest gradients, and so give themselves away. This evens them out.
         residual = (logits.detach().softmax(1) - F.one_hot(labels, 10)).norm(dim=1)
-        return (F.cross_entropy(logits, labels, reduction="none") / residual.clamp(min=self.hparams.floor)).mean()
+        return (
+            F.cross_entropy(logits, labels, reduction="none")
+            / residual.clamp(min=self.hparams.floor)
+        ).mean()
 
     def validation_step(self, batch: list[Tensor]) -> None:
         self.log("error/test", (self(batch[0]).argmax(1) != batch[1]).float().mean())
@@ -71,7 +82,10 @@ def train(options: argparse.Namespace, folder: Path, train_set: list, test_set: 
     callbacks += [CMIBound(hide_batches=True)] if options.cmi else []
     trainer = pl.Trainer(
         callbacks=callbacks,
-        logger=[logger(folder.parent, name="", version=folder.name) for logger in (CSVLogger, TensorBoardLogger)],
+        logger=[
+            logger(folder.parent, name="", version=folder.name)
+            for logger in (CSVLogger, TensorBoardLogger)
+        ],
         max_steps=options.steps,
         log_every_n_steps=10,
         val_check_interval=max(every for every in range(1, 31) if options.steps % every == 0),
@@ -90,40 +104,72 @@ def train(options: argparse.Namespace, folder: Path, train_set: list, test_set: 
 def curve(folder: Path, key: str) -> Tensor:
     """Two rows: the updates made so far, and what was logged then."""
     with (folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
-        points = [(int(row["step"]) + 1, float(row[key])) for row in csv.DictReader(file) if row[key]]
+        points = [
+            (int(row["step"]) + 1, float(row[key])) for row in csv.DictReader(file) if row[key]
+        ]
     return torch.tensor(points, dtype=torch.float64).T
 
 
 def report(folders: list[Path]) -> None:
     """The pooled bound, beside the test error and beside what a small held-out set would say."""
     pooled, keys = pool_runs(folders), ("risk/bound", "risk_high/bound", "error/test")
-    bounds, highs, errors = (torch.stack([curve(folder, key)[1, -1] for folder in folders]) for key in keys)
+    bounds, highs, errors = (
+        torch.stack([curve(folder, key)[1, -1] for folder in folders]) for key in keys
+    )
     low, high = pooled["risk_low/bound"], pooled["risk_high/bound"]
     exact = binomtest(round(float(errors.mean()) * MEMBERS), MEMBERS).proportion_ci()
     rows = {
         "Estimated bound on the test error": f"{pooled['risk/bound']:.2%} ({low:.2%} to {high:.2%})",
         "Measured test error": f"{errors.mean():.2%}",
         "Members' training error": f"{pooled['risk/train']:.2%}",
-        "Spread of one run's estimate": f"{bounds.std():.2%}" if len(folders) > 1 else "needs two runs",
+        "Spread of one run's estimate": f"{bounds.std():.2%}"
+        if len(folders) > 1
+        else "needs two runs",
         "Runs that read below their test error": str(int((bounds < errors).sum())),
         "One run's interval, on average": f"+/- {(highs - bounds).mean():.2%}",
         f"Holding out {MEMBERS} examples instead": f"{exact.low:.2%} to {exact.high:.2%} (Clopper-Pearson)",
     }
     if "bound/tv" in pooled:
         rows["Training error plus bound/tv"] = f"{pooled['risk/train'] + pooled['bound/tv']:.2%}"
-    print(f"Over {len(folders)} run(s), with 95% intervals:", *(f"  {k:39}{x}" for k, x in rows.items()), sep="\n")
+    print(
+        f"Over {len(folders)} run(s), with 95% intervals:",
+        *(f"  {k:39}{x}" for k, x in rows.items()),
+        sep="\n",
+    )
 
 
 def draw(folders: list[Path], title: str, path: Path) -> None:
     """The runs' estimates and their mean against the update, with the measured test error."""
-    bounds, errors = (torch.stack([curve(x, key) for x in folders]) for key in ("risk/bound", "error/test"))
+    bounds, errors = (
+        torch.stack([curve(x, key) for x in folders]) for key in ("risk/bound", "error/test")
+    )
     steps, percent, pooled = bounds[0, 0], 100 * bounds[:, 1], pool_runs(folders)
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
-    axes.plot(steps, percent.T, color="C0", alpha=0.2, linewidth=0.8)[0].set_label("estimated bound, single runs")
-    axes.plot(steps, percent.mean(0), color="C0", linewidth=2.2, label="their mean, with its final 95% interval")
-    axes.vlines(steps[-1], 100 * pooled["risk_low/bound"], 100 * pooled["risk_high/bound"], color="C0", linewidth=2.2)
-    axes.plot(errors[0, 0], 100 * errors[:, 1].mean(0), "ko--", markersize=4, label="measured test error, mean")
+    axes.plot(steps, percent.T, color="C0", alpha=0.2, linewidth=0.8)[0].set_label(
+        "estimated bound, single runs"
+    )
+    axes.plot(
+        steps,
+        percent.mean(0),
+        color="C0",
+        linewidth=2.2,
+        label="their mean, with its final 95% interval",
+    )
+    axes.vlines(
+        steps[-1],
+        100 * pooled["risk_low/bound"],
+        100 * pooled["risk_high/bound"],
+        color="C0",
+        linewidth=2.2,
+    )
+    axes.plot(
+        errors[0, 0],
+        100 * errors[:, 1].mean(0),
+        "ko--",
+        markersize=4,
+        label="measured test error, mean",
+    )
     axes.set(title=title, xlabel="update", ylabel="error (%)", xlim=(0, None))
     axes.set_ylim(min(0, float(percent[:, -1].min())), 5 + 150 * float(errors[:, 1].mean(0).max()))
     axes.grid(alpha=0.25)
@@ -132,12 +178,18 @@ def draw(folders: list[Path], title: str, path: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--dataset", choices=SETTINGS, default="mnist")
     parser.add_argument("--folder", help="where the IDX files are; by default they are downloaded")
-    parser.add_argument("--runs", type=int, default=10, help="how many seeds, from 1000 on (default: 10)")
+    parser.add_argument(
+        "--runs", type=int, default=10, help="how many seeds, from 1000 on (default: 10)"
+    )
     parser.add_argument("--steps", type=int, default=270, help="updates per run (default: 270)")
-    parser.add_argument("--cmi", action="store_true", help="add CMIBound, with twins from the test file")
+    parser.add_argument(
+        "--cmi", action="store_true", help="add CMIBound, with twins from the test file"
+    )
     options = parser.parse_args(arguments)
     if min(options.runs, options.steps) < 1:
         parser.error("--runs and --steps must be at least 1")
@@ -145,7 +197,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     centre, scale, _ = SETTINGS[options.dataset]
     splits = (load(options.dataset, options.folder, is_train) for is_train in (True, False))
-    train_set, test_set = (list(zip((x / 255 - centre) / scale, y.tolist(), strict=True)) for x, y in splits)
+    train_set, test_set = (
+        list(zip((x / 255 - centre) / scale, y.tolist(), strict=True)) for x, y in splits
+    )
     home = Path("runs", f"leave-one-out-{options.dataset}-{options.steps}{'-cmi' * options.cmi}")
     folders = {seed: home / f"seed_{seed}" for seed in range(1000, 1000 + options.runs)}
     for seed, folder in folders.items():
@@ -153,7 +207,9 @@ def main(arguments: list[str] | None = None) -> None:
             pl.seed_everything(seed)
             train(options, folder, train_set, test_set)
     report(list(folders.values()))
-    title = f"{options.dataset.title().replace('Mnist', 'MNIST')}: a bound from the training set alone"
+    title = (
+        f"{options.dataset.title().replace('Mnist', 'MNIST')}: a bound from the training set alone"
+    )
     draw(list(folders.values()), title, home / "bound.png")
     print(f"The figure is {home / 'bound.png'}. For each run's curves: tensorboard --logdir {home}")
 

@@ -33,7 +33,10 @@ class PrivateClassifier(pl.LightningModule):
 
     def __init__(self, num_features: int, noise_multiplier: float) -> None:
         super().__init__()
-        self.linear, self.noise_multiplier = nn.Linear(num_features, 10, bias=False), noise_multiplier
+        self.linear, self.noise_multiplier = (
+            nn.Linear(num_features, 10, bias=False),
+            noise_multiplier,
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         return self.linear(features)
@@ -53,14 +56,18 @@ class PrivateClassifier(pl.LightningModule):
         return optimizer
 
 
-def run(digits: Digits, noise_multiplier: float, epochs: int, num_members: int, seed: int) -> tuple[dict, float]:
+def run(
+    digits: Digits, noise_multiplier: float, epochs: int, num_members: int, seed: int
+) -> tuple[dict, float]:
     """The callback's state after one run on a fresh deal of the images, and that run's test error."""
     pl.seed_everything(seed, verbose=False)
     train, test = deal(digits, len(digits) * 60 // 66, seed)
     model = PrivateClassifier(train.features.shape[1], noise_multiplier)
     bound = LeaveOneOutBound(num_members=num_members, hide_batches=True)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
-    trainer = pl.Trainer(callbacks=[bound], max_epochs=epochs, devices=1, enable_progress_bar=False, **quiet)
+    trainer = pl.Trainer(
+        callbacks=[bound], max_epochs=epochs, devices=1, enable_progress_bar=False, **quiet
+    )
     trainer.fit(model, DPDataLoader(train.examples(), sample_rate=1 / STEPS_PER_EPOCH))
     return bound.state_dict(), float((model(test.features).argmax(1) != test.labels).float().mean())
 
@@ -89,21 +96,39 @@ def sweep(
         figure: Where to save the picture.
     """
     if not epsilons or num_runs < 2:
-        raise ValueError("An interval needs at least one ε and two runs. Try `--epsilons [1,8] --num_runs 2`.")
+        raise ValueError(
+            "An interval needs at least one ε and two runs. Try `--epsilons [1,8] --num_runs 2`."
+        )
     prepare_figure(figure)
     # These logs are for study, and are not released with a model.
-    warnings.filterwarnings("ignore", ".*(Secure RNG|Full backward hook|Optimal order|privacy guarantee does not)")
+    warnings.filterwarnings(
+        "ignore", ".*(Secure RNG|Full backward hook|Optimal order|privacy guarantee does not)"
+    )
     digits, rows = read_digits(folder, "edges"), []
     print("     ε  worst case", *(f"{key + ' (95% interval)':>26}" for key in KEYS))
     for place, epsilon in enumerate(sorted(epsilons)):
-        budget = {"target_epsilon": epsilon, "target_delta": DELTA, "epsilon_tolerance": epsilon / 100}
-        noise = get_noise_multiplier(**budget, sample_rate=1 / STEPS_PER_EPOCH, epochs=epochs, accountant="prv")
+        budget = {
+            "target_epsilon": epsilon,
+            "target_delta": DELTA,
+            "epsilon_tolerance": epsilon / 100,
+        }
+        noise = get_noise_multiplier(
+            **budget, sample_rate=1 / STEPS_PER_EPOCH, epochs=epochs, accountant="prv"
+        )
         seeds = range(place * num_runs, (place + 1) * num_runs)
-        states, errors = zip(*(run(digits, noise, epochs, num_members, seed) for seed in seeds), strict=True)
+        states, errors = zip(
+            *(run(digits, noise, epochs, num_members, seed) for seed in seeds), strict=True
+        )
         error, width = sum(errors) / num_runs, t.ppf(0.975, num_runs - 1) * sem(errors)
-        row = {"test/error": error, "test_low/error": error - width, "test_high/error": error + width}
+        row = {
+            "test/error": error,
+            "test_low/error": error - width,
+            "test_high/error": error + width,
+        }
         rows.append(row := row | pool_runs(states) | {"epsilon": epsilon})
-        texts = [f"{'{:.2%} ({:.2%} to {:.2%})'.format(*with_interval(row, key)):>26}" for key in KEYS]
+        texts = [
+            f"{'{:.2%} ({:.2%} to {:.2%})'.format(*with_interval(row, key)):>26}" for key in KEYS
+        ]
         print(f"{epsilon:6g}  {worst_advantage(epsilon):10.1%}", *texts, flush=True)
     plot(rows).savefig(figure, dpi=130)
     print(f"Saved {figure}")
@@ -117,7 +142,10 @@ def with_interval(row: dict[str, float], key: str) -> list[float]:
 
 def plot(rows: list[dict[str, float]]) -> Figure:
     """The membership advantage on the left, and the error on the right."""
-    figure, epsilons = Figure(figsize=(9, 3.8), layout="constrained"), [row["epsilon"] for row in rows]
+    figure, epsilons = (
+        Figure(figsize=(9, 3.8), layout="constrained"),
+        [row["epsilon"] for row in rows],
+    )
     left, right = figure.subplots(1, 2)
     curves = [
         (left, "risk/tv", "risk/tv, an average", "C0", 1.0),
@@ -127,7 +155,15 @@ def plot(rows: list[dict[str, float]]) -> Figure:
     for axes, key, label, colour, offset in curves:
         value, low, high = torch.tensor([with_interval(row, key) for row in rows]).T
         places = [epsilon * offset for epsilon in epsilons]
-        axes.errorbar(places, value, [value - low, high - value], fmt="o-", color=colour, capsize=3, label=label)
+        axes.errorbar(
+            places,
+            value,
+            [value - low, high - value],
+            fmt="o-",
+            color=colour,
+            capsize=3,
+            label=label,
+        )
     between = torch.logspace(math.log10(epsilons[0]), math.log10(epsilons[-1]), 100).tolist()
     left.plot(between, list(map(worst_advantage, between)), "k--", label="worst case under (ε, δ)")
     left.set(title="Advantage of a membership test", ylim=(0, 1.03))

@@ -31,12 +31,19 @@ class Classifier(pl.LightningModule):
         if self.trainer.sanity_checking:  # there is no training loader yet
             return
         # Measure the training error at the same weights, to log the gap that the bounds are about.
-        train_error, test_error = self.error(*self.trainer.train_dataloader.dataset.tensors), self.error(*batch)
+        train_error, test_error = (
+            self.error(*self.trainer.train_dataloader.dataset.tensors),
+            self.error(*batch),
+        )
         self.log_dict({"error/train": train_error, "error/test": test_error})
         self.log("gap", test_error - train_error)
 
     def error(self, images: Tensor, labels: Tensor) -> Tensor:
-        return (self.network(images.to(self.device)).argmax(1) != labels.to(self.device)).float().mean()
+        return (
+            (self.network(images.to(self.device)).argmax(1) != labels.to(self.device))
+            .float()
+            .mean()
+        )
 
     def configure_optimizers(self) -> LangevinDynamics:
         return LangevinDynamics(self.parameters(), lr=0.5, beta=1e4)
@@ -47,7 +54,9 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
     data = load_digits()
     images, labels = torch.tensor(data.data / 16, dtype=torch.float32), torch.tensor(data.target)
     train, held_out = torch.randperm(len(labels)).split(1300)
-    return TensorDataset(images[train], labels[train]), TensorDataset(images[held_out], labels[held_out])
+    return TensorDataset(images[train], labels[train]), TensorDataset(
+        images[held_out], labels[held_out]
+    )
 
 
 def main() -> None:
@@ -61,13 +70,23 @@ def main() -> None:
     train, held_out = digits()
     # Each step is an epoch, so there would be two progress bars a step.
     trainer = pl.Trainer(
-        callbacks=[CMIBound()], max_epochs=steps, devices=1, enable_checkpointing=False, enable_progress_bar=False
+        callbacks=[CMIBound()],
+        max_epochs=steps,
+        devices=1,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
     )
     trainer.fit(Classifier(), DataLoader(train, len(train)), DataLoader(held_out, len(held_out)))
 
     values = trainer.callback_metrics
     print(f"Measured: test error {values['error/test']:.1%}, gap {values['gap']:.3f}")
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", str(Path("lightning_logs").resolve())]
+    command = [
+        sys.executable,
+        "-m",
+        "tensorboard.main",
+        "--logdir",
+        str(Path("lightning_logs").resolve()),
+    ]
     print(f"To see the curves, run this and open the Custom Scalars tab:\n  {shlex.join(command)}")
 
 

@@ -21,7 +21,10 @@ class StepDecay:
     every: int | float = 1  # YAML reads 1e3 as a float
 
     def __post_init__(self) -> None:
-        self.start, self.factor = real_setting("start", self.start), real_setting("factor", self.factor)
+        self.start, self.factor = (
+            real_setting("start", self.start),
+            real_setting("factor", self.factor),
+        )
         self.every = count_setting("every", self.every)
 
     def __call__(self, step: int) -> float:
@@ -49,4 +52,6 @@ class VarianceDecay:
         self.rate, self.every = real_setting("rate", self.rate), count_setting("every", self.every)
 
     def __call__(self, step: int) -> float:
-        return math.sqrt(self.end + (self.start - self.end) * math.exp(-self.rate * (step // self.every)))
+        return math.sqrt(
+            self.end + (self.start - self.end) * math.exp(-self.rate * (step // self.every))
+        )

@@ -16,7 +16,9 @@ from tests.helpers.processes import LOOPBACK
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "cuda", "mps"], help="run the exactness tests there, in float32")
+    parser.addoption(
+        "--device", choices=["cpu", "cuda", "mps"], help="run the exactness tests there, in float32"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -75,7 +77,9 @@ def forkserver():
     multiprocessing.set_forkserver_preload(["lightning_cmi"])
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
         multiprocessing.forkserver.ensure_running()
-    with mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("forkserver")):
+    with mock.patch(
+        "multiprocessing.get_context", return_value=multiprocessing.get_context("forkserver")
+    ):
         yield
 
 

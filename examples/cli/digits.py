@@ -25,12 +25,19 @@ class Classifier(pl.LightningModule):
 
     def validation_step(self, batch: list[Tensor]) -> None:
         # Measure the training error at the same weights, to log the gap that the bounds are about.
-        train_error, test_error = self.error(*self.trainer.datamodule.train.tensors), self.error(*batch)
+        train_error, test_error = (
+            self.error(*self.trainer.datamodule.train.tensors),
+            self.error(*batch),
+        )
         self.log("error/train", train_error)
         self.log_dict({"error/test": test_error, "gap": test_error - train_error}, prog_bar=True)
 
     def error(self, images: Tensor, labels: Tensor) -> Tensor:
-        return (self.network(images.to(self.device)).argmax(1) != labels.to(self.device)).float().mean()
+        return (
+            (self.network(images.to(self.device)).argmax(1) != labels.to(self.device))
+            .float()
+            .mean()
+        )
 
 
 class Digits(pl.LightningDataModule):
@@ -44,10 +51,15 @@ class Digits(pl.LightningDataModule):
         super().__init__()
         self.batch_size = batch_size
         data = load_digits()
-        images, labels = torch.tensor(data.data / 16, dtype=torch.float32), torch.tensor(data.target)
+        images, labels = (
+            torch.tensor(data.data / 16, dtype=torch.float32),
+            torch.tensor(data.target),
+        )
         # The split has a seed of its own, so that a resumed run gets the same one whatever `seed_everything` is.
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-        self.train, self.held_out = (TensorDataset(images[part], labels[part]) for part in order.split(1300))
+        self.train, self.held_out = (
+            TensorDataset(images[part], labels[part]) for part in order.split(1300)
+        )
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.train, self.batch_size, shuffle=self.batch_size < len(self.train))

@@ -12,7 +12,9 @@ __all__ = ["load"]
 NAMES = ("mnist", "fashion-mnist", "cifar10")
 
 
-def load(name: str, folder: str | Path | None = None, train: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+def load(
+    name: str, folder: str | Path | None = None, train: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the images (uint8, N×C×H×W) and labels (int64, N) of one split.
 
     Args:
@@ -27,6 +29,10 @@ def load(name: str, folder: str | Path | None = None, train: bool = True) -> tup
         raise ValueError(f"Unknown data set {name!r}. Choose one of {', '.join(NAMES)}.")
     root = download(name, train) if folder is None else Path(folder).expanduser()
     if not root.is_dir():
-        raise FileNotFoundError(f"{root} is not a folder. Name the folder that holds {name}, or none to download it.")
-    images, labels = read_cifar10(root, train) if name == "cifar10" else read_idx_set(name, root, train)
+        raise FileNotFoundError(
+            f"{root} is not a folder. Name the folder that holds {name}, or none to download it."
+        )
+    images, labels = (
+        read_cifar10(root, train) if name == "cifar10" else read_idx_set(name, root, train)
+    )
     return torch.tensor(images), torch.tensor(labels, dtype=torch.int64)

@@ -29,7 +29,10 @@ def download(name: str, train: bool) -> Path:
     """Fetch the files of one split that the cache lacks or holds damaged, and return their folder."""
     import pooch
 
-    cache = Path(pooch.create(pooch.os_cache("lightning-cmi"), "", env="LIGHTNING_CMI_DATA").abspath) / name
+    cache = (
+        Path(pooch.create(pooch.os_cache("lightning-cmi"), "", env="LIGHTNING_CMI_DATA").abspath)
+        / name
+    )
     for file, checksum in CHECKSUMS[name].items():
         if file.startswith("t10k" if train else "train"):
             continue

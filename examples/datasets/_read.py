@@ -41,7 +41,10 @@ def read_idx_set(name: str, root: Path, train: bool) -> tuple[np.ndarray, np.nda
     if images.shape[1:] != (28, 28):
         raise _damaged(image_file, f"holds images of size {images.shape[1:]}, not (28, 28)")
     if len(images) != len(labels):
-        raise _damaged(label_file, f"holds {len(labels)} labels for the {len(images)} images of {image_file.name}")
+        raise _damaged(
+            label_file,
+            f"holds {len(labels)} labels for the {len(images)} images of {image_file.name}",
+        )
     _check_labels(labels, label_file)
     return images[:, None], labels
 
@@ -68,9 +71,14 @@ def _read_idx(name: str, path: Path, dimensions: int) -> np.ndarray:
         raise _damaged(path, f"is not an IDX file of {'images' if dimensions == 3 else 'labels'}")
     shape = struct.unpack(f">{dimensions}I", data[4:start])
     if len(data) - start != math.prod(shape):
-        raise _damaged(path, f"is truncated or damaged: it has {len(data) - start} of {math.prod(shape)} data bytes")
+        raise _damaged(
+            path,
+            f"is truncated or damaged: it has {len(data) - start} of {math.prod(shape)} data bytes",
+        )
     if (found := CONTENTS.get(hashlib.md5(data, usedforsecurity=False).hexdigest(), name)) != name:
-        raise ValueError(f"{path} belongs to {found}, not {name}. Name the folder that holds {name}.")
+        raise ValueError(
+            f"{path} belongs to {found}, not {name}. Name the folder that holds {name}."
+        )
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
@@ -107,7 +115,9 @@ def _unpack(archive: Path, files: list[str]) -> dict[Path, bytes]:
     try:
         with tarfile.open(archive, "r:gz") as tar:
             for member in tar:
-                if (file := Path(member.name).name) in files and (stream := tar.extractfile(member)):
+                if (file := Path(member.name).name) in files and (
+                    stream := tar.extractfile(member)
+                ):
                     found[file] = stream.read()
     except UNPACKING_ERRORS as error:
         raise _damaged(archive, f"is truncated or not a gzipped tar file ({error})") from error
@@ -122,4 +132,6 @@ def _check_labels(labels: np.ndarray, path: Path) -> None:
 
 
 def _damaged(path: Path, problem: str) -> ValueError:
-    return ValueError(f"{path} {problem}. Replace the file, or name no folder to download a fresh copy.")
+    return ValueError(
+        f"{path} {problem}. Replace the file, or name no folder to download a fresh copy."
+    )

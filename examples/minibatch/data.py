@@ -31,10 +31,16 @@ class Digits:
 
 def read_digits(folder: str | None, features: str) -> Digits:
     """66,000 of MNIST's 70,000 images. The other 4,000 served to design the features, so no run may use them."""
-    images, labels = map(torch.cat, zip(load("mnist", folder), load("mnist", folder, train=False), strict=True))
-    kept = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[len(labels) * 4 // 70 :]
+    images, labels = map(
+        torch.cat, zip(load("mnist", folder), load("mnist", folder, train=False), strict=True)
+    )
+    kept = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[
+        len(labels) * 4 // 70 :
+    ]
     images, labels = images[kept], labels[kept]
-    return Digits(images, torch.cat([FEATURES[features](chunk) for chunk in images.split(100)]), labels)
+    return Digits(
+        images, torch.cat([FEATURES[features](chunk) for chunk in images.split(100)]), labels
+    )
 
 
 def deal(digits: Digits, num_examples: int, seed: int) -> tuple[Digits, Digits]:
@@ -46,5 +52,7 @@ def deal(digits: Digits, num_examples: int, seed: int) -> tuple[Digits, Digits]:
     order = torch.from_numpy(np.random.default_rng(seed).permutation(len(digits)))
     test, train = order.tensor_split([len(digits) * 6 // 66])
     if num_examples > len(train):
-        raise ValueError(f"`num_examples` is {num_examples}, but only {len(train)} images are for training. Lower it.")
+        raise ValueError(
+            f"`num_examples` is {num_examples}, but only {len(train)} images are for training. Lower it."
+        )
     return digits[train[:num_examples]], digits[test]

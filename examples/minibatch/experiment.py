@@ -46,7 +46,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.batch_size > self.num_examples:
-            raise ValueError(f"`batch_size` is {self.batch_size}. Lower it to at most `num_examples`.")
+            raise ValueError(
+                f"`batch_size` is {self.batch_size}. Lower it to at most `num_examples`."
+            )
 
 
 class Classifier(pl.LightningModule):
@@ -57,7 +59,9 @@ class Classifier(pl.LightningModule):
         self.settings, width = settings, settings.hidden_units
         self.network: nn.Module
         if width:
-            self.network = nn.Sequential(nn.Linear(num_features, width), nn.ReLU(), nn.Linear(width, 10))
+            self.network = nn.Sequential(
+                nn.Linear(num_features, width), nn.ReLU(), nn.Linear(width, 10)
+            )
         else:
             self.network = nn.Linear(num_features, 10, bias=False)
             nn.init.zeros_(self.network.weight)
@@ -69,16 +73,28 @@ class Classifier(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         settings = self.settings
-        lr, noise, factor = settings.lr, settings.gradient_noise, settings.noise_decay ** (1 / settings.steps)
+        lr, noise, factor = (
+            settings.lr,
+            settings.gradient_noise,
+            settings.noise_decay ** (1 / settings.steps),
+        )
         if settings.optimizer == "langevin":
-            return LangevinDynamics(self.parameters(), lr=lr, noise_std=StepDecay(lr * noise, factor))
-        return NoisyOptimizer(self.parameters(), torch.optim.Adam, gradient_noise=StepDecay(noise, factor), lr=lr)
+            return LangevinDynamics(
+                self.parameters(), lr=lr, noise_std=StepDecay(lr * noise, factor)
+            )
+        return NoisyOptimizer(
+            self.parameters(), torch.optim.Adam, gradient_noise=StepDecay(noise, factor), lr=lr
+        )
 
     @torch.no_grad()
     def error(self, digits: Digits) -> float:
         """The share of the digits that it gets wrong, or NaN if training diverged."""
         scores = self.network(digits.features)
-        return float((scores.argmax(1) != digits.labels).double().mean()) if scores.isfinite().all() else math.nan
+        return (
+            float((scores.argmax(1) != digits.labels).double().mean())
+            if scores.isfinite().all()
+            else math.nan
+        )
 
 
 def fit(settings: Settings, train: Digits, callback: CMIBound, seed: int) -> Classifier:
@@ -99,7 +115,9 @@ def fit(settings: Settings, train: Digits, callback: CMIBound, seed: int) -> Cla
     return model
 
 
-def measure(settings: Settings, digits: Digits, num_pairs: int, seed: int) -> tuple[dict[str, Any], dict[str, float]]:
+def measure(
+    settings: Settings, digits: Digits, num_pairs: int, seed: int
+) -> tuple[dict[str, Any], dict[str, float]]:
     """Deal the digits and train with hidden batches.
 
     Returns the callback's state, for ``pool_runs``, and its values with ``error/train`` and ``error/test``.
@@ -108,4 +126,7 @@ def measure(settings: Settings, digits: Digits, num_pairs: int, seed: int) -> tu
     callback = CMIBound(test.examples(), num_pairs=num_pairs, hide_batches=True)
     model = fit(settings, train, callback, seed)
     values = {key: float(value) for key, value in callback.compute().items()}
-    return callback.state_dict(), values | {"error/train": model.error(train), "error/test": model.error(test)}
+    return callback.state_dict(), values | {
+        "error/train": model.error(train),
+        "error/test": model.error(test),
+    }

@@ -35,9 +35,13 @@ def exposure(
         figure: Where to save the picture.
     """
     if num_runs < 2:
-        raise ValueError("One half of the runs chooses the digits and the other measures them. Raise `num_runs`.")
+        raise ValueError(
+            "One half of the runs chooses the digits and the other measures them. Raise `num_runs`."
+        )
     prepare_figure(figure)
-    train, held_out = deal(read_digits(folder, settings.features), settings.num_examples, seed=0)  # one for all runs
+    train, held_out = deal(
+        read_digits(folder, settings.features), settings.num_examples, seed=0
+    )  # one for all runs
     if not 2 * ROWS * COLUMNS <= len(train) <= len(held_out):
         raise ValueError(
             f"Set `num_examples` between {2 * ROWS * COLUMNS}, to fill the picture, and {len(held_out)}, "
@@ -51,18 +55,28 @@ def exposure(
         pairs = callback.pairs()
         exposures[run, pairs["member"]] = torch.tanh(pairs["llr"] / 2).abs()
         errors = f"train error {model.error(train):.2%}, test error {model.error(held_out):.2%}"
-        print(f"seed {first_seed + run}: mean exposure {exposures[run].mean():.3f}, {errors}", flush=True)
+        print(
+            f"seed {first_seed + run}: mean exposure {exposures[run].mean():.3f}, {errors}",
+            flush=True,
+        )
 
     # The extremes of a noisy ranking are extreme partly by luck, so their values come from other runs.
     choosing, measuring = (half.mean(0) for half in exposures.tensor_split(2))
     order = choosing.argsort(descending=True)
-    groups = {"Most exposed": order[: ROWS * COLUMNS], "Least exposed": order.flip(0)[: ROWS * COLUMNS]}
+    groups = {
+        "Most exposed": order[: ROWS * COLUMNS],
+        "Least exposed": order.flip(0)[: ROWS * COLUMNS],
+    }
     between_runs = torch.corrcoef(exposures)[~torch.eye(num_runs, dtype=torch.bool)].mean()
     between_halves = torch.corrcoef(torch.stack([choosing, measuring]))[0, 1]
-    print(f"Correlation between two runs: {between_runs:.2f}. Between the two halves: {between_halves:.2f}.")
+    print(
+        f"Correlation between two runs: {between_runs:.2f}. Between the two halves: {between_halves:.2f}."
+    )
     print(f"All examples: {measuring.mean():.3f} in the measuring half")
     for name, chosen in groups.items():
-        print(f"{name}: {measuring[chosen].mean():.3f} in the measuring half, at indices {chosen.tolist()}")
+        print(
+            f"{name}: {measuring[chosen].mean():.3f} in the measuring half, at indices {chosen.tolist()}"
+        )
     plot(train, groups, measuring).savefig(figure, dpi=110)
     print(f"Saved {figure}")
     return exposures

@@ -52,9 +52,17 @@ def _straighten(images: Tensor) -> Tensor:
     slant = (ink @ place @ place - x * y) / y_variance
     x_variance = (ink.sum(1) @ place**2 - x**2 - slant**2 * y_variance).clamp_min(1e-6)
     height = y_variance.sqrt() / 0.42
-    width = (x_variance.sqrt() / 0.25 * height).sqrt()  # halfway between its own proportions and the usual ones
+    width = (
+        x_variance.sqrt() / 0.25 * height
+    ).sqrt()  # halfway between its own proportions and the usual ones
     maps = torch.stack([width, slant * height, x, torch.zeros_like(x), height, y], 1).view(-1, 2, 3)
-    return F.grid_sample(images, F.affine_grid(maps, list(images.shape), align_corners=True), align_corners=True)
+    return F.grid_sample(
+        images, F.affine_grid(maps, list(images.shape), align_corners=True), align_corners=True
+    )
 
 
-FEATURES: dict[str, Callable[[Tensor], Tensor]] = {"pixels": pixels, "pooled": pooled, "edges": edges}
+FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
+    "pixels": pixels,
+    "pooled": pooled,
+    "edges": edges,
+}

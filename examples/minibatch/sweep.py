@@ -54,13 +54,22 @@ def sweep(
     print("   noise  train error  test error", *(f"{name:>12}" for name in BOUNDS.values()))
     rows = []
     for noise in sorted(factor * settings.gradient_noise for factor in factors):
-        scaled, seeds = replace(settings, gradient_noise=noise), range(first_seed, first_seed + num_runs)
-        states, runs = zip(*(measure(scaled, digits, num_pairs, seed) for seed in seeds), strict=True)
+        scaled, seeds = (
+            replace(settings, gradient_noise=noise),
+            range(first_seed, first_seed + num_runs),
+        )
+        states, runs = zip(
+            *(measure(scaled, digits, num_pairs, seed) for seed in seeds), strict=True
+        )
         # Errors and total variations are plain means. The other bounds must be averaged inside their roots.
         row = {key: fmean(run[key] for run in runs) for key in ("error/train", "error/test", KNOWN)}
         row |= pool_runs(states) | {"noise": noise}
         errors = f"{row['error/train']:11.2%}  {row['error/test']:10.2%}"
-        print(f"{noise:8.3g}  {errors}", *(f"{row[key]:{max(12, len(BOUNDS[key]))}.3g}" for key in BOUNDS), flush=True)
+        print(
+            f"{noise:8.3g}  {errors}",
+            *(f"{row[key]:{max(12, len(BOUNDS[key]))}.3g}" for key in BOUNDS),
+            flush=True,
+        )
         rows.append(row)
     plot(rows).savefig(figure, dpi=130)
     print(f"Saved {figure}")
@@ -76,10 +85,17 @@ def plot(rows: list[dict[str, float]]) -> Figure:
     last = (0.0, 0.0)
     for row in reversed(rows):
         point = (row["bound/tv"], row["error/test"])
-        if not (point[0] < 3 * last[0] and math.isclose(point[1], last[1], rel_tol=0.1)):  # else the two would overlap
+        if not (
+            point[0] < 3 * last[0] and math.isclose(point[1], last[1], rel_tol=0.1)
+        ):  # else the two would overlap
             text, last = f"s = {row['noise']:.3g}", point
             axes.annotate(text, point, (-6, -6), textcoords="offset points", ha="right", fontsize=8)
-    axes.set(xscale="log", yscale="log", xlabel="estimated bound on the expected gap", ylabel="test error")
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="estimated bound on the expected gap",
+        ylabel="test error",
+    )
     low, high = axes.get_xlim()
     if high > 1:
         axes.axvspan(1, high, color="0.92", zorder=0, label="vacuous")

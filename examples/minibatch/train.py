@@ -41,10 +41,17 @@ def train(
     table = torch.tensor([[run[key] for key in KEYS] for run in runs], dtype=torch.float64)
     print(_row("mean", *table.mean(0).tolist()))
     pooled = pool_runs(states)
-    print(f"95% interval of bound/tv: [{pooled['bound_low/tv']:.5f}, {pooled['bound_high/tv']:.5f}]")
+    print(
+        f"95% interval of bound/tv: [{pooled['bound_low/tv']:.5f}, {pooled['bound_high/tv']:.5f}]"
+    )
     if num_runs > 1:
-        for name, column in {"Test error": table[:, 1], "Measured gap": table[:, 1] - table[:, 0]}.items():
-            print(f"{name}: {column.mean():.2%} with a standard error of {column.std() / num_runs**0.5:.2%}")
+        for name, column in {
+            "Test error": table[:, 1],
+            "Measured gap": table[:, 1] - table[:, 0],
+        }.items():
+            print(
+                f"{name}: {column.mean():.2%} with a standard error of {column.std() / num_runs**0.5:.2%}"
+            )
     return runs
 
 

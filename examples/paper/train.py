@@ -29,7 +29,14 @@ def network(architecture: Architecture) -> nn.Sequential:
     """The networks of the paper's Tables 2 to 5, with He's initialisation and zero biases."""
     layers: list[nn.Module]
     if architecture == "mnist-mlp":
-        layers = [nn.Flatten(), nn.Linear(784, 500), nn.ReLU(), nn.Linear(500, 500), nn.ReLU(), nn.Linear(500, 10)]
+        layers = [
+            nn.Flatten(),
+            nn.Linear(784, 500),
+            nn.ReLU(),
+            nn.Linear(500, 500),
+            nn.ReLU(),
+            nn.Linear(500, 10),
+        ]
     elif architecture == "cifar10-cnn":
         layers = [nn.Conv2d(3, 32, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
         layers += [nn.Conv2d(64, 32, 3), nn.MaxPool2d(2), nn.ReLU()]
@@ -40,7 +47,11 @@ def network(architecture: Architecture) -> nn.Sequential:
         layers = [nn.Conv2d(1, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()]
         layers += [nn.Conv2d(32, 64, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()]
         layers += [nn.Flatten(), nn.Linear(64 * 7 * 7, width), nn.ReLU(), nn.Linear(width, 10)]
-    initialise = nn.init.kaiming_normal_ if architecture in ("mnist-mlp", "fashion-cnn") else nn.init.kaiming_uniform_
+    initialise = (
+        nn.init.kaiming_normal_
+        if architecture in ("mnist-mlp", "fashion-cnn")
+        else nn.init.kaiming_uniform_
+    )
     for layer in layers:
         if isinstance(layer, nn.Linear | nn.Conv2d):
             initialise(layer.weight, nonlinearity="relu")
@@ -101,14 +112,19 @@ class Images(pl.LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        if min(num_examples, num_held_out, num_micro_batches) < 1 or num_examples % num_micro_batches:
+        if (
+            min(num_examples, num_held_out, num_micro_batches) < 1
+            or num_examples % num_micro_batches
+        ):
             raise ValueError(
                 f"{num_examples} training and {num_held_out} held-out examples do not make {num_micro_batches} equal "
                 "micro-batches. Make `data.num_examples` a positive multiple of `trainer.accumulate_grad_batches`."
             )
         images, labels = load(name, folder)
         if num_examples + num_held_out > len(labels):
-            raise ValueError(f"{name} has {len(labels)} examples. Lower `data.num_examples` or `data.num_held_out`.")
+            raise ValueError(
+                f"{name} has {len(labels)} examples. Lower `data.num_examples` or `data.num_held_out`."
+            )
         # Not torch's generator: with this seed it would repeat the stream that gave the starting weights.
         generator = np.random.default_rng(torch.initial_seed() if seed is None else seed)
         chosen = torch.from_numpy(generator.permutation(len(labels))[: num_examples + num_held_out])
@@ -133,7 +149,9 @@ class Experiment(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
         options = self.config.trainer
-        logger = TensorBoardLogger(options.default_root_dir or ".", "", f"seed_{self.config.seed_everything}")
+        logger = TensorBoardLogger(
+            options.default_root_dir or ".", "", f"seed_{self.config.seed_everything}"
+        )
         self.folder = Path(logger.log_dir)
         when = {"every_n_epochs": options.check_val_every_n_epoch, "save_on_train_epoch_end": True}
         checkpoint = ModelCheckpoint(self.folder, "last", enable_version_counter=False, **when)
@@ -150,19 +168,30 @@ class Experiment(LightningCLI):
             )
         self.folder.mkdir(parents=True, exist_ok=True)
         saved.write_text(json.dumps(config, indent=2), encoding="utf-8")
-        self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint if checkpoint.exists() else None)
-        self.trainer.save_checkpoint(checkpoint, weights_only=False)  # the last step may lie between regular saves
+        self.trainer.fit(
+            self.model, self.datamodule, ckpt_path=checkpoint if checkpoint.exists() else None
+        )
+        self.trainer.save_checkpoint(
+            checkpoint, weights_only=False
+        )  # the last step may lie between regular saves
 
 
 def _algorithm(config: dict[str, Any]) -> list[Any]:
-    return [{**config["data"], "folder": None}, *(config[key] for key in ("model", "optimizer", "lr_scheduler", "cmi"))]
+    return [
+        {**config["data"], "folder": None},
+        *(config[key] for key in ("model", "optimizer", "lr_scheduler", "cmi")),
+    ]
 
 
 def main(arguments: list[str] | None = None) -> None:
     # Lightning's advice on workers and logging intervals does not apply to a few batches held in memory.
-    warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec|exists and is not empty)")
+    warnings.filterwarnings(
+        "ignore", ".*(many workers|logging interval|LeafSpec|exists and is not empty)"
+    )
     try:
-        Experiment(Classifier, Images, save_config_callback=None, run=False, args=arguments).fit_or_resume()
+        Experiment(
+            Classifier, Images, save_config_callback=None, run=False, args=arguments
+        ).fit_or_resume()
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

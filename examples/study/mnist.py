@@ -32,7 +32,9 @@ class SmallCNN(pl.LightningModule):
             nn.Conv2d(64, 256, 3),
         ):
             layers += [convolution, nn.BatchNorm2d(convolution.out_channels), nn.ReLU()]
-        self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 2))
+        self.net = nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 2)
+        )
         self.net.to(memory_format=torch.channels_last)  # faster on a CPU
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,9 @@ def real_setting(name: str, value: Any) -> float:
 def count_setting(name: str, value: Any) -> int:
     """Return ``value`` as a whole number of at least 1, and at most the limit for ``name`` if there is one."""
     if _number(value) > LIMITS.get(name, math.inf):
-        raise ValueError(f"`{name}` is {value!r}, which is past its limit. Set it to at most {LIMITS[name]:,}.")
+        raise ValueError(
+            f"`{name}` is {value!r}, which is past its limit. Set it to at most {LIMITS[name]:,}."
+        )
     return cap_setting(name, value)
 
 
@@ -40,7 +42,9 @@ def check_plan(plan: Plan) -> None:
         ("k1 x k2 x n", sum(n * count for n, count in runs.items()), MAX_PAIRS),
     ):
         if found > limit:
-            raise ValueError(f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them.")
+            raise ValueError(
+                f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them."
+            )
 
 
 def _number(value: Any) -> float:

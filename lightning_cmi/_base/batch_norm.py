@@ -18,7 +18,11 @@ def replace_batch_norm(module: _Module) -> _Module:
     >>> replace_batch_norm(nn.Sequential(nn.BatchNorm2d(64)))[0].num_groups
     8
     """
-    found = [(name, x) for name, x in module.named_modules(remove_duplicate=False) if isinstance(x, _BatchNorm)]
+    found = [
+        (name, x)
+        for name, x in module.named_modules(remove_duplicate=False)
+        if isinstance(x, _BatchNorm)
+    ]
     for name, layer in found:
         if not name or type(layer) not in _PLAIN:  # a subclass may also apply an activation
             raise ValueError(
@@ -27,7 +31,9 @@ def replace_batch_norm(module: _Module) -> _Module:
             )
     for name, layer in found:
         channels = layer.num_features
-        groups = max(count for count in range(1, min(max(channels // 8, 1), 32) + 1) if channels % count == 0)
+        groups = max(
+            count for count in range(1, min(max(channels // 8, 1), 32) + 1) if channels % count == 0
+        )
         norm = nn.GroupNorm(groups, channels, layer.eps, layer.affine).train(layer.training)
         norm.weight, norm.bias = layer.weight, layer.bias
         module.set_submodule(name, norm)

@@ -21,7 +21,8 @@ def whole(least: int, most: float = float("inf")) -> Kind:
 def list_of(kind: Kind) -> Kind:
     """A list of any length."""
     return Kind(
-        f"a list, each entry {kind.name}", lambda value: isinstance(value, list) and all(map(kind.holds, value))
+        f"a list, each entry {kind.name}",
+        lambda value: isinstance(value, list) and all(map(kind.holds, value)),
     )
 
 
@@ -42,4 +43,6 @@ def require(stored: Any, kinds: Mapping[str, Kind], prefix: str = "") -> None:
         if not isinstance(stored, Mapping) or name not in stored:
             raise ValueError(f"`{prefix}{name}` is missing.")
         if not kind.holds(stored[name]):
-            raise ValueError(f"`{prefix}{name}` is {reprlib.repr(stored[name])}, but must be {kind.name}.")
+            raise ValueError(
+                f"`{prefix}{name}` is {reprlib.repr(stored[name])}, but must be {kind.name}."
+            )

@@ -17,4 +17,6 @@ class AssumptionWarning(UserWarning):
 def refuse(owner: str, problems: Iterable[str | None]) -> None:
     """Raise one error that lists every problem, if there is any."""
     if found := [problem for problem in problems if problem]:
-        raise UnsupportedSetupError(f"{owner} cannot be exact for this set-up:\n" + "\n".join(f"- {p}" for p in found))
+        raise UnsupportedSetupError(
+            f"{owner} cannot be exact for this set-up:\n" + "\n".join(f"- {p}" for p in found)
+        )

@@ -8,4 +8,7 @@ def opacus_class(thing: object) -> str | None:
 
 def derives_from(thing: object, name: str) -> bool:
     """Whether an object is an instance of Opacus's class of this name."""
-    return any(base.__name__ == name and base.__module__.startswith("opacus.") for base in type(thing).__mro__)
+    return any(
+        base.__name__ == name and base.__module__.startswith("opacus.")
+        for base in type(thing).__mro__
+    )

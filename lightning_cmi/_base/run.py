@@ -45,7 +45,11 @@ class Run:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Run":
         """The reverse of ``as_stored``."""
-        rest = {name: copy.deepcopy(x) for name, x in stored.items() if name not in ("baselines", "diverged")}
+        rest = {
+            name: copy.deepcopy(x)
+            for name, x in stored.items()
+            if name not in ("baselines", "diverged")
+        }
         own = {x.name: rest.pop(x.name) for x in fields(cls) if x.name in rest}
         return cls(settings=rest, **own)
 
@@ -61,7 +65,9 @@ class Run:
 
     def differences(self, other: "Run") -> list[str]:
         """The names of whatever stops one run from continuing the other."""
-        names = [f"`{name}`" for name, value in self.settings.items() if other.settings[name] != value]
+        names = [
+            f"`{name}`" for name, value in self.settings.items() if other.settings[name] != value
+        ]
         same = (self.member == other.member, self.twin == other.twin)
         if not all(same):
             names.append(f"{'pairs' if self.twin else 'members'} (their number or `seed`)")

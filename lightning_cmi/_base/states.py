@@ -7,11 +7,25 @@ from typing import Any
 import torch
 
 from lightning_cmi._base.arguments import check_plan
-from lightning_cmi._base.entries import FLAG, MAPPING, REAL, TEXT, Kind, list_of, optional, require, whole
+from lightning_cmi._base.entries import (
+    FLAG,
+    MAPPING,
+    REAL,
+    TEXT,
+    Kind,
+    list_of,
+    optional,
+    require,
+    whole,
+)
 
 _SIZE = re.compile("[1-9][0-9]*")
-_FINGERPRINT = Kind("a size and a hash", lambda x: isinstance(x, str) and bool(re.match("[1-9][0-9]*:", x)))
-_DECISION = Kind("a decision function's name", ("bayes", "erf", "tanh", "sign", "half").__contains__)
+_FINGERPRINT = Kind(
+    "a size and a hash", lambda x: isinstance(x, str) and bool(re.match("[1-9][0-9]*:", x))
+)
+_DECISION = Kind(
+    "a decision function's name", ("bayes", "erf", "tanh", "sign", "half").__contains__
+)
 _INTEGER = Kind("an integer", lambda value: type(value) is int)
 _WITH_DEFAULTS = {
     "updates": whole(0),
@@ -26,11 +40,17 @@ _WITH_DEFAULTS = {
 
 
 def check_cmi_bound(state: Mapping[str, Any]) -> None:
-    count = _check_run(state, sets=2, lists=("member", "twin"), decision=_DECISION, hide_batches=FLAG)
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("kl", "li", "negrea", "occurrences", "inseparable"), (count,))
+    count = _check_run(
+        state, sets=2, lists=("member", "twin"), decision=_DECISION, hide_batches=FLAG
+    )
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ("kl", "li", "negrea", "occurrences", "inseparable"), (count,)
+    )
     shapes |= {name: (1, 2) for name in ("sharing", "hidden_sharing") if name in state["sums"]}
     _check_sums(state, shapes | {"kl_grid": (count, 42), "latest": (3, count)}, least=0)
-    _check_sums(state, dict.fromkeys(["llr", *["hidden_llr"] * state["run"]["hide_batches"]], (count,)))
+    _check_sums(
+        state, dict.fromkeys(["llr", *["hidden_llr"] * state["run"]["hide_batches"]], (count,))
+    )
 
 
 def check_leave_one_out(state: Mapping[str, Any]) -> None:
@@ -41,8 +61,18 @@ def check_leave_one_out(state: Mapping[str, Any]) -> None:
 
 
 def check_dispersion(state: Mapping[str, Any]) -> None:
-    _check_run(state, sets=2, lists=(), num_twins=whole(1), domain_kl=optional(REAL), subgaussian=REAL, is_noisy=FLAG)
-    _check_sums(state, dict.fromkeys(("total", "logarithmic", "latest", "steps", "trace_step"), ()), least=0)
+    _check_run(
+        state,
+        sets=2,
+        lists=(),
+        num_twins=whole(1),
+        domain_kl=optional(REAL),
+        subgaussian=REAL,
+        is_noisy=FLAG,
+    )
+    _check_sums(
+        state, dict.fromkeys(("total", "logarithmic", "latest", "steps", "trace_step"), ()), least=0
+    )
     _check_sums(state, {"hessian_trace": ()})
 
 
@@ -51,23 +81,42 @@ def check_noise(state: Mapping[str, Any]) -> None:
 
 
 def check_study(state: Mapping[str, Any]) -> None:
-    sizes = Kind("a mapping from each n", lambda x: MAPPING.holds(x) and bool(x) and all(map(_SIZE.fullmatch, x)))
-    require({"origin": None, **state}, {"plan": sizes, "settings": MAPPING, "origin": optional(TEXT)})
+    sizes = Kind(
+        "a mapping from each n",
+        lambda x: MAPPING.holds(x) and bool(x) and all(map(_SIZE.fullmatch, x)),
+    )
+    require(
+        {"origin": None, **state}, {"plan": sizes, "settings": MAPPING, "origin": optional(TEXT)}
+    )
     for n, counts in state["plan"].items():
         require(counts, {"k1": whole(1), "k2": whole(1)}, f"plan.{n}.")
-        require(state["settings"], {"seed": whole(0), "dataset.length": whole(2 * int(n))}, "settings.")
+        require(
+            state["settings"], {"seed": whole(0), "dataset.length": whole(2 * int(n))}, "settings."
+        )
     check_plan(state["plan"])
 
 
-def _check_run(state: Mapping[str, Any], sets: int, lists: tuple[str, ...], **settings: Kind) -> int:
+def _check_run(
+    state: Mapping[str, Any], sets: int, lists: tuple[str, ...], **settings: Kind
+) -> int:
     """Returns how many examples the run follows."""
     require(state, {"run": MAPPING, "sums": MAPPING, "metrics": MAPPING})
     require(state["metrics"], dict.fromkeys(state["metrics"], MAPPING), "metrics.")
     run, fingerprints, indices = state["run"], list_of(_FINGERPRINT), list_of(whole(0))
-    data = Kind(f"{sets} of: {_FINGERPRINT.name}", lambda x: fingerprints.holds(x) and len(x) == sets)
-    distinct = Kind("a list of distinct indices", lambda x: indices.holds(x) and 0 < len(set(x)) == len(x))
-    given = {name: kind for name, kind in _WITH_DEFAULTS.items() if name in run or name == "updates"}
-    require(run, {"seed": _INTEGER, "data": data, **dict.fromkeys(lists, distinct), **settings, **given}, "run.")
+    data = Kind(
+        f"{sets} of: {_FINGERPRINT.name}", lambda x: fingerprints.holds(x) and len(x) == sets
+    )
+    distinct = Kind(
+        "a list of distinct indices", lambda x: indices.holds(x) and 0 < len(set(x)) == len(x)
+    )
+    given = {
+        name: kind for name, kind in _WITH_DEFAULTS.items() if name in run or name == "updates"
+    }
+    require(
+        run,
+        {"seed": _INTEGER, "data": data, **dict.fromkeys(lists, distinct), **settings, **given},
+        "run.",
+    )
     if len(counts := {len(run[name]) for name in lists}) > 1:
         raise ValueError("`run.member` and `run.twin` differ in length.")
     return max(counts, default=0)
@@ -85,10 +134,18 @@ def _check_sums(
         require(state["sums"], {name: Kind("numbers", _is_numbers)}, "sums.")
         values = torch.as_tensor(state["sums"][name], dtype=torch.float64)
         if values.shape != shape:
-            raise ValueError(f"`sums.{name}` has shape {tuple(values.shape)}, but must have {shape}.")
+            raise ValueError(
+                f"`sums.{name}` has shape {tuple(values.shape)}, but must have {shape}."
+            )
         slack = 1e-12 + 1e-6 * values.nan_to_num(0, 0, 0).abs().max()
-        if (outside := values[((values < least - slack) | (values > most + slack)) & (values != unknown)]).numel():
-            raise ValueError(f"`sums.{name}` holds {outside[0]:g}, but must lie from {least} to {most}.")
+        if (
+            outside := values[
+                ((values < least - slack) | (values > most + slack)) & (values != unknown)
+            ]
+        ).numel():
+            raise ValueError(
+                f"`sums.{name}` holds {outside[0]:g}, but must lie from {least} to {most}."
+            )
 
 
 def _is_numbers(values: Any) -> bool:

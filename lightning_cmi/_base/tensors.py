@@ -68,7 +68,10 @@ def scaled(tensor: Tensor, factor: Tensor | float) -> Tensor:
 
 def filled(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
     """Gradients as dense tensors, with zeros for None."""
-    return [torch.zeros_like(p) if g is None else g.to_dense() for p, g in zip(params, grads, strict=True)]
+    return [
+        torch.zeros_like(p) if g is None else g.to_dense()
+        for p, g in zip(params, grads, strict=True)
+    ]
 
 
 def gradient(loss: Tensor | None, params: Sequence[Tensor], scale: Tensor | float) -> list[Tensor]:

@@ -84,7 +84,9 @@ class WatchingCallback(Callback):
     def metrics(self, value: Any) -> None:
         """A subclass that was written against the first release may use this name for an attribute of its own."""
         if type(self).__module__.startswith("lightning_cmi."):
-            raise AttributeError("`metrics` cannot be replaced. Pass your own as `CMIBound(metrics=...)`.")
+            raise AttributeError(
+                "`metrics` cannot be replaced. Pass your own as `CMIBound(metrics=...)`."
+            )
         vars(self)["metrics"] = value
 
     def compute(self) -> dict[str, Tensor]:
@@ -96,11 +98,15 @@ class WatchingCallback(Callback):
         """The sums and what they belong to, as tensors and plain values, with a format version."""
         if (run := self._current_run()) is None:
             return {}
-        stored = run.as_stored(baselines=not self._metrics.undefined(), diverged=self._metrics.diverged)
+        stored = run.as_stored(
+            baselines=not self._metrics.undefined(), diverged=self._metrics.diverged
+        )
         return self._format.write(run=stored, **self._metrics.stored())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._ckpt_path = trainer.ckpt_path if checkpoint.get("callbacks", {}).get(self.state_key) else None
+        self._ckpt_path = (
+            trainer.ckpt_path if checkpoint.get("callbacks", {}).get(self.state_key) else None
+        )
 
     def load_state_dict(self, state_dict: State) -> None:
         file, self._ckpt_path = self._ckpt_path, None
@@ -113,7 +119,9 @@ class WatchingCallback(Callback):
         self._evaluating = stage != "fit"
         if stage == "fit":
             self._close()
-            refuse(self._name, [problems.strategy_problem(trainer)])  # such a strategy may not get as far as training
+            refuse(
+                self._name, [problems.strategy_problem(trainer)]
+            )  # such a strategy may not get as far as training
             self._resumed = False
             self._after_lr_find |= assumptions.uses_lr_find(trainer)
         self._stack.open()
@@ -121,14 +129,27 @@ class WatchingCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         refuse(self._name, [problems.lazy_problem(pl_module), kernel_dropout_problem(pl_module)])
-        earlier, ranks, weights = self._current_run(), Ranks(trainer.world_size), assumptions.weights_hash(pl_module)
+        earlier, ranks, weights = (
+            self._current_run(),
+            Ranks(trainer.world_size),
+            assumptions.weights_hash(pl_module),
+        )
         train, train_problem = sources.training_source(trainer, ranks)
         start = self._start(
-            trainer, ranks, train, ranks.shared_seed(self._given_seed, earlier.seed if earlier else None)
+            trainer,
+            ranks,
+            train,
+            ranks.shared_seed(self._given_seed, earlier.seed if earlier else None),
         )
-        found = [problems.continuity_problem(trainer, self._name, earlier, self._resumed, weights), *start.problems]
+        found = [
+            problems.continuity_problem(trainer, self._name, earlier, self._resumed, weights),
+            *start.problems,
+        ]
         found += [*problems.trainer_problems(trainer), train_problem]
-        refuse(self._name, [*found, *(self._run_problems(start.run, earlier, ranks) if start.run else ())])
+        refuse(
+            self._name,
+            [*found, *(self._run_problems(start.run, earlier, ranks) if start.run else ())],
+        )
         assert start.run is not None
         if earlier is None:
             self._stack.callback(self._forget_unstarted_run)
@@ -136,7 +157,9 @@ class WatchingCallback(Callback):
         self._run = earlier or start.run
         self._metrics.move(pl_module.device)
         dashboard = Dashboard(trainer, self._name, self._metrics, self._run.warnings)
-        conditions = assumptions.Assumptions(trainer, [x.source for x in start.samples], self._metrics.names, ranks)
+        conditions = assumptions.Assumptions(
+            trainer, [x.source for x in start.samples], self._metrics.names, ranks
+        )
         fit = Fit(trainer, ranks, dashboard, conditions, TorchModes.current(pl_module.device))
         self._attach(fit, start.samples)
         self._fit = fit
@@ -146,13 +169,25 @@ class WatchingCallback(Callback):
             all_metrics = [callback._metrics for callback in ours]
             dashboard.add_charts(all_metrics)
             UpdateGuard(trainer, all_metrics, partial(_note_cut_short, ours)).attach(self._stack)
-        pretrained = assumptions.PRETRAINED if earlier is None and weights in assumptions.finished_weights else None
-        warnings = [*start.warnings, *conditions.broken(), pretrained, assumptions.LR_FIND * self._after_lr_find]
+        pretrained = (
+            assumptions.PRETRAINED
+            if earlier is None and weights in assumptions.finished_weights
+            else None
+        )
+        warnings = [
+            *start.warnings,
+            *conditions.broken(),
+            pretrained,
+            assumptions.LR_FIND * self._after_lr_find,
+        ]
         dashboard.warn_of(filter(None, warnings), diverged=False)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self._fit and (
-            trainer.is_last_batch or (self._fit.dashboard.is_due() and not internals.is_accumulating(trainer))
+            trainer.is_last_batch
+            or (self._fit.dashboard.is_due() and not internals.is_accumulating(trainer))
         ):
             self._report()
 
@@ -189,7 +224,12 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         run = self._current_run()
-        return {**vars(self), **dict.fromkeys(_OF_ONE_FIT + _SET_BY_LIGHTNING), "_stack": UndoStack(), "_run": run}
+        return {
+            **vars(self),
+            **dict.fromkeys(_OF_ONE_FIT + _SET_BY_LIGHTNING),
+            "_stack": UndoStack(),
+            "_run": run,
+        }
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         """Check the set-up, and choose whom to follow. ``train`` is None if its loader cannot be followed."""
@@ -227,7 +267,9 @@ class WatchingCallback(Callback):
     def _run_problems(self, run: Run, earlier: Run | None, ranks: Ranks) -> list[str | None]:
         found = [earlier.problem if earlier else None]
         if len(ranks.gather([derive_seed(run.data)]).unique()) > 1:
-            found.append("The processes hold different data. Give each the whole dataset, and split it with one seed.")
+            found.append(
+                "The processes hold different data. Give each the whole dataset, and split it with one seed."
+            )
         if earlier and (names := earlier.differences(run)):
             found.append(
                 f"The sums so far were made with other {' and other '.join(names)}. "
@@ -239,7 +281,9 @@ class WatchingCallback(Callback):
         """Publish the current values, unless they are published already."""
         if (fit := self._fit) is None:
             return
-        fit.dashboard.warn_of(self._metrics.own_warnings(), diverged=False)  # a reset may follow the last update
+        fit.dashboard.warn_of(
+            self._metrics.own_warnings(), diverged=False
+        )  # a reset may follow the last update
         if fit.reported != self._metrics.updates:
             fit.reported = self._metrics.updates
             self._settle(fit)
@@ -250,7 +294,9 @@ class WatchingCallback(Callback):
     def _settle(self, fit: Fit) -> None:
         """Wait for the device. If training has diverged or a check has failed, no sum may be read as a number again."""
         self._run = self._current_run()
-        if (self._run and self._run.problem) or assumptions.has_diverged(fit.trainer.lightning_module):
+        if (self._run and self._run.problem) or assumptions.has_diverged(
+            fit.trainer.lightning_module
+        ):
             self._metrics.spoil()
 
     def _current_run(self) -> Run | None:
@@ -260,11 +306,18 @@ class WatchingCallback(Callback):
         progress = self._progress()
         if self._fit.is_cut_short and not progress["problem"]:
             progress["problem"] = CUT_SHORT
-        return replace(self._run, updates=self._metrics.updates, warnings=list(self._fit.dashboard.warned), **progress)
+        return replace(
+            self._run,
+            updates=self._metrics.updates,
+            warnings=list(self._fit.dashboard.warned),
+            **progress,
+        )
 
     def _sound_run(self) -> Run:
         if (run := self._current_run()) is None:
-            raise RuntimeError(f"{self._name} has not seen any training yet. Call `trainer.fit` first.")
+            raise RuntimeError(
+                f"{self._name} has not seen any training yet. Call `trainer.fit` first."
+            )
         if run.problem:
             raise UnsupportedSetupError(run.problem)
         return run
@@ -285,7 +338,9 @@ class WatchingCallback(Callback):
         if (fit := self._fit) is not None:
             self._settle(fit)
             assert self._run is not None
-            self._run = replace(self._run, weights=assumptions.weights_hash(fit.trainer.lightning_module))
+            self._run = replace(
+                self._run, weights=assumptions.weights_hash(fit.trainer.lightning_module)
+            )
             self._metrics.move(torch.device("cpu"))
             if self._run.updates:
                 assumptions.finished_weights.add(self._run.weights)

@@ -62,8 +62,13 @@ class CMIBound(ShiftCallback):
         metrics: dict[str, Metric] | None = None,
     ) -> None:
         offered = [term for term in TERMS if hide_batches or term != "hidden_llr_increment"]
-        super().__init__(RunMetrics(check_own(metrics or {}, offered), offered), engine, seed, hide_batches)
-        self._twins, self._num_pairs = sources.check_twins(twins), cap_setting("num_pairs", num_pairs)
+        super().__init__(
+            RunMetrics(check_own(metrics or {}, offered), offered), engine, seed, hide_batches
+        )
+        self._twins, self._num_pairs = (
+            sources.check_twins(twins),
+            cap_setting("num_pairs", num_pairs),
+        )
         self._settings = {"decision": check_decision(decision), "hide_batches": hide_batches}
 
     def pairs(self) -> dict[str, Tensor]:
@@ -72,7 +77,12 @@ class CMIBound(ShiftCallback):
         With ``hide_batches``, ``llr`` is that of the test which is not told the batches.
         """
         run, (first, cmi, *_) = self._sound_run(), self._metrics.sums()
-        return {"member": torch.tensor(run.member), "twin": torch.tensor(run.twin), "llr": first.llr, "kl": cmi.kl}
+        return {
+            "member": torch.tensor(run.member),
+            "twin": torch.tensor(run.twin),
+            "llr": first.llr,
+            "kl": cmi.kl,
+        }
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         held_out, problem = sources.held_out_source(trainer, self._twins, ranks)
@@ -83,7 +93,13 @@ class CMIBound(ShiftCallback):
         members = Sample.choose(train, count, seed, "members")
         twins = choose_twins(members, held_out, count, seed)
         problems += [*twins.problems, self._metrics.own_problem(self._num_pairs, count)]
-        run = Run(seed, self._settings, [members.fingerprint, twins.fingerprint], members.indices, twins.indices)
+        run = Run(
+            seed,
+            self._settings,
+            [members.fingerprint, twins.fingerprint],
+            members.indices,
+            twins.indices,
+        )
         return Start(problems, run, (members, twins), twins.warnings, twins.note)
 
     def _our_metrics(self, run: Run) -> list[KeyedMetric]:

@@ -61,16 +61,23 @@ class GradientDispersion(WatchingCallback):
         seed: int | None = None,
     ) -> None:
         super().__init__(RunMetrics(), seed_setting(seed))
-        self._twins, self._num_probes = sources.check_twins(twins), count_setting("num_probes", num_probes)
+        self._twins, self._num_probes = (
+            sources.check_twins(twins),
+            count_setting("num_probes", num_probes),
+        )
         self._settings: dict[str, Any] = {
             "num_twins": cap_setting("num_twins", num_twins),
             "domain_kl": None if domain_kl is None else real_setting("domain_kl", domain_kl),
             "subgaussian": real_setting("subgaussian", subgaussian),
         }
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
         sampler = trainer.train_dataloader.batch_sampler
-        if type(sampler) is BatchSampler and isinstance(sampler.sampler, Sized):  # a batch may be laid out time first
+        if type(sampler) is BatchSampler and isinstance(
+            sampler.sampler, Sized
+        ):  # a batch may be laid out time first
             size = min(sampler.batch_size, len(sampler.sampler) - batch_idx * sampler.batch_size)
         else:
             size = extract_batch_size(batch)
@@ -79,7 +86,9 @@ class GradientDispersion(WatchingCallback):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         params = list(_rates(trainer.optimizers[0]))
-        self._runner.unoptimized.before_update(sum(p.requires_grad for p in pl_module.parameters()) - len(params))
+        self._runner.unoptimized.before_update(
+            sum(p.requires_grad for p in pl_module.parameters()) - len(params)
+        )
         self._warn_of_skipped_step()
         self._pipeline.find_centre(params, self._metrics.updates)
 
@@ -97,7 +106,12 @@ class GradientDispersion(WatchingCallback):
         return Start([*problems, *twins.problems], run, samples, twins.warnings, twins.note)
 
     def _our_metrics(self, run: Run) -> list[KeyedMetric]:
-        return [Dispersion(run.sizes[0], *(run.settings[name] for name in ("is_noisy", "domain_kl", "subgaussian")))]
+        return [
+            Dispersion(
+                run.sizes[0],
+                *(run.settings[name] for name in ("is_noisy", "domain_kl", "subgaussian")),
+            )
+        ]
 
     def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
         assert self._run is not None
@@ -133,10 +147,16 @@ class GradientDispersion(WatchingCallback):
         """For plain SGD, add the flatness of the final weights."""
         self._warn_of_skipped_step()
         optimizer, (metric,) = fit.trainer.optimizers[0], self._metrics.values()
-        if not isinstance(optimizer, NoiseOptimizer) and self._metrics.updates and isinstance(metric, Dispersion):
+        if (
+            not isinstance(optimizer, NoiseOptimizer)
+            and self._metrics.updates
+            and isinstance(metric, Dispersion)
+        ):
             try:
                 metric.set_hessian_trace(
-                    self._pipeline.hessian_trace(list(_rates(optimizer)), self._num_probes, self._metrics.updates)
+                    self._pipeline.hessian_trace(
+                        list(_rates(optimizer)), self._num_probes, self._metrics.updates
+                    )
                 )
                 fit.reported = -1
             except (
@@ -145,18 +165,28 @@ class GradientDispersion(WatchingCallback):
                 RuntimeError,
             ) as error:  # training is done, and must not be lost
                 cause = f"{type(error).__name__}: {error}"
-                fit.dashboard.warn(f"{self._name} leaves out the flatness of the final weights ({cause})", UserWarning)
+                fit.dashboard.warn(
+                    f"{self._name} leaves out the flatness of the final weights ({cause})",
+                    UserWarning,
+                )
         self._report()
 
 
 def _rates(optimizer: Any) -> dict[Tensor, float]:
-    return {p: float(group["lr"]) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    return {
+        p: float(group["lr"])
+        for group in optimizer.param_groups
+        for p in group["params"]
+        if p.requires_grad
+    }
 
 
 def _optimizer_problem(optimizer: Any, domain_kl: float | None) -> str | None:
     if isinstance(optimizer, NoiseOptimizer):
         return None
-    if type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in optimizer.param_groups):
+    if type(optimizer) is not torch.optim.SGD or any(
+        group["momentum"] for group in optimizer.param_groups
+    ):
         return (
             f"The optimizer is {type(optimizer).__name__}, with momentum or other state. Use `LangevinDynamics`, "
             "`NoisyOptimizer`, or `torch.optim.SGD` without momentum."

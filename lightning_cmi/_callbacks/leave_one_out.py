@@ -81,7 +81,9 @@ class LeaveOneOutBound(ShiftCallback):
     ) -> None:
         super().__init__(RunMetrics(), engine, seed, hide_batches)
         if loss is not None and not callable(loss):
-            raise TypeError(f"`loss` is {loss!r}. Pass a function of (module, batch), or None for the 0-1 loss.")
+            raise TypeError(
+                f"`loss` is {loss!r}. Pass a function of (module, batch), or None for the 0-1 loss."
+            )
         self._num_members, self._loss = count_setting("num_members", num_members), loss
         self._eval_dataset = checks.check_eval_dataset(eval_dataset)
         self._losses: MemberLosses | None = None
@@ -98,7 +100,9 @@ class LeaveOneOutBound(ShiftCallback):
         self._refresh()
         return super().state_dict()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if self._budget:
             self._budget.add_batch()
@@ -109,21 +113,39 @@ class LeaveOneOutBound(ShiftCallback):
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         problems = self._setup_problems(trainer)
-        problems.append(_NO_FORWARD if not (self._loss or overrides(trainer.lightning_module, "forward")) else None)
+        problems.append(
+            _NO_FORWARD
+            if not (self._loss or overrides(trainer.lightning_module, "forward"))
+            else None
+        )
         if train is None:
             return Start(problems)
-        problems += [checks.hidden_randomness_problem(train), checks.length_problem(train, self._eval_dataset)]
+        problems += [
+            checks.hidden_randomness_problem(train),
+            checks.length_problem(train, self._eval_dataset),
+        ]
         if any(problems):
             return Start(problems)
         members = Sample.choose(train, self._num_members, seed, "members")
         evaluated = checks.as_evaluated(members, self._eval_dataset)
-        self._losses, self._measured_at = MemberLosses(trainer, ranks, evaluated, self._loss, seed), None
+        self._losses, self._measured_at = (
+            MemberLosses(trainer, ranks, evaluated, self._loss, seed),
+            None,
+        )
         problems.append(_NOT_A_NUMBER if self._losses.measure()[0].isnan().any() else None)
         warnings = [checks.AUGMENTED * self._losses.is_augmented(), checks.repeats_warning(members)]
-        warnings += [checks.mismatch_warning(members, evaluated), _DEPENDS_ON_BATCH * self._losses.depends_on_batch()]
+        warnings += [
+            checks.mismatch_warning(members, evaluated),
+            _DEPENDS_ON_BATCH * self._losses.depends_on_batch(),
+        ]
         warnings.append(assumptions.averaging_warning(trainer))
         is_full = poisson_rate(trainer.train_dataloader) == 1  # then there is nothing to hide
-        run = Run(seed, {"hide_batches": self._hide_batches and not is_full}, [members.fingerprint], members.indices)
+        run = Run(
+            seed,
+            {"hide_batches": self._hide_batches and not is_full},
+            [members.fingerprint],
+            members.indices,
+        )
         return Start(problems, run, [members], warnings)
 
     def _our_metrics(self, run: Run) -> list[KeyedMetric]:
@@ -134,7 +156,9 @@ class LeaveOneOutBound(ShiftCallback):
         self._metric._refresh = self._refresh
         losses = self._losses
         assert losses is not None
-        self._budget = EvaluationBudget(fit.trainer, self._metrics.names, losses.batch_size, losses.cost)
+        self._budget = EvaluationBudget(
+            fit.trainer, self._metrics.names, losses.batch_size, losses.cost
+        )
         if losses.batches.are_single:
             fit.dashboard.say(_ONE_BY_ONE)
 

@@ -52,7 +52,13 @@ class Pipeline:
         say: Callable[[str], None],
         stack: UndoStack,
     ) -> None:
-        self._trainer, self._ranks, self._owner, self._loaders, self._say = trainer, ranks, owner, loaders, say
+        self._trainer, self._ranks, self._owner, self._loaders, self._say = (
+            trainer,
+            ranks,
+            owner,
+            loaders,
+            say,
+        )
         self._comparisons: list[Comparison] = []
         self._metrics: list[RunMetrics] = []
         #: These hear of each update once it is counted.
@@ -61,7 +67,10 @@ class Pipeline:
         self._augmentation: list[AugmentationCheck] = []
         self._tracker, self._epochs, self._checked_noise = loaders.tracker, 0, math.inf
         module = trainer.lightning_module
-        narrowest = min((p.dtype for p in module.parameters() if p.requires_grad), key=lambda dtype: dtype.itemsize)
+        narrowest = min(
+            (p.dtype for p in module.parameters() if p.requires_grad),
+            key=lambda dtype: dtype.itemsize,
+        )
         dtype = _MIXED.get(trainer.precision, narrowest)
         self._runner = LightningRunner(trainer)
         self._checks = Checks(dtype, module, module.device)
@@ -98,17 +107,26 @@ class Pipeline:
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a check has failed there."""
-        found = [self._checks.problem(), self._runner.problem(), *(x.late_problem for x in self._augmentation)]
+        found = [
+            self._checks.problem(),
+            self._runner.problem(),
+            *(x.late_problem for x in self._augmentation),
+        ]
         return next(filter(None, found), None)
 
     def epoch_starts(self) -> None:
         """Loaders may have been reloaded, and augmentation may have been switched on."""
         self._epochs += 1
         if self._loaders.tracker is not self._tracker:
-            self._comparisons = [replace(x, members=self._reloaded(x.members)) for x in self._comparisons]
+            self._comparisons = [
+                replace(x, members=self._reloaded(x.members)) for x in self._comparisons
+            ]
             self._follow()
         if self._epochs > 1:
-            refuse(self._owner, [x.epoch_starts(self._comparisons[0].members.source) for x in self._augmentation])
+            refuse(
+                self._owner,
+                [x.epoch_starts(self._comparisons[0].members.source) for x in self._augmentation],
+            )
 
     def _reloaded(self, members: Sample) -> Sample:
         train, problem = sources.training_source(self._trainer, self._ranks)
@@ -131,15 +149,26 @@ class Pipeline:
         self._runner.collator = self._tracker.collator
         members = {index for comparison in comparisons for index in comparison.members.indices}
         self.recorder.follow(
-            self._tracker, comparisons[0].members.source, members, any(x.hide_batches for x in comparisons)
+            self._tracker,
+            comparisons[0].members.source,
+            members,
+            any(x.hide_batches for x in comparisons),
         )
 
     def _update_problems(self, update: Update) -> list[str | None]:
         """Parameters may be unfrozen during the run, the noise may shrink, and accumulation may set in."""
-        found = [problems.hiding_problem(self._trainer)] if any(x.hide_batches for x in self._comparisons) else []
-        self._runner.unoptimized.before_update(sum(p.requires_grad for p in self.recorder.params) - len(update.params))
+        found = (
+            [problems.hiding_problem(self._trainer)]
+            if any(x.hide_batches for x in self._comparisons)
+            else []
+        )
+        self._runner.unoptimized.before_update(
+            sum(p.requires_grad for p in self.recorder.params) - len(update.params)
+        )
         smallest = min((std for std in update.noise_stds if std), default=math.inf)
-        if smallest < self._checked_noise / 4 and isinstance(self._trainer.optimizers[0], LangevinDynamics):
+        if smallest < self._checked_noise / 4 and isinstance(
+            self._trainer.optimizers[0], LangevinDynamics
+        ):
             self._checked_noise = smallest
             found.append(problems.rounding_problem(self._runner.module, update))
         return found
@@ -147,9 +176,17 @@ class Pipeline:
     def _announce(self, engine: str, because: str, remark: str = "") -> None:
         batches = max(self._trainer.num_training_batches * self._trainer.world_size, 1)
         self.engine_name = engine
-        cost = _COSTS[engine].format(sum(len(x.members.indices) for x in self._comparisons) / batches)
-        self._say(f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}{remark}")
+        cost = _COSTS[engine].format(
+            sum(len(x.members.indices) for x in self._comparisons) / batches
+        )
+        self._say(
+            f"{self._owner} uses the {engine} engine{f', because {because}' if because else ''}.{cost}{remark}"
+        )
 
 
 def _members_in(step: Step) -> Iterator[tuple[int, Any]]:
-    return ((micro.indices[row], micro.examples[row]) for micro in step.micro_batches for row in micro.member_rows)
+    return (
+        (micro.indices[row], micro.examples[row])
+        for micro in step.micro_batches
+        for row in micro.member_rows
+    )

@@ -29,12 +29,16 @@ from lightning_cmi.metrics._collection import RunMetrics
 class ShiftCallback(WatchingCallback):
     """The first one of a Trainer makes the pipeline and hands Lightning's hooks on to it. The others join it."""
 
-    def __init__(self, metrics: RunMetrics, engine: str, seed: int | None, hide_batches: bool) -> None:
+    def __init__(
+        self, metrics: RunMetrics, engine: str, seed: int | None, hide_batches: bool
+    ) -> None:
         super().__init__(metrics, seed_setting(seed))
         if engine not in ENGINES:
             raise ValueError(f"`engine` is {engine!r}. Choose one of: {', '.join(ENGINES)}.")
         if hide_batches and engine == "replay":
-            raise ValueError("`hide_batches=True` needs each example's own gradient. Use `engine='auto'`.")
+            raise ValueError(
+                "`hide_batches=True` needs each example's own gradient. Use `engine='auto'`."
+            )
         self._engine, self._hide_batches, self._is_first = engine, hide_batches, True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -42,14 +46,18 @@ class ShiftCallback(WatchingCallback):
         first = _all_of(trainer)[0]
         self._is_first = self is first
         if stage == "fit":
-            self._loaders: WatchedLoaders = WatchedLoaders(trainer, self._stack) if self._is_first else first._loaders
+            self._loaders: WatchedLoaders = (
+                WatchedLoaders(trainer, self._stack) if self._is_first else first._loaders
+            )
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._is_first:
             self._pipeline.epoch_starts()
         self._draws.epoch_starts()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self._is_first:
             refuse(self._name, [problems.replacement_problem(trainer, self._pipeline.optimizer)])
             self._pipeline.recorder.batch_starts(batch_idx)
@@ -79,10 +87,15 @@ class ShiftCallback(WatchingCallback):
             refuse(self._name, [self._draws.add(tracker.last_indices, len(loader))])
 
     def _setup_problems(self, trainer: Any) -> list[str | None]:
-        found = [problems.optimizer_problem(trainer), problems.hiding_problem(trainer) if self._hide_batches else None]
+        found = [
+            problems.optimizer_problem(trainer),
+            problems.hiding_problem(trainer) if self._hide_batches else None,
+        ]
         found.append(self._loaders.start_problem())
         if len({callback._engine for callback in _all_of(trainer)}) > 1:
-            found.append("The callbacks of one Trainer share their engine. Give them the same `engine`.")
+            found.append(
+                "The callbacks of one Trainer share their engine. Give them the same `engine`."
+            )
         if any(map(is_private, trainer.optimizers[:1])):
             found += private.private_problems(trainer, self._engine)
         return found
@@ -91,7 +104,15 @@ class ShiftCallback(WatchingCallback):
         assert self._run is not None
         first = _all_of(fit.trainer)[0]
         self._pipeline: Pipeline = (
-            Pipeline(fit.trainer, fit.ranks, self._name, self._engine, self._loaders, fit.dashboard.say, self._stack)
+            Pipeline(
+                fit.trainer,
+                fit.ranks,
+                self._name,
+                self._engine,
+                self._loaders,
+                fit.dashboard.say,
+                self._stack,
+            )
             if self._is_first
             else first._pipeline
         )
@@ -99,7 +120,10 @@ class ShiftCallback(WatchingCallback):
             self._run = self._warn_of_opacus(fit, self._run)
         members, *stand_ins = samples
         self._pipeline.add(
-            Comparison(members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates), self._metrics
+            Comparison(
+                members, tuple(stand_ins), self._hide_batches, self._run.seed, self._run.updates
+            ),
+            self._metrics,
         )
         self._draws = UsedDraws(self._run)
         if self._hide_batches:

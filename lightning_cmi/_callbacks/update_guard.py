@@ -25,7 +25,9 @@ class UpdateGuard:
     the guard calls ``on_cut_short``.
     """
 
-    def __init__(self, trainer: Any, metrics: Sequence[RunMetrics], on_cut_short: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, metrics: Sequence[RunMetrics], on_cut_short: Callable[[], None]
+    ) -> None:
         self._trainer, self._metrics, self._on_cut_short = trainer, metrics, on_cut_short
         #: The counters before the running update. None if no update is under way.
         self._before: list[int] | None = None
@@ -37,7 +39,9 @@ class UpdateGuard:
         stack.callback(stepping.register_step_post_hook(self._update_ends).remove)
         stack.enter_context(internals.optimizer_step_wrapped(self._trainer, self._optimizer_step))
 
-    def _optimizer_step(self, real: Callable[..., None], batch_index: int, closure: Callable[[], Any]) -> None:
+    def _optimizer_step(
+        self, real: Callable[..., None], batch_index: int, closure: Callable[[], Any]
+    ) -> None:
         def forward_and_backward() -> Any:
             with interruptible():
                 loss = closure()

@@ -14,13 +14,19 @@ SUBCOMMANDS = {"study": study, "report": report, "table": table}
 def main(argv: list[str] | None = None) -> None:
     """Run one subcommand. Bad input ends in a message and exit status 1, or 2 for a bad command line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the letters of a name or a formula
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a console may lack the letters of a name or a formula
     try:
         from jsonargparse import ArgumentParser
     except ImportError:
-        sys.exit('lightning-cmi: error: the command needs the `cli` extra. In the source folder: pip install ".[cli]"')
+        sys.exit(
+            'lightning-cmi: error: the command needs the `cli` extra. In the source folder: pip install ".[cli]"'
+        )
 
-    parser = ArgumentParser(prog="lightning-cmi", description="Information-theoretic generalization bounds.")
+    parser = ArgumentParser(
+        prog="lightning-cmi", description="Information-theoretic generalization bounds."
+    )
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     subcommands = parser.add_subcommands()
     for name, module in SUBCOMMANDS.items():

@@ -55,9 +55,13 @@ def _as_ascii(path: str) -> str:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it with the encoding UTF-8.") from error
+        raise ValueError(
+            f"{path} is not UTF-8 text ({error}). Save it with the encoding UTF-8."
+        ) from error
     if (document := yaml.compose(text, yaml.SafeLoader)) is None:
-        raise ValueError(f"{path} is empty. It must give folder, module, dataset, trainer, loader, n, k1 and k2.")
+        raise ValueError(
+            f"{path} is empty. It must give folder, module, dataset, trainer, loader, n, k1 and k2."
+        )
     return yaml.serialize(document, Dumper=yaml.SafeDumper, allow_unicode=False)
 
 
@@ -80,4 +84,6 @@ def _function(name: str, path: str) -> Callable[..., Any]:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise ValueError(f"`{name}` must be a function's import path, but {path!r} is none: {error}") from error
+        raise ValueError(
+            f"`{name}` must be a function's import path, but {path!r} is none: {error}"
+        ) from error

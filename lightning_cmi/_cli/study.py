@@ -12,7 +12,9 @@ from lightning_cmi.study import Study
 def add_arguments(parser: Any) -> None:
     parser.add_argument("config", help="the study's YAML file")
     overrides = parser.add_argument(
-        "overrides", nargs=argparse.REMAINDER, help="settings that replace the file's, such as --k2=50 --max_workers=4"
+        "overrides",
+        nargs=argparse.REMAINDER,
+        help="settings that replace the file's, such as --k2=50 --max_workers=4",
     )
     overrides.required = False
 
@@ -20,9 +22,13 @@ def add_arguments(parser: Any) -> None:
 def run(arguments: Any) -> None:
     from lightning_cmi._cli._study_config import read_config
 
-    sys.path.insert(0, os.getcwd())  # class paths are found as under `python -m`, here and in local workers
+    sys.path.insert(
+        0, os.getcwd()
+    )  # class paths are found as under `python -m`, here and in local workers
     config = read_config(arguments.config, arguments.overrides or [])
-    folder, max_workers, scheduler = (config.pop(name) for name in ("folder", "max_workers", "dask_scheduler"))
+    folder, max_workers, scheduler = (
+        config.pop(name) for name in ("folder", "max_workers", "dask_scheduler")
+    )
     study = Study(**config)
     with contextlib.ExitStack() as stack:
         executor = None

@@ -11,18 +11,37 @@ from lightning_cmi._report.text import markdown, write_latex, write_table
 
 
 def add_arguments(parser: Any) -> None:
-    parser.add_argument("folders", nargs="+", help="folders or quoted patterns: each setting below one is a column")
+    parser.add_argument(
+        "folders", nargs="+", help="folders or quoted patterns: each setting below one is a column"
+    )
     parser.add_argument("--names", nargs="+", help="a heading for each folder; by default its name")
-    parser.add_argument("--intervals", action="store_true", help="print 95%% intervals in place of standard errors")
-    parser.add_argument("--csv", help="write every number, with its standard error and interval, to this CSV file")
+    parser.add_argument(
+        "--intervals", action="store_true", help="print 95%% intervals in place of standard errors"
+    )
+    parser.add_argument(
+        "--csv", help="write every number, with its standard error and interval, to this CSV file"
+    )
     parser.add_argument("--latex", help="write the table, for the booktabs package, to this file")
-    parser.add_argument("--tradeoff", help="draw the bounds against the error, over the noise levels, into this file")
+    parser.add_argument(
+        "--tradeoff",
+        help="draw the bounds against the error, over the noise levels, into this file",
+    )
     parser.add_argument("--figure", help="draw the curves into this file (.png, .pdf or .svg)")
-    parser.add_argument("--metrics", nargs="+", default=[], help="add a row for each of these logged keys")
-    parser.add_argument("--only", nargs="+", help="show only the rows and the bounds with these keys")
-    parser.add_argument("--ignore", nargs="+", default=[], help="pool runs that differ in these settings")
-    parser.add_argument("--gap", default="gap", help="the key under which the runs logged the measured gap")
-    parser.add_argument("--train_error", default="error/train", help="likewise for the training error")
+    parser.add_argument(
+        "--metrics", nargs="+", default=[], help="add a row for each of these logged keys"
+    )
+    parser.add_argument(
+        "--only", nargs="+", help="show only the rows and the bounds with these keys"
+    )
+    parser.add_argument(
+        "--ignore", nargs="+", default=[], help="pool runs that differ in these settings"
+    )
+    parser.add_argument(
+        "--gap", default="gap", help="the key under which the runs logged the measured gap"
+    )
+    parser.add_argument(
+        "--train_error", default="error/train", help="likewise for the training error"
+    )
     parser.add_argument("--test_error", default="error/test", help="likewise for the test error")
 
 
@@ -48,10 +67,16 @@ def _read_columns(arguments: Any) -> list[Column]:
     places = arguments.folders
     names = arguments.names or [Path(place).resolve().name for place in places]
     if len(names) != len(places):
-        raise ValueError(f"There are {len(places)} folders and {len(names)} names. Give one name for each folder.")
+        raise ValueError(
+            f"There are {len(places)} folders and {len(names)} names. Give one name for each folder."
+        )
     if not arguments.names and len(set(names)) < len(names):
         names = places
-    measured = {"gap": arguments.gap, "error/train": arguments.train_error, "error/test": arguments.test_error}
+    measured = {
+        "gap": arguments.gap,
+        "error/train": arguments.train_error,
+        "error/test": arguments.test_error,
+    }
     columns, seen = [], dict[Path, str]()
     for name, place in zip(names, places, strict=True):
         experiments = read_experiments(place, arguments.ignore)
@@ -61,7 +86,9 @@ def _read_columns(arguments: Any) -> list[Column]:
             columns.append(column := read_column(heading, experiment, measured, arguments.metrics))
             folders = [folder.resolve() for folder in experiment.fits]
             column.notes += {
-                f"It shares runs with {seen[x]}, so the two are not independent.": 0 for x in folders if x in seen
+                f"It shares runs with {seen[x]}, so the two are not independent.": 0
+                for x in folders
+                if x in seen
             }
             seen |= dict.fromkeys(folders, heading)
     return columns

@@ -53,7 +53,9 @@ def signs_of_being_ignored(example: Any) -> int:
 def _parts(example: Any, depth: int = _DEPTH) -> Iterator[Any]:
     """The tensors, arrays, strings, numbers and lists of numbers in an example."""
     is_numbers = isinstance(example, list) and all(type(item) in (int, float) for item in example)
-    if is_numbers or isinstance(example, Tensor | np.ndarray | np.generic | str | bytes | int | float):
+    if is_numbers or isinstance(
+        example, Tensor | np.ndarray | np.generic | str | bytes | int | float
+    ):
         yield example
     elif depth:
         for item in _items(example):
@@ -63,4 +65,6 @@ def _parts(example: Any, depth: int = _DEPTH) -> Iterator[Any]:
 def _items(container: Any) -> Iterable[Any]:
     if isinstance(container, list | tuple):
         return container
-    return (container if isinstance(container, Mapping) else getattr(container, "__dict__", {})).values()
+    return (
+        container if isinstance(container, Mapping) else getattr(container, "__dict__", {})
+    ).values()

@@ -13,11 +13,15 @@ from lightning_cmi._data.contents import is_on_host, leaves
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 
-PASS_TWINS = "Pass `twins=`, a dataset of examples that are never trained on, with the training transforms."
+PASS_TWINS = (
+    "Pass `twins=`, a dataset of examples that are never trained on, with the training transforms."
+)
 _ROUND = 32  # examples that are fetched together
 _PER_EPOCH, _PER_STEP = 8, 4  # examples that are looked at while training runs
 _RETRIES = 16
-_PATIENCE = 2048  # examples that must all come out the same twice, before one side counts as not augmented
+_PATIENCE = (
+    2048  # examples that must all come out the same twice, before one side counts as not augmented
+)
 _CERTAIN = 1e-9  # or fewer, once the other side's changes are this unlikely to be chance
 
 
@@ -39,7 +43,11 @@ class Changes:
             again = self._sketches(indices, seed) + self._sketches(indices, seed + 1)
             self.obeys_seed = not any(map(_differ, first + second, again))
         for index, one, other in zip(indices, first, second, strict=True):
-            self._count(index, other, _differ(one, other) or (remember and _differ(self.last.get(index), one)))
+            self._count(
+                index,
+                other,
+                _differ(one, other) or (remember and _differ(self.last.get(index), one)),
+            )
 
     def note(self, index: int, example: Any) -> None:
         """Training has fetched a followed example."""
@@ -75,7 +83,12 @@ class AugmentationCheck:
         if not self._are_plain:
             count = max(len(self.twins.followed), 2 * _PER_EPOCH)
             for first in range(0, count, _ROUND):
-                self._probe([_part(side.followed, first, min(_ROUND, count - first)) for side in self._sides])
+                self._probe(
+                    [
+                        _part(side.followed, first, min(_ROUND, count - first))
+                        for side in self._sides
+                    ]
+                )
         for _ in range(_RETRIES):
             if self._has_unseen_randomness():
                 self._probe([_part(side.source.indices[:16], 0, 16) for side in self._sides])
@@ -85,7 +98,9 @@ class AugmentationCheck:
         """A warning if both sides are augmented, but one far more often."""
         one, other = (side.changed / max(side.tried, 1) for side in self._sides)
         mean = (one + other) / 2
-        if not self._both_change or abs(one - other) <= 5 * math.sqrt(2 * mean * (1 - mean) / self.twins.tried):
+        if not self._both_change or abs(one - other) <= 5 * math.sqrt(
+            2 * mean * (1 - mean) / self.twins.tried
+        ):
             return None
         return f"Random augmentation changes {one:.0%} of the members, but {other:.0%} of the twins. {PASS_TWINS}"
 
@@ -96,14 +111,20 @@ class AugmentationCheck:
             return None
         for side in self._sides:
             side.tried, side.changed, side.example = 0, 0, None
-        self._probe([_part(side.followed, self._rounds * _PER_EPOCH, _PER_EPOCH) for side in self._sides])
+        self._probe(
+            [_part(side.followed, self._rounds * _PER_EPOCH, _PER_EPOCH) for side in self._sides]
+        )
         return self._verdict()
 
     def watch(self, occurrences: Iterable[tuple[int, Any]]) -> str | None:
         """Look at a few of the members that training has just fetched, each with its index."""
         if self._both_change or self.members.source.is_plain or not self.members.is_on_host:
             return None
-        if not (found := [(index, example) for index, example in occurrences if index in self.members.last]):
+        if not (
+            found := [
+                (index, example) for index, example in occurrences if index in self.members.last
+            ]
+        ):
             return None
         self._steps += 1
         for index, example in _part(found, self._steps * _PER_STEP, min(len(found), _PER_STEP)):
@@ -117,12 +138,16 @@ class AugmentationCheck:
 
     def _has_unseen_randomness(self) -> bool:
         """The first examples, which are fetched anyway, may show what the followed ones have not."""
-        return not any(side.changed for side in self._sides) and any(side.source.is_random for side in self._sides)
+        return not any(side.changed for side in self._sides) and any(
+            side.source.is_random for side in self._sides
+        )
 
     def _probe(self, indices: Sequence[Sequence[int]]) -> None:
         self._rounds += 1
         for side, own in zip(self._sides, indices, strict=True):
-            side.probe(own, derive_seed("augmentation", self._rounds), remember=not self._both_change)
+            side.probe(
+                own, derive_seed("augmentation", self._rounds), remember=not self._both_change
+            )
 
     def _verdict(self) -> str | None:
         if self._is_one_sided() and not self._is_certain():
@@ -141,7 +166,9 @@ class AugmentationCheck:
                 f"{self.twins.example} differs from one fetch to the next. {PASS_TWINS}"
             )
         self._both_change |= all(side.changed for side in self._sides)
-        return next((hidden_source(side.source) for side in self._sides if side.obeys_seed is False), None)
+        return next(
+            (hidden_source(side.source) for side in self._sides if side.obeys_seed is False), None
+        )
 
     def _is_one_sided(self) -> bool:
         return bool(self.members.changed) != bool(self.twins.changed)
@@ -165,14 +192,20 @@ def _part(items: Sequence[Any], start: int, count: int) -> list[Any]:
 
 
 def _any(indices: Sequence[int], seed: int) -> list[int]:
-    return [indices[place] for place in np.random.RandomState(seed).randint(len(indices), size=_ROUND)]
+    return [
+        indices[place] for place in np.random.RandomState(seed).randint(len(indices), size=_ROUND)
+    ]
 
 
 def _sketch(example: Any) -> np.ndarray:
     """Of each array in it, a random projection and its tolerance. A worker may round otherwise than we do."""
     rows = []
     for leaf in leaves(example, slots=True):
-        values = (leaf if leaf.dtype.kind in "biuf" else np.frombuffer(leaf.tobytes(), np.uint8)).astype(float).ravel()
+        values = (
+            (leaf if leaf.dtype.kind in "biuf" else np.frombuffer(leaf.tobytes(), np.uint8))
+            .astype(float)
+            .ravel()
+        )
         if not math.isfinite(size := np.einsum("i,i", values, values)):
             values = np.nan_to_num(values, posinf=1.0, neginf=-1.0)
             size = np.einsum("i,i", values, values)
@@ -187,4 +220,6 @@ def _direction(bits: int) -> np.ndarray:
 
 
 def _differ(one: np.ndarray | None, other: np.ndarray) -> bool:
-    return one is not None and (one.shape != other.shape or bool((abs(one - other) > one[:, 1:]).any()))
+    return one is not None and (
+        one.shape != other.shape or bool((abs(one - other) > one[:, 1:]).any())
+    )

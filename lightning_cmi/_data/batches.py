@@ -17,16 +17,22 @@ class FixedBatches:
     Any augmentation is drawn once, from ``seed``. One draw serves every step, since training does not depend on it.
     """
 
-    def __init__(self, sample: Sample, collate_fn: Callable[[Any], Any], size: int, seed: int) -> None:
+    def __init__(
+        self, sample: Sample, collate_fn: Callable[[Any], Any], size: int, seed: int
+    ) -> None:
         self._collator, self._seed = Collator(collate_fn, sample.source.dataset), seed
         examples = sample.draw(range(len(sample.indices)), seed)
         self.num_examples = len(examples)
         #: Whether collating twice can give two results.
         self.is_random = not self._collator.is_default and self._varies(examples[:size])
         #: Whether the ``collate_fn`` may mix or reorder examples, so that each has a batch of its own.
-        self.are_single = self.is_random or (not self._collator.is_default and self._reorders(examples))
+        self.are_single = self.is_random or (
+            not self._collator.is_default and self._reorders(examples)
+        )
         count = len(examples) if self.are_single else math.ceil(len(examples) / size)
-        parts = [examples[a:b] for a, b in pairwise(len(examples) * k // count for k in range(count + 1))]
+        parts = [
+            examples[a:b] for a, b in pairwise(len(examples) * k // count for k in range(count + 1))
+        ]
         self._batches = [(self._collate(part, k), len(part)) for k, part in enumerate(parts)]
         self._first = parts[0]
 
@@ -49,6 +55,7 @@ class FixedBatches:
     def _reorders(self, examples: list[Any]) -> bool:
         """One that sorts gives the same batch for two different examples in either order."""
         return any(
-            digest(a) != digest(b) and digest(self._collate([a, b])) == digest(self._collate([b, a]))
+            digest(a) != digest(b)
+            and digest(self._collate([a, b])) == digest(self._collate([b, a]))
             for a, b in pairwise(examples)
         )

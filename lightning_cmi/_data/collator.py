@@ -24,7 +24,9 @@ class Collator:
 
     def __init__(self, collate_fn: Callable[[Any], Any], dataset: Any = ()) -> None:
         self.collate_fn = collate_fn
-        self.is_default = getattr(collate_fn, "wrapped_collator_fn", collate_fn) is default_collate  # Opacus wraps it
+        self.is_default = (
+            getattr(collate_fn, "wrapped_collator_fn", collate_fn) is default_collate
+        )  # Opacus wraps it
         self._source, self._own = Source(dataset, range(len(dataset))), OwnStreams(collate_fn)
         #: What the real batches have shown of the dataset's padding.
         self.padding: Padding = {}
@@ -44,7 +46,11 @@ class Collator:
 
     def __call__(self, examples: Iterable[Any], state: list[Any] | None) -> Any:
         """A batch on the side, with the random state of a real one if there is one."""
-        if isinstance(examples, KeptBatch) and self.collate_fn is default_collate and not self._source.fetches_batches:
+        if (
+            isinstance(examples, KeptBatch)
+            and self.collate_fn is default_collate
+            and not self._source.fetches_batches
+        ):
             return examples.stacked(default_collate)
         examples = list(examples)
         if state is None:

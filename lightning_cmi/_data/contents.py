@@ -18,7 +18,9 @@ def leaves(example: Any, slots: bool = False) -> Iterator[np.ndarray]:
         if isinstance(leaf, Tensor):
             yield as_numpy(leaf)
         elif isinstance(leaf, str | bytes):
-            yield np.frombuffer(leaf.encode(errors="replace") if isinstance(leaf, str) else leaf, np.uint8)
+            yield np.frombuffer(
+                leaf.encode(errors="replace") if isinstance(leaf, str) else leaf, np.uint8
+            )
         else:
             array = np.asarray(leaf)
             yield from leaves(repr(array.tolist())) if array.dtype == object else [array]
@@ -26,13 +28,17 @@ def leaves(example: Any, slots: bool = False) -> Iterator[np.ndarray]:
 
 def arrays(batch: Any) -> list[np.ndarray]:
     """The tensors, arrays and lists of numbers in a batch."""
-    return [as_numpy(leaf) for leaf in _raw_leaves(batch, True) if isinstance(leaf, Tensor | np.ndarray)]
+    return [
+        as_numpy(leaf) for leaf in _raw_leaves(batch, True) if isinstance(leaf, Tensor | np.ndarray)
+    ]
 
 
 def shapes(example: Any) -> list[tuple[int, ...]]:
     """The shapes of an example's arrays, and the lengths of its texts. It reads nothing from a device."""
     found = _raw_leaves(example, True)
-    return [(len(leaf),) if isinstance(leaf, str | bytes) else tuple(np.shape(leaf)) for leaf in found]
+    return [
+        (len(leaf),) if isinstance(leaf, str | bytes) else tuple(np.shape(leaf)) for leaf in found
+    ]
 
 
 def as_numpy(values: Any) -> np.ndarray:
@@ -51,7 +57,9 @@ def is_on_host(example: Any) -> bool:
 def _raw_leaves(example: Any, slots: bool, depth: int = 6) -> Iterator[Any]:
     if isinstance(example, type):
         return
-    if isinstance(example, Tensor | str | bytes | int | float | np.generic) or hasattr(example, "__array_interface__"):
+    if isinstance(example, Tensor | str | bytes | int | float | np.generic) or hasattr(
+        example, "__array_interface__"
+    ):
         yield example
     elif depth:
         names = slot_names(type(example)) if slots and not dataclasses.is_dataclass(example) else ()
@@ -63,7 +71,11 @@ def _parts(example: Any) -> Any:
     if isinstance(example, Mapping):
         return example.values()
     if isinstance(example, list | tuple):
-        return [np.asarray(example)] if all(type(item) in (int, float) for item in example) else example
+        return (
+            [np.asarray(example)]
+            if all(type(item) in (int, float) for item in example)
+            else example
+        )
     if dataclasses.is_dataclass(example):
         return [getattr(example, field.name) for field in dataclasses.fields(example)]
     return () if isinstance(example, nn.Module) else getattr(example, "__dict__", {}).values()

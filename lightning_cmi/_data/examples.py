@@ -19,7 +19,9 @@ from lightning_cmi._state.first_use import OwnStreams
 from lightning_cmi._state.randomness import Streams
 
 _PADDING_PROBE = 64  # examples, spread over the dataset, that show how it pads
-_CHECKS_ON_A_DEVICE = 3  # comparing rows waits for the device, so only the first batches are checked there
+_CHECKS_ON_A_DEVICE = (
+    3  # comparing rows waits for the device, so only the first batches are checked there
+)
 _CHUNK = 64  # examples that are fetched in one call. Stored fingerprints depend on it.
 
 
@@ -75,7 +77,9 @@ class Source:
         """Each example's hash, and the example. All get the same draw, so that copies come out equal."""
         size = 1 if self.is_random else _CHUNK
         examples = (
-            x for start in range(0, len(indices), size) for x in self._rows(indices[start : start + size], seed)
+            x
+            for start in range(0, len(indices), size)
+            for x in self._rows(indices[start : start + size], seed)
         )
         return ((digest(example), example) for example in examples)
 
@@ -153,7 +157,9 @@ class Source:
             state, fetched = streams.save(), fetch(self.dataset, list(indices))
         return self._examples(indices, fetched, state)
 
-    def _examples(self, indices: list[int], fetched: Any, state: list[Any]) -> tuple[list[Any], Padding]:
+    def _examples(
+        self, indices: list[int], fetched: Any, state: list[Any]
+    ) -> tuple[list[Any], Padding]:
         """The checked examples in what was ``fetched`` from this random ``state``, and their padding."""
         rows = self._apart(fetched, len(indices))
         if len(rows) < 2 or self._device_checks >= _CHECKS_ON_A_DEVICE:
@@ -164,7 +170,9 @@ class Source:
             rewound=partial(self._rewound, state),
         )
         examples, padding = check.examples(indices, rows)
-        if not (is_on_host(rows[0]) or any(padding.values())):  # padding must be taken off every time
+        if not (
+            is_on_host(rows[0]) or any(padding.values())
+        ):  # padding must be taken off every time
             self._device_checks += 1
         return examples, padding
 

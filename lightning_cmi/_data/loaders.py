@@ -27,7 +27,11 @@ from lightning_cmi._state.snapshot import IteratorAdvanced, Snapshot
 
 def is_map_style(dataset: Any) -> bool:
     """Whether examples can be fetched by index."""
-    return not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return (
+        not isinstance(dataset, IterableDataset)
+        and hasattr(dataset, "__len__")
+        and hasattr(dataset, "__getitem__")
+    )
 
 
 def loader_problem(loader: Any) -> str | None:
@@ -54,7 +58,9 @@ def samplers_of(loader: DataLoader) -> list[Any]:
     found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     for _ in range(4):
         # Lightning keeps a custom sampler that it has made distributed in `dataset._sampler`.
-        inner = getattr(found[-1], "sampler", getattr(getattr(found[-1], "dataset", None), "_sampler", None))
+        inner = getattr(
+            found[-1], "sampler", getattr(getattr(found[-1], "dataset", None), "_sampler", None)
+        )
         if inner is not None and inner is not found[-1]:
             found.append(inner)
     return found
@@ -70,7 +76,9 @@ def poisson_rate(loader: Any) -> float | None:
 
 def is_weighted(loader: DataLoader) -> bool:
     """Whether examples are drawn with unequal weights."""
-    weighted = [sampler for sampler in samplers_of(loader) if isinstance(sampler, WeightedRandomSampler)]
+    weighted = [
+        sampler for sampler in samplers_of(loader) if isinstance(sampler, WeightedRandomSampler)
+    ]
     return any(len(sampler.weights.unique()) > 1 for sampler in weighted)
 
 

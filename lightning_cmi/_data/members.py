@@ -11,7 +11,9 @@ from lightning_cmi._data.held_out import has_repeats
 from lightning_cmi._data.loaders import is_map_style
 from lightning_cmi._data.sample import Sample
 
-_PASS_EVAL = "Pass `eval_dataset=`, the training set with the evaluation transforms, index for index."
+_PASS_EVAL = (
+    "Pass `eval_dataset=`, the training set with the evaluation transforms, index for index."
+)
 AUGMENTED = (
     "The members are evaluated with random augmentation, so `risk/bound` is about the error on augmented examples. "
     f"{_PASS_EVAL} Keep augmentation out of the `collate_fn`, and in hooks apply it only if `self.trainer.training`."
@@ -26,7 +28,9 @@ _COMPARED = 64
 def check_eval_dataset(dataset: Any) -> Any:
     """The ``eval_dataset`` argument, checked."""
     if isinstance(dataset, DataLoader):
-        raise TypeError("`eval_dataset` is a DataLoader. Pass its dataset: `eval_dataset=loader.dataset`.")
+        raise TypeError(
+            "`eval_dataset` is a DataLoader. Pass its dataset: `eval_dataset=loader.dataset`."
+        )
     if dataset is not None and (isinstance(dataset, str) or not is_map_style(dataset)):
         raise TypeError(f"`eval_dataset` cannot be indexed. {_PASS_EVAL}")
     return dataset
@@ -49,7 +53,11 @@ def hidden_randomness_problem(train: Source) -> str | None:
 
 def as_evaluated(members: Sample, eval_dataset: Any) -> Sample:
     """The same members, with the evaluation transforms if there are any."""
-    return members if eval_dataset is None else Sample(Source(eval_dataset, members.source.indices), members.indices)
+    return (
+        members
+        if eval_dataset is None
+        else Sample(Source(eval_dataset, members.source.indices), members.indices)
+    )
 
 
 def mismatch_warning(members: Sample, evaluated: Sample) -> str | None:
@@ -57,8 +65,12 @@ def mismatch_warning(members: Sample, evaluated: Sample) -> str | None:
     if evaluated is members:
         return None
     places = range(min(len(members.indices), _COMPARED))
-    trained, again, seen = (map(_labels, x.draw(places, k)) for k, x in enumerate([members, members, evaluated]))
-    differ = sum(a == b != c and len(a) == len(c) for a, b, c in zip(trained, again, seen, strict=True))
+    trained, again, seen = (
+        map(_labels, x.draw(places, k)) for k, x in enumerate([members, members, evaluated])
+    )
+    differ = sum(
+        a == b != c and len(a) == len(c) for a, b, c in zip(trained, again, seen, strict=True)
+    )
     if differ <= len(places) / 4:
         return None
     return (

@@ -22,12 +22,22 @@ def origins(dataset: Any, indices: np.ndarray) -> list[tuple[Any, np.ndarray]]:
         return origins(dataset.dataset, indices)
     if isinstance(dataset, Subset):
         is_few = 16 * len(indices) < len(dataset.indices)
-        inner = as_array([dataset.indices[i] for i in indices]) if is_few else as_array(dataset.indices)[indices]
+        inner = (
+            as_array([dataset.indices[i] for i in indices])
+            if is_few
+            else as_array(dataset.indices)[indices]
+        )
         base: Any = dataset.dataset
         return origins(base, inner % len(base) if inner.min(initial=0) < 0 else inner)
     if isinstance(dataset, ConcatDataset):
-        parts = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)
-        return [x for part, a, b in parts for x in origins(part, indices[(a <= indices) & (indices < b)] - a)]
+        parts = zip(
+            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
+        )
+        return [
+            x
+            for part, a, b in parts
+            for x in origins(part, indices[(a <= indices) & (indices < b)] - a)
+        ]
     return [(dataset, indices)]
 
 
@@ -45,7 +55,9 @@ def occupied(dataset: Any, indices: Sequence[int]) -> dict[int, np.ndarray]:
     """By an underlying dataset's identity, a mask of its examples that some indices reach."""
     masks: dict[int, np.ndarray] = {}
     for base, inner in origins(dataset, as_array(indices)):
-        masks.setdefault(id(base), np.zeros(max(len(base), inner.max(initial=-1) + 1), bool))[inner] = True
+        masks.setdefault(id(base), np.zeros(max(len(base), inner.max(initial=-1) + 1), bool))[
+            inner
+        ] = True
     return masks
 
 

@@ -52,7 +52,9 @@ def find_padding(alone: Sequence[Any], rows: Sequence[Any]) -> Padding:
         if len(padded) != len(rows) or any(_shape(row) != shape for row in padded):
             found[path] = None
             continue
-        pairs = [(as_numpy(x), as_numpy(row)) for x, row in zip(alone_by_path[path], padded, strict=True)]
+        pairs = [
+            (as_numpy(x), as_numpy(row)) for x, row in zip(alone_by_path[path], padded, strict=True)
+        ]
         on_left = not all(_begins_with(row, sequence) for sequence, row in pairs)
         filled_row = next(row for sequence, row in pairs if sequence.shape != shape)
         found[path] = Pad(filled_row.flat[0 if on_left else -1].item(), on_left=on_left)

@@ -42,9 +42,14 @@ class PoissonSampler(Sampler[list[int]]):
     """
 
     def __init__(self, num_examples: int, rate: float, *, seed: int | None = None) -> None:
-        self.num_examples, self.rate = count_setting("num_examples", num_examples), real_setting("rate", rate)
+        self.num_examples, self.rate = (
+            count_setting("num_examples", num_examples),
+            real_setting("rate", rate),
+        )
         if not 0 < self.rate <= 1:
-            raise ValueError(f"`rate` is {rate!r}. Set it to a probability above 0, such as batch size / examples.")
+            raise ValueError(
+                f"`rate` is {rate!r}. Set it to a probability above 0, such as batch size / examples."
+            )
         seed = seed_setting(seed)
         self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         self._next = 0
@@ -61,7 +66,9 @@ class PoissonSampler(Sampler[list[int]]):
             # A stream per process: if the processes' seeds differ, or not, all draws are independent.
             generator = np.random.default_rng(derive_seed("batches", self._seed, number, rank))
             own = len(range(rank, self.num_examples, world_size))
-            chosen = np.sort(generator.choice(own, generator.binomial(own, self.rate), replace=False))
+            chosen = np.sort(
+                generator.choice(own, generator.binomial(own, self.rate), replace=False)
+            )
             if not len(chosen):
                 raise UnsupportedSetupError("PoissonSampler drew an empty batch. Raise `rate`.")
             batch = Drawn((chosen * world_size + rank).tolist())

@@ -29,7 +29,9 @@ def row_order(collate: Callable[[list[Any]], Any], examples: Sequence[Any]) -> l
     for k, array in enumerate(batch):
         own = [double[k] for double in doubles]
         if axes := [axis for axis in _ROW_AXES if _runs_over_rows(array, own, axis)]:
-            found = [_matches(array, own, axis, at_end=end) for axis in axes for end in (False, True)]
+            found = [
+                _matches(array, own, axis, at_end=end) for axis in axes for end in (False, True)
+            ]
             usable = [match for match in found if match.any(1).all()]
             matches += usable[:1]
             has_unmatched |= not usable
@@ -48,7 +50,9 @@ def _runs_over_rows(array: np.ndarray, doubles: Sequence[np.ndarray], axis: int)
     return has_rows and all(x.ndim == array.ndim and x.shape[axis] == 2 for x in doubles)
 
 
-def _matches(array: np.ndarray, doubles: Sequence[np.ndarray], axis: int, *, at_end: bool) -> np.ndarray:
+def _matches(
+    array: np.ndarray, doubles: Sequence[np.ndarray], axis: int, *, at_end: bool
+) -> np.ndarray:
     """(examples, rows): whether the row begins with the example, or ends with it."""
     rows = np.moveaxis(array, axis, 0)
     found = np.zeros((len(doubles), len(rows)), bool)
@@ -56,7 +60,9 @@ def _matches(array: np.ndarray, doubles: Sequence[np.ndarray], axis: int, *, at_
     for place, double in enumerate(doubles):
         example = np.take(double, 0, axis).astype(array.dtype)
         if example.shape not in rows_with:
-            region = [slice(-size, None) if at_end and size else slice(size) for size in example.shape]
+            region = [
+                slice(-size, None) if at_end and size else slice(size) for size in example.shape
+            ]
             by_contents = rows_with[example.shape] = {}
             for row, part in enumerate(rows[(slice(None), *region)]):
                 by_contents.setdefault(part.tobytes(), []).append(row)

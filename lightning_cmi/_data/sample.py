@@ -24,7 +24,9 @@ class Sample:
         """Up to ``count`` examples, drawn uniformly without replacement from a private stream."""
         # NumPy keeps this older generator's stream fixed, so a checkpoint finds the same pairs under any version.
         generator = np.random.RandomState(divmod(derive_seed(role, seed), 2**32))
-        places = generator.choice(len(source.indices), min(count, len(source.indices)), replace=False)
+        places = generator.choice(
+            len(source.indices), min(count, len(source.indices)), replace=False
+        )
         return cls(source, [int(source.indices[place]) for place in places])
 
     def draw(self, places: Sequence[int], seed: int) -> list[Any]:

@@ -21,7 +21,9 @@ from lightning_cmi._state.randomness import Streams
 _RTOL = 1e-5  # float32 arithmetic on a batch may round otherwise than on one example
 _COPIES = 32  # so many examples hardly ever get the same augmentation by chance
 _OTHER_SEEDS = (1, 2)
-_REMEDY = "Return a list of examples that are each made alone, and combine them in the `collate_fn`."
+_REMEDY = (
+    "Return a list of examples that are each made alone, and combine them in the `collate_fn`."
+)
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,13 @@ class SeparateRows:
         if not _are_close(self._again(indices), rows):
             raise self._refusal("gives other examples for the same indices and random state")
         if not is_random or is_resized or self._rows_interact(indices, rows):
-            raise self._refusal("makes each example depend on the others, as mixing or normalising does")
+            raise self._refusal(
+                "makes each example depend on the others, as mixing or normalising does"
+            )
         if self._shares_a_draw(indices[0]):
-            raise self._refusal("gives all examples of a batch one and the same random augmentation")
+            raise self._refusal(
+                "gives all examples of a batch one and the same random augmentation"
+            )
         return rows, dict.fromkeys(uneven_shapes(rows))
 
     def _again(self, indices: list[int], seed: int | None = None) -> list[Any]:
@@ -95,7 +101,9 @@ class SeparateRows:
 
 
 def _are_close(examples: Sequence[Any], others: Sequence[Any]) -> bool:
-    one, other = ([leaf for x in side for leaf in leaves(x, slots=True)] for side in (examples, others))
+    one, other = (
+        [leaf for x in side for leaf in leaves(x, slots=True)] for side in (examples, others)
+    )
     return len(one) == len(other) and all(map(_is_close, one, other))
 
 

@@ -57,7 +57,12 @@ class _Packed:
 
 
 def _pack(tensor: Tensor) -> Any:
-    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() and tensor.is_cpu
+    is_plain = (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and tensor.numel()
+        and tensor.is_cpu
+    )
     return _Packed(tensor) if is_plain else tensor
 
 
@@ -65,7 +70,11 @@ class _Maker:
     """Stands in for the dataset, and fetches and collates as the loader would."""
 
     def __init__(self, loader: DataLoader, collator: Collator) -> None:
-        self._dataset, self._collator, self._worker_init_fn = loader.dataset, collator, loader.worker_init_fn
+        self._dataset, self._collator, self._worker_init_fn = (
+            loader.dataset,
+            collator,
+            loader.worker_init_fn,
+        )
 
     @cached_property
     def _source(self) -> Source:
@@ -73,7 +82,9 @@ class _Maker:
         return Source(self._dataset, range(len(self._dataset)))  # type: ignore[arg-type]
 
     def __getitems__(self, record: Record) -> Record:
-        fetched, examples, record.padding = self._source.fetch_for_training(record.indices, keep=record.keep)
+        fetched, examples, record.padding = self._source.fetch_for_training(
+            record.indices, keep=record.keep
+        )
         if record.keep:
             record.examples = self._collator.protect(examples)
         record.batch, record.collate_state = self._collator.for_training(fetched, record.keep)
@@ -83,7 +94,9 @@ class _Maker:
         return record
 
     def start_worker(self, worker_id: int) -> None:
-        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # what the user's code expects there
+        object.__setattr__(
+            get_worker_info(), "dataset", self._dataset
+        )  # what the user's code expects there
         self._collator = Collator(self._collator.collate_fn)  # the worker makes its own first use
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
@@ -134,13 +147,19 @@ class Tracker:
         """A watched iterator with the batches of an unwatched one. None if that has fetched any."""
         if self.loader.num_workers or iterator._num_yielded:
             return None
-        inner = self._inner_loader(_Requests(self.loader.batch_sampler, self, iterator._sampler_iter))
-        inner.generator = torch.Generator()  # the first iterator has drawn the workers' seed already
+        inner = self._inner_loader(
+            _Requests(self.loader.batch_sampler, self, iterator._sampler_iter)
+        )
+        inner.generator = (
+            torch.Generator()
+        )  # the first iterator has drawn the workers' seed already
         return _Unwrapper(inner, self._delivered)
 
     def _iterator(self) -> "_Unwrapper":
         self._on_new_iterator(self.loader)
-        return _Unwrapper(self._inner_loader(_Requests(self.loader.batch_sampler, self)), self._delivered)
+        return _Unwrapper(
+            self._inner_loader(_Requests(self.loader.batch_sampler, self)), self._delivered
+        )
 
     def _inner_loader(self, sampler: "_Requests") -> DataLoader:
         """A copy of the loader that delivers records."""
@@ -148,14 +167,21 @@ class Tracker:
             self.collator = Collator(self.loader.collate_fn, self.loader.dataset)
         maker, inner = _Maker(self.loader, self.collator), copy.copy(self.loader)
         del vars(inner)["_get_iterator"]
-        vars(inner).update(dataset=maker, batch_sampler=sampler, collate_fn=_as_is, worker_init_fn=maker.start_worker)
+        vars(inner).update(
+            dataset=maker,
+            batch_sampler=sampler,
+            collate_fn=_as_is,
+            worker_init_fn=maker.start_worker,
+        )
         return inner
 
 
 class _Requests:
     """Stands in for the batch sampler, or for an iterator of it that has been ``started``."""
 
-    def __init__(self, batch_sampler: Any, tracker: Tracker, started: Iterator[Any] | None = None) -> None:
+    def __init__(
+        self, batch_sampler: Any, tracker: Tracker, started: Iterator[Any] | None = None
+    ) -> None:
         self._batch_sampler, self._tracker = batch_sampler, tracker
         self._batches = batch_sampler if started is None else started
 
@@ -167,7 +193,9 @@ class _Requests:
 
     def _request(self, indices: Any) -> Record:
         wanted = self._tracker.wanted
-        return Record(copy.copy(indices), wanted is None or any(int(index) in wanted for index in indices))
+        return Record(
+            copy.copy(indices), wanted is None or any(int(index) in wanted for index in indices)
+        )
 
 
 class _Unwrapper:

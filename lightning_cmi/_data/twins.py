@@ -28,11 +28,23 @@ def choose_twins(members: Sample, held_out: Source, count: int, seed: int) -> Tw
     """Up to ``count`` held-out examples, with the training transforms if they need them and can get them."""
     train, twins, note = members.source, Sample.choose(held_out, count, seed, "twins"), None
     problem = (check := AugmentationCheck(members, twins)).start()
-    if problem and check.members.changed and not check.twins.changed and _only_transforms_differ(members, twins):
+    if (
+        problem
+        and check.members.changed
+        and not check.twins.changed
+        and _only_transforms_differ(members, twins)
+    ):
         twins, note = _with_transforms_of(train, twins), _BORROWED
         problem = (check := AugmentationCheck(members, twins)).start()
     shared, duplicates = overlap(train, twins.source, twins.indices)
-    return Twins(twins.source, twins.indices, check, [shared, problem], [duplicates, check.unequal_shares()], note)
+    return Twins(
+        twins.source,
+        twins.indices,
+        check,
+        [shared, problem],
+        [duplicates, check.unequal_shares()],
+        note,
+    )
 
 
 def _only_transforms_differ(members: Sample, twins: Sample) -> bool:
@@ -45,5 +57,6 @@ def _only_transforms_differ(members: Sample, twins: Sample) -> bool:
 def _with_transforms_of(lender: Source, sample: Sample) -> Sample:
     own = sample.source
     return Sample(
-        Source(WithTrainingTransforms(own.dataset, lender.dataset), own.indices, own.validates), sample.indices
+        Source(WithTrainingTransforms(own.dataset, lender.dataset), own.indices, own.validates),
+        sample.indices,
     )

@@ -47,7 +47,9 @@ class Columns:
 
         def pick(row: int, _: Any, columns: Sequence[Any]) -> Any:
             (column,) = columns
-            if is_list_of(column, size) or (isinstance(column, Tensor | np.ndarray) and column.shape[:1] == (size,)):
+            if is_list_of(column, size) or (
+                isinstance(column, Tensor | np.ndarray) and column.shape[:1] == (size,)
+            ):
                 return column[row]
             raise self.refusal(f"holds a {type(column).__name__} without one row per example")
 
@@ -64,10 +66,15 @@ class Columns:
             "Return a list of examples, and combine them in the `collate_fn`."
         )
 
-    def _map(self, function: Callable[[Any, Sequence[Any]], Any], form: Any, nodes: Sequence[Any]) -> Any:
+    def _map(
+        self, function: Callable[[Any, Sequence[Any]], Any], form: Any, nodes: Sequence[Any]
+    ) -> Any:
         """Containers like ``form``, with each column replaced by a function of it and of its match in every node."""
         if isinstance(form, list | tuple) and (form is self._batch or len(form) != self._size):
-            items = [self._map(function, item, [node[k] for node in nodes]) for k, item in enumerate(form)]
+            items = [
+                self._map(function, item, [node[k] for node in nodes])
+                for k, item in enumerate(form)
+            ]
             return type(form)(*items) if hasattr(form, "_fields") else type(form)(items)
         if isinstance(form, MutableMapping):
             result = copy.copy(form)
@@ -77,7 +84,9 @@ class Columns:
         if dataclasses.is_dataclass(form):
             filled = copy.copy(form)
             for name in (field.name for field in dataclasses.fields(form)):
-                value = self._map(function, getattr(form, name), [getattr(node, name) for node in nodes])
+                value = self._map(
+                    function, getattr(form, name), [getattr(node, name) for node in nodes]
+                )
                 object.__setattr__(filled, name, value)
             return filled
         return None if form is None else function(form, nodes)

@@ -38,7 +38,11 @@ def batching(trainer: Any, hide_batches: bool, engine: str) -> Batching:
         hiding = "Hiding the batches does not apply while the step needs the replay engine."
     else:
         hiding = "Hiding the batches would lower `{}`: pass `hide_batches=True`"
-        hiding += ", with one `PoissonSampler` batch an update." if problems.hiding_problem(trainer) else "."
+        hiding += (
+            ", with one `PoissonSampler` batch an update."
+            if problems.hiding_problem(trainer)
+            else "."
+        )
     sampler = getattr(trainer.train_dataloader.batch_sampler, "sampler", None)
     return Batching(hiding, isinstance(sampler, SequentialSampler))
 
@@ -48,21 +52,31 @@ def is_vacuous(key: str, value: float) -> bool:
     return value >= (_SATURATED if key == _TV else 1)
 
 
-def on_gap_bounds(metrics: RunMetrics, values: Mapping[str, float], run: Run, batches: Batching) -> list[str]:
+def on_gap_bounds(
+    metrics: RunMetrics, values: Mapping[str, float], run: Run, batches: Batching
+) -> list[str]:
     """The noise that would bring the tightest vacuous bound to about 0.5."""
-    bounds = (x for x in metrics.readings() if x.key.has_interval and is_vacuous(x.key.name, values[x.key.name]))
+    bounds = (
+        x
+        for x in metrics.readings()
+        if x.key.has_interval and is_vacuous(x.key.name, values[x.key.name])
+    )
     if (first := next(bounds, None)) is None:
         return []
     if (name := first.key.name) == _TV:
         factor, rest = noise_factor(first.sums.llr, 0.5), ", or let `find_noise` search."
     else:  # the others fall in proportion to the noise, once their discount has let go
-        factor = max(2 * values[name], noise_factor(first.sums.llr, 0.4) if hasattr(first.sums, "llr") else 0)
+        factor = max(
+            2 * values[name], noise_factor(first.sums.llr, 0.4) if hasattr(first.sums, "llr") else 0
+        )
         rest = f". Or quote `{_TV}`, which bounds the same gap."
     line = f"`{name}` is vacuous. To bring it to about 0.5, {_more_noise(run, factor)}{rest}"
     return list(filter(None, [line, batches.hiding.format(_TV)]))
 
 
-def on_risk_bound(metrics: RunMetrics, values: Mapping[str, float], run: Run, batches: Batching) -> list[str]:
+def on_risk_bound(
+    metrics: RunMetrics, values: Mapping[str, float], run: Run, batches: Batching
+) -> list[str]:
     """Where the members are given away, the bound is close to 1 whatever the error is."""
     if not values[RISK_TV.name] > (0.5 if values[RISK.name] >= 1 else 0.9):
         return []
@@ -84,5 +98,8 @@ def for_more_members(run: Run, trained: int) -> str:
 def _more_noise(run: Run, factor: float) -> str:
     factor, settings = float(f"{factor:.2g}"), run.training or {}
     levels = {name: x for name in NOISE_LEVELS if isinstance(x := settings.get(name), int | float)}
-    hints = [f" (`{name}={x * factor ** (-2 if name == 'beta' else 1):.3g}`)" for name, x in levels.items()]
+    hints = [
+        f" (`{name}={x * factor ** (-2 if name == 'beta' else 1):.3g}`)"
+        for name, x in levels.items()
+    ]
     return f"try {factor:g} times the noise{'' if 'lr[1]' in settings else ''.join(hints)}"

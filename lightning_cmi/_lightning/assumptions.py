@@ -38,10 +38,10 @@ _WEIGHTED = (
     "The training loader has a weighted sampler. If the weights come from the data, as class weights do, the batch "
     "order reveals something that the bounds do not count. Sample uniformly, and weight the loss with fixed weights."
 )
-_FOR_BATCH_NORM = (
-    "Call `lightning_cmi.replace_batch_norm(module)` before `fit`, or keep a pretrained BatchNorm in eval mode."
+_FOR_BATCH_NORM = "Call `lightning_cmi.replace_batch_norm(module)` before `fit`, or keep a pretrained BatchNorm in eval mode."
+_FOR_OTHER_BUFFERS = (
+    "If it depends on the training data, fill it from other data, and keep it fixed in training."
 )
-_FOR_OTHER_BUFFERS = "If it depends on the training data, fill it from other data, and keep it fixed in training."
 #: Hashes of the weights with which watched fits of this process have ended.
 finished_weights: set[int | None] = set()
 
@@ -59,13 +59,19 @@ def has_diverged(module: nn.Module) -> bool:
 
 def uses_lr_find(trainer: Any) -> bool:
     """Whether this fit belongs to, or starts with, a learning-rate search."""
-    return any(isinstance(callback, classes("callbacks.LearningRateFinder")) for callback in trainer.callbacks)
+    return any(
+        isinstance(callback, classes("callbacks.LearningRateFinder"))
+        for callback in trainer.callbacks
+    )
 
 
 def averaging_warning(trainer: Any) -> str | None:
     """Lightning's averaging callbacks replace the weights at the end of the fit. Older versions have only one."""
     for callback in trainer.callbacks:
-        if any(base.__name__ in ("StochasticWeightAveraging", "WeightAveraging") for base in type(callback).__mro__):
+        if any(
+            base.__name__ in ("StochasticWeightAveraging", "WeightAveraging")
+            for base in type(callback).__mro__
+        ):
             return (
                 f"{type(callback).__name__} ends the fit with an average of the weights, but the logged errors and "
                 "their bound are those of the weights that the optimizer holds. Do not quote them for the average."
@@ -76,13 +82,19 @@ def averaging_warning(trainer: Any) -> str | None:
 class Assumptions:
     """Looks at one fit, whose bounds use the examples of ``sources``, and are logged under ``keys``."""
 
-    def __init__(self, trainer: Any, sources: Sequence[Source], keys: Collection[str], ranks: Ranks) -> None:
+    def __init__(
+        self, trainer: Any, sources: Sequence[Source], keys: Collection[str], ranks: Ranks
+    ) -> None:
         self._trainer, self._keys = trainer, keys
         self._buffers = {name: buffer.clone() for name, buffer in self._named_buffers()}
-        stoppers = [c for c in trainer.callbacks if isinstance(c, classes("callbacks.EarlyStopping"))]
+        stoppers = [
+            c for c in trainer.callbacks if isinstance(c, classes("callbacks.EarlyStopping"))
+        ]
         self._monitors = [("EarlyStopping", stopper.monitor) for stopper in stoppers]
         self._monitors += [
-            ("ReduceLROnPlateau", config.monitor) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau
+            ("ReduceLROnPlateau", config.monitor)
+            for config in trainer.lr_scheduler_configs
+            if config.reduce_on_plateau
         ]
         validation = filter(None, validation_sources(trainer, ranks) if self._monitors else [])
         self._validates_on_ours = any(
@@ -94,25 +106,41 @@ class Assumptions:
         """A message for each condition that looks broken now."""
         yield from self._known
         for owner, key in self._monitors:
-            if self._validates_on_ours or key in self._keys or key in internals.logged_in_training(self._trainer):
+            if (
+                self._validates_on_ours
+                or key in self._keys
+                or key in internals.logged_in_training(self._trainer)
+            ):
                 yield (
                     f"{owner} watches `{key}`, which depends on the training set or on the twins' set. The bounds "
                     "assume a schedule and a stopping time that depend on neither. Let it watch a third split, and "
                     "pass other held-out examples as `twins=`."
                 )
-        if changed := [name for name, buffer in self._named_buffers() if self._has_changed(name, buffer)]:
+        if changed := [
+            name for name, buffer in self._named_buffers() if self._has_changed(name, buffer)
+        ]:
             self._buffers = {}
             layer = self._trainer.lightning_module.get_submodule(changed[0].rpartition(".")[0])
-            remedy = _FOR_BATCH_NORM if isinstance(layer, nn.modules.batchnorm._BatchNorm) else _FOR_OTHER_BUFFERS
+            remedy = (
+                _FOR_BATCH_NORM
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+                else _FOR_OTHER_BUFFERS
+            )
             yield (
                 f"Training changes buffers, such as `{changed[0]}`. They reach the model without noise, and the bounds "
                 f"cover the noised weights only. {remedy}"
             )
 
     def _has_changed(self, name: str, buffer: Tensor) -> bool:
-        return name in self._buffers and not torch.equal(buffer.nan_to_num(), self._buffers[name].nan_to_num())
+        return name in self._buffers and not torch.equal(
+            buffer.nan_to_num(), self._buffers[name].nan_to_num()
+        )
 
     def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self._trainer.lightning_module.named_modules():
             if not isinstance(module, Metric):
-                yield from ((name, b) for name, b in module.named_buffers(prefix, recurse=False) if not b.is_sparse)
+                yield from (
+                    (name, b)
+                    for name, b in module.named_buffers(prefix, recurse=False)
+                    if not b.is_sparse
+                )

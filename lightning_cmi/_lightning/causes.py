@@ -26,7 +26,9 @@ def naming_the_cause(trainer: Any, runner: LightningRunner, step: Step) -> Itera
     try:
         yield
     except UnsupportedSetupError as error:
-        if (causes := {NOT_REPEATABLE: _of_other_result, GRADIENT_EDITED: _of_edit}.get(str(error))) is None:
+        if (
+            causes := {NOT_REPEATABLE: _of_other_result, GRADIENT_EDITED: _of_edit}.get(str(error))
+        ) is None:
             raise
         with runner.isolated(thorough=False):
             cause = next(causes(trainer, runner, step), str(error))
@@ -53,7 +55,9 @@ def _of_other_result(trainer: Any, runner: LightningRunner, step: Step) -> Itera
                     f"The callback `{type(callback).__name__}` edits the batch, and would not edit a twin's. "
                     "Move that edit to the module's `on_train_batch_start`."
                 )
-        for (name, one), (_, other) in zip(_outputs(runner, micro), _outputs(runner, micro), strict=False):
+        for (name, one), (_, other) in zip(
+            _outputs(runner, micro), _outputs(runner, micro), strict=False
+        ):
             if one != other:
                 yield f"{name} gives another result for the same examples and random state, {_OUTSIDE}"
     if overrides(module, "backward"):
@@ -66,7 +70,10 @@ def _of_other_result(trainer: Any, runner: LightningRunner, step: Step) -> Itera
 def _outputs(runner: LightningRunner, micro: MicroBatch) -> list[tuple[str, bytes]]:
     """Hashes of what the hooks and layers give and get, in the order in which that happens."""
     batch = runner.make_batch(micro, micro.examples)
-    found, running = [("A batch-transfer hook, or `on_train_batch_start`,", digest(batch))], ["`training_step`"]
+    found, running = (
+        [("A batch-transfer hook, or `on_train_batch_start`,", digest(batch))],
+        ["`training_step`"],
+    )
     names = {layer: f"The layer `{name}`" for name, layer in runner.module.named_modules() if name}
 
     def enters(layer: nn.Module, inputs: Any) -> None:
@@ -74,16 +81,23 @@ def _outputs(runner: LightningRunner, micro: MicroBatch) -> list[tuple[str, byte
         running.append(names[layer])
 
     with ExitStack() as stack:
-        for layer in (layer for layer in names if not isinstance(layer, ScriptModule)):  # those take no hooks
+        for layer in (
+            layer for layer in names if not isinstance(layer, ScriptModule)
+        ):  # those take no hooks
             stack.enter_context(layer.register_forward_pre_hook(enters))
-            stack.enter_context(layer.register_forward_hook(lambda *x: found.append((running.pop(), digest(x[2])))))
+            stack.enter_context(
+                layer.register_forward_hook(lambda *x: found.append((running.pop(), digest(x[2]))))
+            )
         loss = runner.loss(micro, batch)
     return [*found, (running[0], digest(loss))]
 
 
 def _of_edit(trainer: Any, runner: LightningRunner, step: Step) -> Iterator[str]:
     module, params = trainer.lightning_module, step.update.params
-    for hook, arguments in (("on_after_backward", ()), ("on_before_optimizer_step", trainer.optimizers[:1])):
+    for hook, arguments in (
+        ("on_after_backward", ()),
+        ("on_before_optimizer_step", trainer.optimizers[:1]),
+    ):
         for callback in _callbacks_with(trainer, hook):
             for param, grad in zip(params, step.raw, strict=True):
                 param.grad = grad.clone()
@@ -91,7 +105,9 @@ def _of_edit(trainer: Any, runner: LightningRunner, step: Step) -> Iterator[str]
             if _differ([param.grad for param in params], step.raw):
                 yield f"The callback `{type(callback).__name__}` {_ONLY_REAL}"
     hooks = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
-    names = " or ".join(f"`{type(module).__name__}.{hook}`" for hook in hooks if overrides(module, hook))
+    names = " or ".join(
+        f"`{type(module).__name__}.{hook}`" for hook in hooks if overrides(module, hook)
+    )
     if _differ(runner.edit_gradient(params, step.raw), runner.edit_gradient(params, step.raw)):
         yield (
             f"{names} changes the same gradient differently each time, by random numbers or by state that it keeps. "
@@ -107,8 +123,16 @@ def _differ(xs: Sequence[Tensor | None], ys: Sequence[Tensor]) -> bool:
 
 def _callbacks_with(trainer: Any, hook: str) -> list[Any]:
     """Those in which the user wrote this hook. A subclass of ours is left out, since its hook must not run twice."""
-    found = [callback for callback in trainer.callbacks if overrides(callback, hook) and not is_ours(callback)]
-    return [x for x in found if hook in vars(x) or type(x).__module__.partition(".")[0] not in LIGHTNING_PACKAGES]
+    found = [
+        callback
+        for callback in trainer.callbacks
+        if overrides(callback, hook) and not is_ours(callback)
+    ]
+    return [
+        x
+        for x in found
+        if hook in vars(x) or type(x).__module__.partition(".")[0] not in LIGHTNING_PACKAGES
+    ]
 
 
 def _call(callback: Any, hook: str, trainer: Any, *arguments: Any) -> None:

@@ -16,9 +16,7 @@ from lightning_cmi.metrics._keyed import interval_keys
 from lightning_cmi.metrics._leave_one_out import ERRORS, RISK
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
-_DIVERGED = (
-    "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
-)
+_DIVERGED = "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
 
 
 def state_folder(trainer: Any) -> str | None:
@@ -36,11 +34,17 @@ def state_folder(trainer: Any) -> str | None:
 class Dashboard:
     """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
 
-    def __init__(self, trainer: Any, owner: str, metrics: RunMetrics, warned: Sequence[str]) -> None:
+    def __init__(
+        self, trainer: Any, owner: str, metrics: RunMetrics, warned: Sequence[str]
+    ) -> None:
         self._trainer, self._owner = trainer, owner
         #: Every warning of the run, those of earlier fits too.
         self.warned = list(warned)
-        boards = [logger for logger in trainer.loggers if isinstance(logger, classes("loggers.TensorBoardLogger"))]
+        boards = [
+            logger
+            for logger in trainer.loggers
+            if isinstance(logger, classes("loggers.TensorBoardLogger"))
+        ]
         self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
         self._said: set[str] = set()
         self._keys: set[str] = set()
@@ -62,13 +66,23 @@ class Dashboard:
         if RISK.name in keys:
             keys.remove(RISK.name)
             layout["Test error"] = {
-                "Bound, training error and held-out error": ["Multiline", [f"{key.name}$" for key in ERRORS]],
+                "Bound, training error and held-out error": [
+                    "Multiline",
+                    [f"{key.name}$" for key in ERRORS],
+                ],
                 "Bound with its 95% interval": ["Margin", [RISK.name, *interval_keys(RISK.name)]],
             }
         if keys or not layout:
-            charts = {"All bounds": ["bound/.*", "gap$"], "Without the baselines": [f"{x}$" for x in [*keys, "gap"]]}
-            layout["Generalization bounds"] = {title: ["Multiline", tags] for title, tags in charts.items()}
-            layout["95% intervals"] = {key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys}
+            charts = {
+                "All bounds": ["bound/.*", "gap$"],
+                "Without the baselines": [f"{x}$" for x in [*keys, "gap"]],
+            }
+            layout["Generalization bounds"] = {
+                title: ["Multiline", tags] for title, tags in charts.items()
+            }
+            layout["95% intervals"] = {
+                key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys
+            }
         for writer in self._writers:
             writer.add_custom_scalars(layout)
 
@@ -88,9 +102,15 @@ class Dashboard:
         self._keys = set(values)
         for logger in self._trainer.loggers if new else ():
             # Elsewhere `epoch` is a curve of the user's own, which must get no more points.
-            epoch = {"epoch": self._written[1]} if isinstance(logger, classes("loggers.CSVLogger")) else {}
+            epoch = (
+                {"epoch": self._written[1]}
+                if isinstance(logger, classes("loggers.CSVLogger"))
+                else {}
+            )
             logger.log_metrics(new | epoch, step=step)
-        for writer in self._writers if exposure is not None and bool(exposure.isfinite().all()) else ():
+        for writer in (
+            self._writers if exposure is not None and bool(exposure.isfinite().all()) else ()
+        ):
             writer.add_histogram("exposure", exposure, step, bins=[k / 32 for k in range(33)])
 
     def say(self, message: str) -> None:
@@ -118,7 +138,9 @@ class Dashboard:
         self._said.add(message)
         for writer in self._writers:
             # Indented, it is a code block: names from the user's model are not read as Markdown.
-            text = textwrap.indent("\n".join(textwrap.fill(line, 110) for line in message.splitlines()), "    ")
+            text = textwrap.indent(
+                "\n".join(textwrap.fill(line, 110) for line in message.splitlines()), "    "
+            )
             writer.add_text(f"{self._owner} {kind}/{len(self._said)}", text, self._step)
         return True
 

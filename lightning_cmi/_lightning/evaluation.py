@@ -46,13 +46,17 @@ def _keep_layers_with_own_train(module: nn.Module, undo: UndoStack) -> None:
     together = nn.ModuleList(layers)
     for tensor in [*together.parameters(), *together.buffers()]:
         if not is_lazy(tensor):
-            undo.callback(_put_back, tensor, tensor.detach().clone(), requires_grad=tensor.requires_grad)
+            undo.callback(
+                _put_back, tensor, tensor.detach().clone(), requires_grad=tensor.requires_grad
+            )
 
 
 def _put_back(tensor: Tensor, values: Tensor, *, requires_grad: bool) -> None:
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad)
-    if tensor.layout == torch.strided and 0 not in tensor.stride():  # others are not written to in place
+    if (
+        tensor.layout == torch.strided and 0 not in tensor.stride()
+    ):  # others are not written to in place
         tensor.data.copy_(values)
 
 
@@ -71,7 +75,11 @@ def class_scores(module: Any, batch: Any, remedy: str = f"{_PASS_LOSS}.") -> Ten
     scores = getattr(output, "logits", output)
     # A single score could be a logit or a probability, and the two have different thresholds.
     if not isinstance(scores, Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-        found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+        found = (
+            f"shape {tuple(scores.shape)}"
+            if isinstance(scores, Tensor)
+            else f"a {type(scores).__name__}"
+        )
         raise ValueError(
             f"The module's forward returned {found}, not one score per class, shaped (batch, classes). {remedy}"
         )
@@ -81,7 +89,9 @@ def class_scores(module: Any, batch: Any, remedy: str = f"{_PASS_LOSS}.") -> Ten
 def mistakes(prediction: Tensor, batch: Any, size: int) -> Tensor:
     """The 0-1 loss of some predicted labels, on the host."""
     source, remedy = "The second item of a batch", " For other targets, pass `loss=`."
-    labels = as_labels(per_example(_inputs_and_labels(batch)[1], size, source, remedy), source, remedy)
+    labels = as_labels(
+        per_example(_inputs_and_labels(batch)[1], size, source, remedy), source, remedy
+    )
     return (prediction.cpu() != labels).double()
 
 

@@ -38,7 +38,9 @@ class EvaluationBudget:
     def spend(self) -> bool:
         """Whether to report now. If so, the count starts again."""
         trainer = self._trainer
-        is_last_step = trainer.should_stop or trainer.global_step == trainer.estimated_stepping_batches
+        is_last_step = (
+            trainer.should_stop or trainer.global_step == trainer.estimated_stepping_batches
+        )
         is_affordable = _SHARE * self._seen >= self._cost
         if not (self._is_waived or is_affordable or is_last_step or self._is_about_to_be_read()):
             return False

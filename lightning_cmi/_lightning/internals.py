@@ -90,7 +90,9 @@ def is_mlflow_file_store(logger: Any) -> bool:
 
 def is_spawned(trainer: Any) -> bool:
     """Whether this process was started by ``ddp_spawn`` or ``ddp_fork``, and ends with the fit."""
-    return isinstance(trainer.strategy.launcher, classes("strategies.launchers._MultiProcessingLauncher"))
+    return isinstance(
+        trainer.strategy.launcher, classes("strategies.launchers._MultiProcessingLauncher")
+    )
 
 
 def has_communication_hook(strategy: Any) -> bool:
@@ -98,7 +100,9 @@ def has_communication_hook(strategy: Any) -> bool:
     return getattr(strategy, "_ddp_comm_hook", None) is not None
 
 
-def optimizer_step_wrapped(trainer: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+def optimizer_step_wrapped(
+    trainer: Any, wrapper: Callable[..., None]
+) -> AbstractContextManager[None]:
     """Inside, each update goes through ``wrapper(real, batch_index, closure)``.
 
     ``real(batch_index, closure)`` runs the module's ``optimizer_step``, and raises ``global_step``.

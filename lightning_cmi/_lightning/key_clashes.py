@@ -25,7 +25,11 @@ def refuse_key_clashes(trainer: Any, our_keys: OurKeys, stack: UndoStack) -> Non
 
 
 def _log_metrics(
-    real: Callable[..., None], our_keys: OurKeys, written: set[str], metrics: Mapping[str, Any], step: int | None = None
+    real: Callable[..., None],
+    our_keys: OurKeys,
+    written: set[str],
+    metrics: Mapping[str, Any],
+    step: int | None = None,
 ) -> None:
     if not written.issuperset(metrics):
         written.update(metrics)

@@ -18,7 +18,13 @@ from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import shared_examples
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._lightning import internals, sources
-from lightning_cmi._lightning.evaluation import class_scores, evaluating, mistakes, per_example, transferred
+from lightning_cmi._lightning.evaluation import (
+    class_scores,
+    evaluating,
+    mistakes,
+    per_example,
+    transferred,
+)
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._state.randomness import Streams
 
@@ -29,15 +35,26 @@ _UNKNOWN_BATCH_SIZE = 32
 class MemberLosses:
     """Every process evaluates all members, so reading a value needs no exchange. ``loss=None`` is the 0-1 loss."""
 
-    def __init__(self, trainer: Any, ranks: Ranks, members: Sample, loss: Loss | None, seed: int) -> None:
+    def __init__(
+        self, trainer: Any, ranks: Ranks, members: Sample, loss: Loss | None, seed: int
+    ) -> None:
         self._trainer, self._module, self._loss = trainer, trainer.lightning_module, loss
-        self._runner, self._seed, self._passes = LightningRunner(trainer), derive_seed("evaluation", seed), 0
+        self._runner, self._seed, self._passes = (
+            LightningRunner(trainer),
+            derive_seed("evaluation", seed),
+            0,
+        )
         size = _batch_size(trainer.train_dataloader)
         self.batches = FixedBatches(members, trainer.train_dataloader.collate_fn, size, self._seed)
-        self._source, self._held_out = members.source, _held_out_batches(trainer, ranks, members, size, self._seed)
+        self._source, self._held_out = (
+            members.source,
+            _held_out_batches(trainer, ranks, members, size, self._seed),
+        )
         #: The examples in one training batch, and those in one evaluation.
         self.batch_size = min(size, len(members.source.indices))
-        self.cost = self.batches.num_examples + (self._held_out.num_examples if self._held_out else 0)
+        self.cost = self.batches.num_examples + (
+            self._held_out.num_examples if self._held_out else 0
+        )
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
         """Each member's loss, and the mean loss of the validation examples if there are any. NaN if it has diverged."""
@@ -52,13 +69,17 @@ class MemberLosses:
         with self._side_pass():
             for seed in range(4 * self._runner.transforms_batches):
                 self._runner.streams.seed(seed)
-                digests.add(digest(transferred(self._trainer, self._module, next(iter(self.batches))[0])))
+                digests.add(
+                    digest(transferred(self._trainer, self._module, next(iter(self.batches))[0]))
+                )
         return self._source.is_random or self.batches.is_random or len(digests) > 1
 
     def depends_on_batch(self) -> bool:
         """Whether some examples' loss, or the last scores that a layer gives them, change with the rest of a batch."""
         *batches, size = self.batches.in_other_company()
-        one, other = ([x[: (size + 1) // 2] for x in self._traced(batch, size)] for batch in batches)
+        one, other = (
+            [x[: (size + 1) // 2] for x in self._traced(batch, size)] for batch in batches
+        )
         return not all(map(_is_close, one, other))
 
     def _traced(self, batch: Any, size: int) -> list[Tensor]:
@@ -66,7 +87,11 @@ class MemberLosses:
         scores: list[Tensor] = []
 
         def keep(layer: Any, inputs: Any, output: Any) -> None:
-            if isinstance(output, Tensor) and output.is_floating_point() and output.shape[:-1] == (size,):
+            if (
+                isinstance(output, Tensor)
+                and output.is_floating_point()
+                and output.shape[:-1] == (size,)
+            ):
                 scores[:] = [output.clone()]
 
         with self._side_pass(), ExitStack() as hooks:
@@ -84,7 +109,9 @@ class MemberLosses:
             evaluating(self._trainer, self._module),
         ):
             self._runner.streams.seed(self._seed)
-            with torch.compiler.set_stance("force_eager"):  # eval mode would recompile the user's code
+            with torch.compiler.set_stance(
+                "force_eager"
+            ):  # eval mode would recompile the user's code
                 yield
 
     def _score(self, batch: Any, size: int) -> Tensor:
@@ -92,8 +119,12 @@ class MemberLosses:
         with self._trainer.precision_plugin.val_step_context():
             if self._loss is None:
                 scores = class_scores(self._module, batch)
-                return mistakes(scores.argmax(1), batch, size).masked_fill(scores.isnan().any(1).cpu(), math.nan)
-            loss = per_example(self._loss(self._module, batch), size, "`loss`", " Do not reduce it.").double()
+                return mistakes(scores.argmax(1), batch, size).masked_fill(
+                    scores.isnan().any(1).cpu(), math.nan
+                )
+            loss = per_example(
+                self._loss(self._module, batch), size, "`loss`", " Do not reduce it."
+            ).double()
         if len(outside := loss[(loss < 0) | (loss > 1)]):
             raise UnsupportedSetupError(
                 f"`loss` must lie in [0, 1], but gave {float(outside[0]):g}. Use the 0-1 loss, or clamp and rescale."
@@ -113,10 +144,16 @@ def _batch_size(loader: Any) -> int:
     sampler = loader.batch_sampler
     if size := getattr(sampler, "batch_size", None):
         return int(size)
-    return math.ceil(len(loader.dataset) / batches) if (batches := sized_len(sampler)) else _UNKNOWN_BATCH_SIZE
+    return (
+        math.ceil(len(loader.dataset) / batches)
+        if (batches := sized_len(sampler))
+        else _UNKNOWN_BATCH_SIZE
+    )
 
 
-def _held_out_batches(trainer: Any, ranks: Ranks, members: Sample, size: int, seed: int) -> FixedBatches | None:
+def _held_out_batches(
+    trainer: Any, ranks: Ranks, members: Sample, size: int, seed: int
+) -> FixedBatches | None:
     """As many examples as there are members, if the one validation loader holds others of the same form."""
     found = sources.validation_sources(trainer, ranks) if trainer.limit_val_batches else []
     if len(found) != 1 or (source := found[0]) is None or not len(source.indices):
@@ -125,7 +162,9 @@ def _held_out_batches(trainer: Any, ranks: Ranks, members: Sample, size: int, se
         return None
     with Streams().forked():
         (loader,) = internals.validation_loaders(trainer)
-    return FixedBatches(Sample.choose(source, len(members.indices), seed, "held out"), loader.collate_fn, size, seed)
+    return FixedBatches(
+        Sample.choose(source, len(members.indices), seed, "held out"), loader.collate_fn, size, seed
+    )
 
 
 def _form(source: Source) -> list[int]:

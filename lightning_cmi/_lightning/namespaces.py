@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
 
-_PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if "lightning" in LIGHTNING_PACKAGES else [])]
+_PACKAGES = [
+    "pytorch_lightning",
+    *(["lightning.pytorch"] if "lightning" in LIGHTNING_PACKAGES else []),
+]
 #: The globals of the files that hold Lightning's default hooks.
 _DEFAULT_HOOK_FILES = [
     vars(importlib.import_module(f"{package}.{file}"))

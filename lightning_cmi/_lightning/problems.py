@@ -19,7 +19,9 @@ from lightning_cmi._optim.private import is_private
 
 #: These derive from the supported strategies, but hide the gradients.
 _FOREIGN = tuple(
-    kind for name in ("DeepSpeed", "XLA", "SingleDeviceXLA") for kind in classes(f"strategies.{name}Strategy")
+    kind
+    for name in ("DeepSpeed", "XLA", "SingleDeviceXLA")
+    for kind in classes(f"strategies.{name}Strategy")
 )
 _STRATEGIES = (*classes("strategies.SingleDeviceStrategy"), *classes("strategies.DDPStrategy"))
 
@@ -38,14 +40,24 @@ def trainer_problems(trainer: Any) -> list[str | None]:
     """Problems with the Trainer and the module, whichever the optimizer is."""
     module, problems = trainer.lightning_module, [strategy_problem(trainer)]
     if not module.automatic_optimization:
-        problems.append("Manual optimization cannot be repeated on the side. Use automatic optimization.")
+        problems.append(
+            "Manual optimization cannot be repeated on the side. Use automatic optimization."
+        )
     if len(trainer.optimizers) > 1:
-        problems.append(f"There are {len(trainer.optimizers)} optimizers. Use one, with parameter groups.")
+        problems.append(
+            f"There are {len(trainer.optimizers)} optimizers. Use one, with parameter groups."
+        )
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
-        problems.append("`training_step` fetches its own batches from `dataloader_iter`. Let it take `batch`.")
+        problems.append(
+            "`training_step` fetches its own batches from `dataloader_iter`. Let it take `batch`."
+        )
     listed = [p for optimizer in trainer.optimizers for p in optimized(optimizer)]
     known = set(listed)
-    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad and (p in known or not known)}
+    trainable = {
+        name: p
+        for name, p in module.named_parameters()
+        if p.requires_grad and (p in known or not known)
+    }
     if not trainable:
         problems.append(
             "The optimizer holds no trainable parameter. Unfreeze at least one, and give it to the optimizer."
@@ -53,7 +65,9 @@ def trainer_problems(trainer: Any) -> list[str | None]:
     problems.append(_dtype_problem(trainer, trainable))
     if len(devices := {p.device: name for name, p in trainable.items()}) > 1:
         where = " and ".join(f"`{name}` is on {device}" for device, name in devices.items())
-        problems.append(f"The model is spread over several devices: {where}. Keep each replica on one device.")
+        problems.append(
+            f"The model is spread over several devices: {where}. Keep each replica on one device."
+        )
     if trainer.world_size > 1 and (name := _first_layer(module, nn.SyncBatchNorm)):
         problems.append(
             f"The SyncBatchNorm `{name}` couples the processes' batches. Use plain BatchNorm, with "
@@ -62,10 +76,14 @@ def trainer_problems(trainer: Any) -> list[str | None]:
     if trainer.max_epochs != -1:
         problems.append(_averaging_problem(trainer))
     if trainer.world_size > 1 and overrides(module, "backward"):
-        problems.append(f"`{type(module).__name__}.backward` cannot be checked across processes. Remove it.")
+        problems.append(
+            f"`{type(module).__name__}.backward` cannot be checked across processes. Remove it."
+        )
     if len(trainer.optimizers) == 1 and len(known) < len(listed):
         twice = named(module, [p for p, count in Counter(listed).items() if count > 1])
-        problems.append(f"The optimizer lists {twice} twice, and would update it twice. List each parameter once.")
+        problems.append(
+            f"The optimizer lists {twice} twice, and would update it twice. List each parameter once."
+        )
     return problems
 
 
@@ -77,8 +95,13 @@ def named(module: nn.Module, params: Iterable[Tensor]) -> str:
 
 def _averaging_problem(trainer: Any) -> str | None:
     """For a model with BatchNorm, that callback adds an epoch without backward passes."""
-    averages = any(isinstance(x, classes("callbacks.StochasticWeightAveraging")) for x in trainer.callbacks)
-    if not (averages and (name := _first_layer(trainer.lightning_module, nn.modules.batchnorm._BatchNorm))):
+    averages = any(
+        isinstance(x, classes("callbacks.StochasticWeightAveraging")) for x in trainer.callbacks
+    )
+    if not (
+        averages
+        and (name := _first_layer(trainer.lightning_module, nn.modules.batchnorm._BatchNorm))
+    ):
         return None
     return (
         f"StochasticWeightAveraging ends by fitting the statistics of the BatchNorm `{name}` to the training set, "
@@ -91,7 +114,9 @@ def moved_weights(
 ) -> str:
     """The problem with parameters that have changed outside the optimizer."""
     for name, layer in module.named_modules():
-        if getattr(layer, "max_norm", None) is not None and getattr(layer, "weight", None) in set(params):
+        if getattr(layer, "max_norm", None) is not None and getattr(layer, "weight", None) in set(
+            params
+        ):
             return f"`max_norm` makes `{name}` rescale the rows that a batch uses, without noise. Leave `max_norm` out."
     return (
         f"{named(module, params)} changes inside {where}, as a moving average of the weights would. That gets no "
@@ -100,7 +125,10 @@ def moved_weights(
 
 
 def _dtype_problem(trainer: Any, trainable: dict[str, Any]) -> str | None:
-    name = next((name for name, p in trainable.items() if p.dtype not in (torch.float32, torch.float64)), None)
+    name = next(
+        (name for name, p in trainable.items() if p.dtype not in (torch.float32, torch.float64)),
+        None,
+    )
     if name is None:
         return None
     if trainable[name].is_complex():
@@ -123,7 +151,9 @@ def optimizer_problem(trainer: Any) -> str | None:
     optimizer = trainer.optimizers[0] if trainer.optimizers else None
     if is_private(optimizer):
         return None
-    if any("autograd_grad_sample_hooks" in vars(layer) for layer in trainer.lightning_module.modules()):
+    if any(
+        "autograd_grad_sample_hooks" in vars(layer) for layer in trainer.lightning_module.modules()
+    ):
         return (
             f"The module has Opacus's hooks, but the optimizer is a plain {type(optimizer).__name__}. Return the "
             "optimizer that `make_private` gives from `configure_optimizers`, or call `to_standard_module()`."
@@ -186,7 +216,9 @@ def rounding_problem(module: nn.Module, update: Update) -> str | None:
     """Noise that is smaller than the weights' rounding step does not reach them."""
     for param, std, gain in zip(update.params, update.noise_stds, update.gains, strict=True):
         size = float(param.abs().mean()) if param.numel() else 0.0
-        if gain and std < torch.finfo(param.dtype).eps * size and size < 1e4:  # larger weights are diverging
+        if (
+            gain and std < torch.finfo(param.dtype).eps * size and size < 1e4
+        ):  # larger weights are diverging
             return (
                 f"Noise of standard deviation {std:.1e} is lost when it is added to {named(module, [param])}, which is "
                 f"{param.dtype} of size {size:.1e}. Use more noise."
@@ -194,7 +226,9 @@ def rounding_problem(module: nn.Module, update: Update) -> str | None:
     return None
 
 
-def continuity_problem(trainer: Any, owner: str, run: Run | None, resumed: bool, weights: int) -> str | None:
+def continuity_problem(
+    trainer: Any, owner: str, run: Run | None, resumed: bool, weights: int
+) -> str | None:
     """The sums must cover every step that led to the current weights, and no other."""
     if trainer.global_step and not (resumed if trainer.ckpt_path is not None else run is not None):
         return (

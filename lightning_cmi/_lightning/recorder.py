@@ -50,7 +50,9 @@ class Recorder:
     ``listen`` may read the members' rows from a real backward pass.
     """
 
-    def __init__(self, trainer: Any, runner: LightningRunner, checks: Checks, listen: Listen) -> None:
+    def __init__(
+        self, trainer: Any, runner: LightningRunner, checks: Checks, listen: Listen
+    ) -> None:
         self._trainer, self._runner, self._checks, self._listen = trainer, runner, checks, listen
         self._window: list[MicroBatch] = []
         self._record: Record | None = None
@@ -60,17 +62,25 @@ class Recorder:
         self._versions: list[int] = []
         self._steps = 0
         later = takewhile(lambda callback: not is_ours(callback), reversed(trainer.callbacks))
-        self._starts_last = not any(overrides(callback, "on_train_batch_start") for callback in later)
+        self._starts_last = not any(
+            overrides(callback, "on_train_batch_start") for callback in later
+        )
         self.params = list(trainer.lightning_module.parameters())
         self._may_accumulate = trainer.accumulate_grad_batches > 1 or any(
-            isinstance(callback, classes("callbacks.GradientAccumulationScheduler")) for callback in trainer.callbacks
+            isinstance(callback, classes("callbacks.GradientAccumulationScheduler"))
+            for callback in trainer.callbacks
         )
 
     @property
     def _is_edited(self) -> bool:
         """Whether the gradient is known to be changed, other than by the Trainer's clipping by norm."""
-        clips_by_value = bool(self._trainer.gradient_clip_val) and self._trainer.gradient_clip_algorithm == "value"
-        return clips_by_value or overrides(self._trainer.lightning_module, "configure_gradient_clipping")
+        clips_by_value = (
+            bool(self._trainer.gradient_clip_val)
+            and self._trainer.gradient_clip_algorithm == "value"
+        )
+        return clips_by_value or overrides(
+            self._trainer.lightning_module, "configure_gradient_clipping"
+        )
 
     @property
     def _clipping(self) -> Clipping:
@@ -88,27 +98,45 @@ class Recorder:
         module = self._trainer.lightning_module
         if overrides(module, "optimizer_step") or overrides(module, "configure_gradient_clipping"):
             return True
-        return any(overrides(owner, hook) for owner in (module, *self._trainer.callbacks) for hook in _GRADIENT_HOOKS)
+        return any(
+            overrides(owner, hook)
+            for owner in (module, *self._trainer.callbacks)
+            for hook in _GRADIENT_HOOKS
+        )
 
-    def follow(self, tracker: Tracker, train: Source, members: Collection[int], hidden: bool) -> None:
+    def follow(
+        self, tracker: Tracker, train: Source, members: Collection[int], hidden: bool
+    ) -> None:
         """Take batches from this loader from now on. If they are ``hidden``, every one of them is measured."""
         self._tracker, self._train, self._members, self._hidden = tracker, train, members, hidden
 
     def attach(self, stack: UndoStack) -> None:
         """Wrap three methods of the strategy and its precision plugin, until the stack is closed."""
         strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
-        stack.enter_context(patched(strategy, training_step=partial(self._training_step, strategy.training_step)))
+        stack.enter_context(
+            patched(strategy, training_step=partial(self._training_step, strategy.training_step))
+        )
         convert_input = partial(self._convert_input, plugin.convert_input)
         post_backward = partial(self._post_backward, plugin.post_backward)
-        stack.enter_context(patched(plugin, convert_input=convert_input, post_backward=post_backward))
+        stack.enter_context(
+            patched(plugin, convert_input=convert_input, post_backward=post_backward)
+        )
 
     def batch_starts(self, batch_index: int) -> None:
         """The module's own ``on_train_batch_start`` is about to run."""
-        if self._context is not None and self._runner.has_start_hook and self._record is not None and self._record.keep:
+        if (
+            self._context is not None
+            and self._runner.has_start_hook
+            and self._record is not None
+            and self._record.keep
+        ):
             # Side passes run the hook again, so they need the state from before it.
             state = self._runner.snapshot() if self._starts_last else None
             self._context = replace(
-                self._context, batch_index=batch_index, at_start=self._runner.streams.save(), state=state
+                self._context,
+                batch_index=batch_index,
+                at_start=self._runner.streams.save(),
+                state=state,
             )
 
     def gradients_zeroed(self) -> bool:
@@ -160,8 +188,14 @@ class Recorder:
             record = self._record = self._tracker.claim(batch)
             if record is None:
                 raise UnsupportedSetupError(untracked(self._trainer.train_dataloader))
-            state = self._runner.streams.save() if record.keep and self._runner.transforms_batches else None
-            self._context = Context(self._tracker.collator, at_collate=record.collate_state, at_transfer=state)
+            state = (
+                self._runner.streams.save()
+                if record.keep and self._runner.transforms_batches
+                else None
+            )
+            self._context = Context(
+                self._tracker.collator, at_collate=record.collate_state, at_transfer=state
+            )
         return real(batch)
 
     def _training_step(self, real: Any, batch: Any, *arguments: Any) -> Any:
@@ -173,10 +207,14 @@ class Recorder:
         if (loss := loss_of(output)) is not None:
             micro = replace(micro, loss=loss.detach() * runner.weight)
             if micro.examples:
-                micro = replace(micro, has_drawn=_has_drawn(micro.context.at_step, runner.streams.save()))
+                micro = replace(
+                    micro, has_drawn=_has_drawn(micro.context.at_step, runner.streams.save())
+                )
             if micro.member_rows or self._hidden:
                 factor = 1 / (self._trainer.world_size * runner.real_scale())
-                self._pending = self._listen(scaled(loss, runner.weight), micro, factor, runner.weight == 1)
+                self._pending = self._listen(
+                    scaled(loss, runner.weight), micro, factor, runner.weight == 1
+                )
         self._window.append(micro)
         return output
 
@@ -186,11 +224,18 @@ class Recorder:
             raise UnsupportedSetupError(_ONE_PASS.format("runs the closure twice"))
         indices, members = self._train.offered(record.indices), self._members
         rows = [row for row, index in enumerate(indices) if index in members]
-        if not (rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1):
+        if not (
+            rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1
+        ):
             return MicroBatch(indices, (), context)
         examples = record.unpacked_examples()
-        self.params, state = list(self._runner.module.parameters()), context.state or self._runner.snapshot()
-        context = replace(context, arguments=arguments, state=state, at_step=self._runner.streams.save())
+        self.params, state = (
+            list(self._runner.module.parameters()),
+            context.state or self._runner.snapshot(),
+        )
+        context = replace(
+            context, arguments=arguments, state=state, at_step=self._runner.streams.save()
+        )
         has_batch_hooks = self._runner.transforms_batches or self._runner.has_start_hook
         is_plainly_made = context.collator.is_default and not has_batch_hooks
         return MicroBatch(indices, examples, context, rows, is_plainly_made=is_plainly_made)
@@ -198,7 +243,10 @@ class Recorder:
     def _post_backward(self, real: Any, *arguments: Any) -> Any:
         """Lightning calls this right after the backward pass, before any hook."""
         if self._pending is not None:
-            self._window[-1], self._pending = replace(self._window[-1], reading=self._pending.finish()), None
+            self._window[-1], self._pending = (
+                replace(self._window[-1], reading=self._pending.finish()),
+                None,
+            )
         if self._may_change_gradient and not internals.is_accumulating(self._trainer):
             with torch.no_grad():
                 self.keep_raw_gradient(self._runner.real_scale())
@@ -208,4 +256,8 @@ class Recorder:
 def _has_drawn(before: list[Any], after: list[Any]) -> bool:
     """Whether one of torch's generators has moved between two states of the random streams."""
     states = zip(before, after, strict=True)
-    return any(not np.array_equal(one, other) for one, other in states if isinstance(one, Tensor | np.ndarray))
+    return any(
+        not np.array_equal(one, other)
+        for one, other in states
+        if isinstance(one, Tensor | np.ndarray)
+    )

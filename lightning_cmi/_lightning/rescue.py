@@ -27,13 +27,18 @@ def save_training(trainer: Any, error: BaseException) -> None:
     except _SAVING_ERRORS as failure:
         outcome = f"could not be saved. {type(failure).__name__}: {failure}"
     finally:
-        error.args = (f"{error}{_TRAINING} {outcome or 'could not be saved, for the reason above.'}",)
+        error.args = (
+            f"{error}{_TRAINING} {outcome or 'could not be saved, for the reason above.'}",
+        )
         if outcome is None:  # any other error, as from the user's `on_save_checkpoint`
             raise error
 
 
 def _checkpoint_path(trainer: Any) -> str:
     # Not `trainer.log_dir`, which waits for the other processes.
-    folders = [getattr(trainer.checkpoint_callback, "dirpath", None), *(x.log_dir for x in trainer.loggers)]
+    folders = [
+        getattr(trainer.checkpoint_callback, "dirpath", None),
+        *(x.log_dir for x in trainer.loggers),
+    ]
     folder = next(filter(None, folders), trainer.default_root_dir)
     return f"{folder}/stopped-step={trainer.global_step}.ckpt"

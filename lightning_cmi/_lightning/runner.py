@@ -35,12 +35,23 @@ from lightning_cmi._state.snapshot import Snapshot
 
 _TRAINER_PARTS = ("Trainer", "loggers.Logger", "strategies.Strategy", "plugins.Precision")
 #: What a module may refer to, but is no part of its state.
-NOT_STATE = (*(kind for name in _TRAINER_PARTS for kind in classes(name)), Callback, DataLoader, Dataset, Optimizer)
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+NOT_STATE = (
+    *(kind for name in _TRAINER_PARTS for kind in classes(name)),
+    Callback,
+    DataLoader,
+    Dataset,
+    Optimizer,
+)
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
 _COLLECTIVES = [
     name
     for name in dir(dist)
-    if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier")) and name != "reduce_op"
+    if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier"))
+    and name != "reduce_op"
 ]
 
 
@@ -75,14 +86,24 @@ class LightningRunner:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.module = trainer, trainer.lightning_module
         plugin = trainer.precision_plugin
-        self._convert_input = partial(type(plugin).convert_input, plugin)  # not the recorder's wrapper
+        self._convert_input = partial(
+            type(plugin).convert_input, plugin
+        )  # not the recorder's wrapper
         owners = (self.module, trainer.datamodule)
-        self.transforms_batches = any(overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS)
+        self.transforms_batches = any(
+            overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS
+        )
         self.has_start_hook = overrides(self.module, "on_train_batch_start")
-        self.collator = Collator(trainer.train_dataloader.collate_fn, trainer.train_dataloader.dataset)
+        self.collator = Collator(
+            trainer.train_dataloader.collate_fn, trainer.train_dataloader.dataset
+        )
         self.streams = Streams(self.snapshot().generators, self.module.device)
-        self._silenced = [(module, _silencers(module, trainer.world_size)) for module in self.module.modules()]
-        self._silenced = [(module, attributes) for module, attributes in self._silenced if attributes]
+        self._silenced = [
+            (module, _silencers(module, trainer.world_size)) for module in self.module.modules()
+        ]
+        self._silenced = [
+            (module, attributes) for module, attributes in self._silenced if attributes
+        ]
         self.scale: Tensor | float = 1.0
         self._frozen_moved: dict[tuple[int, ...], tuple[Sequence[Tensor], Tensor]] = {}
         self.unoptimized = Unoptimized(self.module, trainer.optimizers[0])
@@ -105,8 +126,14 @@ class LightningRunner:
         """The state of the module, and of what else a training step may touch."""
         trainer = self._trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        others = [trainer.datamodule if self.transforms_batches else None, self.collator.collate_fn, *schedulers]
-        return Snapshot([self.module], NOT_STATE).extend([*others, *trainer.optimizers[0].param_groups])
+        others = [
+            trainer.datamodule if self.transforms_batches else None,
+            self.collator.collate_fn,
+            *schedulers,
+        ]
+        return Snapshot([self.module], NOT_STATE).extend(
+            [*others, *trainer.optimizers[0].param_groups]
+        )
 
     @contextmanager
     def isolated(self, thorough: bool) -> Iterator[None]:
@@ -116,7 +143,9 @@ class LightningRunner:
         """
         trainer, params, scale = self._trainer, list(self.module.parameters()), self.real_scale()
         # A GradScaler keeps the real pass just below overflow. A twin's gradient needs room above it.
-        self.scale = scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
+        self.scale = (
+            scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
+        )
         with interrupts_held(), UndoStack() as undo:
             undo.callback(TorchModes.current(self.module.device).restore)
             # The training step may call `zero_grad` or `backward` itself.
@@ -164,7 +193,11 @@ class LightningRunner:
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a parameter has moved without noise."""
-        moved = [p for params, flags in self._frozen_moved.values() for p in compress(params, flags.tolist())]
+        moved = [
+            p
+            for params, flags in self._frozen_moved.values()
+            for p in compress(params, flags.tolist())
+        ]
         return moved_weights(self.module, moved) if moved else self.unoptimized.problem()
 
     def collate(self, micro: MicroBatch, examples: Sequence[Any]) -> Any:

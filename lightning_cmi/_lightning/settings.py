@@ -15,9 +15,23 @@ from lightning_cmi._base.run import INCIDENTAL, Run
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._optim.base import Update
 
-_SPEED_ONLY = ("params", "param_names", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+_SPEED_ONLY = (
+    "params",
+    "param_names",
+    "initial_lr",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+)
 _OF_OPACUS = ("noise_multiplier", "max_grad_norm")
-_OF_TRAINER = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "world_size")
+_OF_TRAINER = (
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+    "world_size",
+)
 _PRINTABLE = ("lightning_cmi.schedules", "omegaconf.listconfig")
 _LONGEST = 200
 
@@ -29,11 +43,19 @@ class TrainingSettings:
     """
 
     def __init__(self, trainer: Any, run: Run) -> None:
-        self._optimizer, self._updates, self._origin = trainer.optimizers[0], run.updates, run.origin
+        self._optimizer, self._updates, self._origin = (
+            trainer.optimizers[0],
+            run.updates,
+            run.origin,
+        )
         self._values = run.training if run.updates else _at_start(trainer)
         if self._values is not None:
-            self._values = self._values | {name: _plain(getattr(trainer, name)) for name in ("max_epochs", "max_steps")}
-        self._varies_by_seed = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+            self._values = self._values | {
+                name: _plain(getattr(trainer, name)) for name in ("max_epochs", "max_steps")
+            }
+        self._varies_by_seed = any(
+            config.reduce_on_plateau for config in trainer.lr_scheduler_configs
+        )
 
     def observe(self, update: Update) -> None:
         """Count one update. Only a run's first waits for the device."""
@@ -41,10 +63,16 @@ class TrainingSettings:
         if self._updates == 1:
             self._origin = derive_seed([noise.flatten()[:4].tolist() for noise in update.noise[:4]])
         if self._values is not None and not self._varies_by_seed:
-            rates = [group["lr"] for group in self._optimizer.param_groups if isinstance(group.get("lr"), int | float)]
+            rates = [
+                group["lr"]
+                for group in self._optimizer.param_groups
+                if isinstance(group.get("lr"), int | float)
+            ]
             for name, values in (("mean_noise", update.noise_stds), ("mean_lr", rates)):
                 mean = self._values.get(name, 0.0)
-                self._values[name] = mean + (float(sum(values)) / max(len(values), 1) - mean) / self._updates
+                self._values[name] = (
+                    mean + (float(sum(values)) / max(len(values), 1) - mean) / self._updates
+                )
 
     def fields(self) -> dict[str, Any]:
         """As they stand now."""
@@ -63,11 +91,17 @@ def _at_start(trainer: Any) -> dict[str, Any]:
 
 def _of_optimizer(optimizer: Any) -> dict[str, Any]:
     inner = getattr(optimizer, "_inner", getattr(optimizer, "original_optimizer", optimizer))
-    found = {name: _plain(getattr(optimizer, name)) for name in _OF_OPACUS if hasattr(optimizer, name)}
+    found = {
+        name: _plain(getattr(optimizer, name)) for name in _OF_OPACUS if hasattr(optimizer, name)
+    }
     found["optimizer"] = type(inner).__name__
     for k, group in enumerate(optimizer.param_groups):
         own = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-        found |= {name + (f"[{k}]" if k else ""): _plain(x) for name, x in own.items() if name not in _SPEED_ONLY}
+        found |= {
+            name + (f"[{k}]" if k else ""): _plain(x)
+            for name, x in own.items()
+            if name not in _SPEED_ONLY
+        }
     return found
 
 
@@ -86,7 +120,10 @@ def _of_data(loader: Any) -> dict[str, Any]:
 def _of_model(trainer: Any) -> dict[str, Any]:
     module = trainer.lightning_module
     layers = [
-        (type(layer).__name__, layer.extra_repr() if type(layer).__module__.startswith("torch.nn.") else "")
+        (
+            type(layer).__name__,
+            layer.extra_repr() if type(layer).__module__.startswith("torch.nn.") else "",
+        )
         for layer in module.modules()
     ]
     shapes = [(list(p.shape), p.requires_grad) for p in module.parameters()]
@@ -115,10 +152,16 @@ def _plain(value: Any) -> Any:
     """Of exactly the types that JSON and ``weights_only`` take. Anything else stands as its class's name."""
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex()):
-        return int(number) if (number := float(value)).is_integer() and abs(number) < 1e15 else number
+    if isinstance(value, numbers.Real) or (
+        isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex()
+    ):
+        return (
+            int(number) if (number := float(value)).is_integer() and abs(number) < 1e15 else number
+        )
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value[:_LONGEST]]
-    if isinstance(value, str | enum.Enum | PurePath) or type(value).__module__.startswith(_PRINTABLE):
+    if isinstance(value, str | enum.Enum | PurePath) or type(value).__module__.startswith(
+        _PRINTABLE
+    ):
         return f"{value!s:.{_LONGEST}}"
     return value.__name__ if isinstance(value, type) else type(value).__name__

@@ -12,20 +12,30 @@ from lightning_cmi._data.loaders import indices_in_use, is_map_style, loader_pro
 from lightning_cmi._lightning import internals
 from lightning_cmi._state.randomness import Streams
 
-_PASS_TWINS = "Pass `twins=`, a map-style dataset of held-out examples with the training transforms."
+_PASS_TWINS = (
+    "Pass `twins=`, a map-style dataset of held-out examples with the training transforms."
+)
 
 
 def training_source(trainer: Any, ranks: Ranks) -> tuple[Source | None, str | None]:
     """The training examples, or the reason why they cannot be followed."""
     loader = trainer.train_dataloader
-    if isinstance(loader, list | tuple | dict) and all(isinstance(item, DataLoader) for item in _items(loader)):
-        return None, "There are several training loaders, or one inside a container. Pass a single DataLoader."
+    if isinstance(loader, list | tuple | dict) and all(
+        isinstance(item, DataLoader) for item in _items(loader)
+    ):
+        return (
+            None,
+            "There are several training loaders, or one inside a container. Pass a single DataLoader.",
+        )
     if problem := loader_problem(loader):
         return None, problem
     try:
         indices, size = indices_in_use(loader), len(loader.dataset)
     except (TypeError, ValueError) as error:
-        return None, f"The sampler does not give integer indices ({error}). Index the dataset from 0 to its length."
+        return (
+            None,
+            f"The sampler does not give integer indices ({error}). Index the dataset from 0 to its length.",
+        )
     if indices and not 0 <= indices[0] <= indices[-1] < size:
         return None, (
             f"The sampler gives indices from {indices[0]} to {indices[-1]}, but the training set has {size} examples. "
@@ -42,18 +52,26 @@ def held_out_source(trainer: Any, twins: Any, ranks: Ranks) -> tuple[Source | No
     if len(sources) == 1 and sources[0] is not None and len(sources[0].indices):
         return sources[0], None
     if len(sources) > 1:
-        return None, f"There are {len(sources)} validation loaders, and any could hold the twins. {_PASS_TWINS}"
+        return (
+            None,
+            f"There are {len(sources)} validation loaders, and any could hold the twins. {_PASS_TWINS}",
+        )
     if sources:
         cause = "is empty" if sources[0] else "does not fetch single examples by index"
         return None, f"The validation loader {cause}, so it cannot give the twins. {_PASS_TWINS}"
-    return None, f"There is no validation loader, and so no held-out data to draw twins from. {_PASS_TWINS}"
+    return (
+        None,
+        f"There is no validation loader, and so no held-out data to draw twins from. {_PASS_TWINS}",
+    )
 
 
 def validation_sources(trainer: Any, ranks: Ranks) -> list[Source | None]:
     """The examples of each validation loader; None for one that cannot be indexed."""
     with Streams().forked():
         return [
-            None if loader_problem(x) else Source(x.dataset, ranks.union(indices_in_use(x), len(x.dataset)), True)
+            None
+            if loader_problem(x)
+            else Source(x.dataset, ranks.union(indices_in_use(x), len(x.dataset)), True)
             for x in internals.validation_loaders(trainer)
         ]
 

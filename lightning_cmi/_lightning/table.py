@@ -22,15 +22,27 @@ def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> s
     """Each bound with its interval, what speaks against trusting them, and what to try next."""
     values = {key: float(value) for key, value in metrics.compute().items()}
     trained, count = int(values[Occurrences.keys[0].name]), len(run.member)
-    lines = [f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"]
+    lines = [
+        f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"
+    ]
     lines.append(f"  {'':36}{'estimate':>8}   95% interval")
     sources = {key.name: key.source for key in metrics.declared}
-    need_runs = {key.name for key in metrics.declared if key.needs_runs or run.updates < _FEW_UPDATES}
+    need_runs = {
+        key.name for key in metrics.declared if key.needs_runs or run.updates < _FEW_UPDATES
+    }
     for key in [key for key in values if key.startswith("bound/")]:
         interval = " to ".join(f"{values[end]:.3g}" for end in interval_keys(key) if end in values)
         interval = _NO_INTERVAL if key in need_runs else interval
-        remark = "vacuous" if advice.is_vacuous(key, values[key]) else "diverged" if math.isnan(values[key]) else ""
-        lines.append(f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip())
+        remark = (
+            "vacuous"
+            if advice.is_vacuous(key, values[key])
+            else "diverged"
+            if math.isnan(values[key])
+            else ""
+        )
+        lines.append(
+            f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip()
+        )
     lines.append(_POOL)
     lines += advice.on_gap_bounds(metrics, values, run, batching)
     if trained < _FEW_MEMBERS:
@@ -44,7 +56,9 @@ def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> s
             "training set."
         )
         if batching.is_sequential:
-            lines[-1] += " For the gap on the examples in use, give the loader a `Subset` of exactly those."
+            lines[-1] += (
+                " For the gap on the examples in use, give the loader a `Subset` of exactly those."
+            )
     return _with_warnings(lines, run)
 
 
@@ -58,20 +72,34 @@ def risk_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
         f"after {run.updates} updates ({count} members)",
         f"  {'':47}{'estimate':>9}   95% interval",
     ]
-    interval = "diverged" if math.isnan(low) else _NO_INTERVAL if is_early else f"{low:.3g} to {high:.3g}"
+    interval = (
+        "diverged" if math.isnan(low) else _NO_INTERVAL if is_early else f"{low:.3g} to {high:.3g}"
+    )
     for key in metrics.declared:
-        lines.append(f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}   {interval * (key is RISK)}".rstrip())
+        lines.append(
+            f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}   {interval * (key is RISK)}".rstrip()
+        )
     lines.append(_POOL)
     if count < _FEW_MEMBERS:
-        lines.append(f"Only {count} members were followed: too few to trust the interval. Raise `num_members`.")
+        lines.append(
+            f"Only {count} members were followed: too few to trust the interval. Raise `num_members`."
+        )
     elif on_noise := advice.on_risk_bound(metrics, values, run, batching):
         lines += on_noise
     elif not is_early and (low <= 0 or high - low > _WIDE):
         of_members, of_noise = RISK.variances(metrics.sums()[0])
-        remedy = "raise `num_members`" if of_members > of_noise and count < run.sizes[0] else "add more noise"
+        remedy = (
+            "raise `num_members`"
+            if of_members > of_noise and count < run.sizes[0]
+            else "add more noise"
+        )
         verdict = "is too wide to say much" if high - low > _WIDE else "reaches below 0"
         lines.append(f"The interval {verdict}. To narrow it, {remedy}, or pool more runs.")
-        lines += [batching.hiding.format(RISK.name)] if remedy == "add more noise" and batching.hiding else []
+        lines += (
+            [batching.hiding.format(RISK.name)]
+            if remedy == "add more noise" and batching.hiding
+            else []
+        )
     return _with_warnings(lines, run)
 
 

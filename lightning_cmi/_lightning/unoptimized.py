@@ -38,7 +38,13 @@ class Unoptimized:
 
     def _refresh(self) -> None:
         for name, (param, copy) in self._copies.items():
-            self._moved[name] = ~torch.isclose(param.detach(), copy, 0, 0, True).all() | self._moved.get(name, False)
+            self._moved[name] = ~torch.isclose(
+                param.detach(), copy, 0, 0, True
+            ).all() | self._moved.get(name, False)
         known, copies = set(optimized(self._optimizer)), self._copies
-        outside = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad and p not in known]
+        outside = [
+            (name, p)
+            for name, p in self._module.named_parameters()
+            if p.requires_grad and p not in known
+        ]
         self._copies = {name: copies.get(name) or (p, p.detach().clone()) for name, p in outside}

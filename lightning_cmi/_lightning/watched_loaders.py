@@ -33,7 +33,11 @@ class WatchedLoaders:
         self._trackers: list[Tracker] = []
         self._copies: list[WorkerCopies] = []
         strategy = trainer.strategy
-        stack.enter_context(patched(strategy, process_dataloader=partial(self._process, strategy.process_dataloader)))
+        stack.enter_context(
+            patched(
+                strategy, process_dataloader=partial(self._process, strategy.process_dataloader)
+            )
+        )
         stack.callback(self._detach)
         self._early_loader = trainer.train_dataloader  # None, unless it was started before now
         if loader_problem(self._early_loader) is None:

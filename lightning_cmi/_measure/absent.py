@@ -34,5 +34,7 @@ class EqualAbsent:
     def evidence(self, blocks: Blocks, count: int, added: Tensor | float) -> Tensor:
         """(count,): that of each candidate. One that ``added`` nothing to a mean's divisor moves nothing."""
         grams = self._basis.grams(blocks, 1, count)
-        evidence = self._common - self._scale * (grams.gained[:, 0, 1] + self._scale / 2 * grams.scaled[:, 0, 0])
+        evidence = self._common - self._scale * (
+            grams.gained[:, 0, 1] + self._scale / 2 * grams.scaled[:, 0, 0]
+        )
         return evidence * added[:, 0] if isinstance(added, Tensor) else evidence

@@ -28,26 +28,49 @@ class Audit:
         return (self._sums[0] / self._sums[1] - 1).abs().nan_to_num(0)
 
     def check(
-        self, step: Step, request: Request, found: Measurement, replay: Replay, draws_of: DrawsOf, *, strict: bool
+        self,
+        step: Step,
+        request: Request,
+        found: Measurement,
+        replay: Replay,
+        draws_of: DrawsOf,
+        *,
+        strict: bool,
     ) -> Verdict:
         """Fail on an error twice in a row, or on one too large to be a ReLU that rounding has flipped."""
         shifts = [(pairs, terms) for pairs, terms in found.terms if "squared_shift" in terms]
-        shifts += [([pair], replay.shift(gradients.difference)) for pair, gradients in found.written_out.items()]
+        shifts += [
+            ([pair], replay.shift(gradients.difference))
+            for pair, gradients in found.written_out.items()
+        ]
         checks, gain = self._checks, max(step.update.gains)
         if not shifts or not gain:
             return PASSED
-        squares, products = (torch.cat([x[name] for _, x in shifts]) for name in ("squared_shift", "noise_product"))
+        squares, products = (
+            torch.cat([x[name] for _, x in shifts]) for name in ("squared_shift", "noise_product")
+        )
         pairs, sizes = [pair for pairs, _ in shifts for pair in pairs], squares.sqrt()
         first = int(checks.read(sizes.argmax())) if checks.are_immediate else 0
-        places = list(dict.fromkeys([first, *range(len(pairs))]))[: _MIXED_PAIRS if checks.is_mixed else 1]
-        literal = [replay.shift(replay.difference(request.by_pair()[pairs[place]], draws_of)) for place in places]
+        places = list(dict.fromkeys([first, *range(len(pairs))]))[
+            : _MIXED_PAIRS if checks.is_mixed else 1
+        ]
+        literal = [
+            replay.shift(replay.difference(request.by_pair()[pairs[place]], draws_of))
+            for place in places
+        ]
         for place, terms in zip(places, literal, strict=True):
             self._sums = self._sums + torch.stack([squares[place], terms["squared_shift"][0]])
         size, tolerance = literal[0]["squared_shift"][0].sqrt(), checks.tolerance
-        error = torch.maximum((sizes[first] - size).abs(), (products[first] - literal[0]["noise_product"][0]).abs())
+        error = torch.maximum(
+            (sizes[first] - size).abs(), (products[first] - literal[0]["noise_product"][0]).abs()
+        )
         error = error - self._rounding(step, request, sizes.max() / gain) * gain
         is_off, is_large = error > tolerance.likely * size, error > tolerance.kinked * size
-        failed = is_large if self._was_off is None else (is_large & tolerance.is_fine) | (is_off & self._was_off)
+        failed = (
+            is_large
+            if self._was_off is None
+            else (is_large & tolerance.is_fine) | (is_off & self._was_off)
+        )
         self._was_off = is_off
         failed = failed | (is_off & tolerance.is_fine & strict)
         # The row checks have passed, so they may have missed the cause in earlier steps too.
@@ -55,7 +78,11 @@ class Audit:
 
     def _rounding(self, step: Step, request: Request, contribution: Tensor) -> Tensor:
         """Replay subtracts two whole gradients, each a rounded sum over the batch."""
-        self._largest = contribution if self._largest is None else torch.fmax(self._largest, contribution)
+        self._largest = (
+            contribution if self._largest is None else torch.fmax(self._largest, contribution)
+        )
         noised = upload([gain > 0 for gain in step.update.gains], contribution.device)
         whole = (noised @ inner(step.raw, step.raw)).sqrt()
-        return 32 * self._checks.tolerance.unit * (whole + request.num_examples**0.5 * self._largest)
+        return (
+            32 * self._checks.tolerance.unit * (whole + request.num_examples**0.5 * self._largest)
+        )

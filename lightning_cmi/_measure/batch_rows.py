@@ -64,19 +64,27 @@ class BatchRows:
     @property
     def weight(self) -> float:
         """An example's weight in the step, unless they count unequally."""
-        return self._passes.runner.weight / (self._micro.size if isinstance(self._plan.weighting, Mean) else 1)
+        return self._passes.runner.weight / (
+            self._micro.size if isinstance(self._plan.weighting, Mean) else 1
+        )
 
     def chunks(self, items: list[Any]) -> Iterator[list[Any]]:
         """Split some pairs so that memory stays bounded."""
         size = 1
         if len(items) > 1:
-            per_pair = 2 * (self._real.elements_per_row + sum(p.numel() for p in self._plan.written_out))
+            per_pair = 2 * (
+                self._real.elements_per_row + sum(p.numel() for p in self._plan.written_out)
+            )
             size = max(1, min(_MAX_PAIRS, _MAX_ELEMENTS // max(per_pair, 1)))
         return (items[start : start + size] for start in range(0, len(items), size))
 
     def without_penalties(self, grads: list[Tensor], times: int) -> list[Tensor]:
         """A gradient less so many times this micro-batch's penalties."""
-        penalties = {p: grad for p, grad in self._real.unmatched.items() if p not in set(self._plan.written_out)}
+        penalties = {
+            p: grad
+            for p, grad in self._real.unmatched.items()
+            if p not in set(self._plan.written_out)
+        }
         pairs = zip(self._step.update.params, grads, strict=True)
         return [grad - times * penalties[p] if p in penalties else grad for p, grad in pairs]
 
@@ -86,14 +94,21 @@ class BatchRows:
 
     def present(self, swaps: Sequence[Swap]) -> tuple[Blocks, list[Tensor | float]]:
         """Each parameter's block with the members above their stand-ins, and what each side adds to the divisor."""
-        rows, stand_ins = [swap.row for swap in swaps], [x for swap in swaps for x in swap.stand_ins]
+        rows, stand_ins = (
+            [swap.row for swap in swaps],
+            [x for swap in swaps for x in swap.stand_ins],
+        )
         sides, counts = [Picked(self._real, self._places(rows))], [self.counts.of(rows)]
         each = []
         if self._plan.written_out:
-            each = self._passes.one_by_one([self._micro.examples[row] for row in rows], rows, counts[0])
+            each = self._passes.one_by_one(
+                [self._micro.examples[row] for row in rows], rows, counts[0]
+            )
         if stand_ins or not (self._is_checked or self._plan.unfused):
             checked = self._checked_rows(rows[0], stand_ins)
-            side, written = self._side_pass(self._passes, stand_ins, rows[: len(stand_ins)], checked, checked)
+            side, written = self._side_pass(
+                self._passes, stand_ins, rows[: len(stand_ins)], checked, checked
+            )
         if stand_ins:
             sides.append(Picked(side.gradients, slice(len(stand_ins))))
             counts.append(side.loss.counts.of(slice(len(stand_ins))))
@@ -108,25 +123,40 @@ class BatchRows:
         checked = self._checked_rows(self._choice.rows[0], examples)
         draw_rows = [len(checked) + k % count for k in range(len(examples))]
         passes = replace(self._passes, draws=self.draws.only(checked or [0], seed))
-        side, each = self._side_pass(passes, examples, draw_rows, checked, list(range(len(checked))))
+        side, each = self._side_pass(
+            passes, examples, draw_rows, checked, list(range(len(checked)))
+        )
         candidates = slice(len(examples))
-        return self._blocks([Picked(side.gradients, candidates)], each), side.loss.counts.of(candidates)
+        return self._blocks([Picked(side.gradients, candidates)], each), side.loss.counts.of(
+            candidates
+        )
 
     def written_out(self, swaps: Sequence[Swap]) -> Gradients:
         """All occurrences of one pair here, added up."""
         params, (blocks, counts) = self._step.update.params, self.present(swaps)
-        sums = {param: block.dense().unflatten(0, (len(counts), -1)).sum(1) for param, block in blocks}
+        sums = {
+            param: block.dense().unflatten(0, (len(counts), -1)).sum(1) for param, block in blocks
+        }
         sides = [
             filled(params, [sums[p][k].view(p.shape) if p in sums else None for p in params])
             for k in range(len(counts))
         ]
-        totals = [count.sum() if isinstance(count, Tensor) else count * len(swaps) for count in counts]
+        totals = [
+            count.sum() if isinstance(count, Tensor) else count * len(swaps) for count in counts
+        ]
         if len(sides) == 1 and len(swaps) == self._micro.size:
             difference = self._total()
         else:
-            own = self.data_gradient() if len(sides) == 1 or isinstance(totals[0], Tensor) else sides[0]
+            own = (
+                self.data_gradient()
+                if len(sides) == 1 or isinstance(totals[0], Tensor)
+                else sides[0]
+            )
             candidates = (member_and_stand_in(grads, totals) for grads in zip(*sides, strict=True))
-            difference = [self.counts.difference(out, into, x) for (out, into), x in zip(candidates, own, strict=True)]
+            difference = [
+                self.counts.difference(out, into, x)
+                for (out, into), x in zip(candidates, own, strict=True)
+            ]
         return Gradients(difference, sides[0], len(swaps) * self.weight)
 
     def _checked_rows(self, member_row: int, stand_ins: Sequence[Any]) -> list[int]:
@@ -173,12 +203,19 @@ class BatchRows:
         self._note(self._check.penalties(self._real, side))
         if checked and self._plan.layouts:
             compare = self._check.full if self._full_check else self._check.quick
-            both = Picked(self._real, self._places(checked)), Picked(side.gradients, slice(len(stand_ins), None))
+            both = (
+                Picked(self._real, self._places(checked)),
+                Picked(side.gradients, slice(len(stand_ins), None)),
+            )
             self._note(compare(*both, self._noise, self.weight))
         each = []
         if self._plan.written_out:
             each = passes.one_by_one(examples, all_draw_rows, side.loss.counts.of(slice(None)))
-            self._note(self._check.sums(each, [side.gradients.totals[p] for p in self._plan.written_out], self.weight))
+            self._note(
+                self._check.sums(
+                    each, [side.gradients.totals[p] for p in self._plan.written_out], self.weight
+                )
+            )
         self._is_checked = True
         return side, [values[: len(stand_ins)] for values in each]
 
@@ -201,8 +238,14 @@ class BatchRows:
         if self._choice.rows[first : first + len(rows)] == rows:
             return slice(first, first + len(rows))
         place_of = {row: place for place, row in enumerate(self._choice.rows)}
-        return upload([place_of[row] for row in rows], self._step.update.params[0].device, torch.long)
+        return upload(
+            [place_of[row] for row in rows], self._step.update.params[0].device, torch.long
+        )
 
     def _total(self) -> list[Tensor]:
         params = self._step.update.params
-        return self._step.raw if self._step.is_one_pass else filled(params, [self._real.totals.get(p) for p in params])
+        return (
+            self._step.raw
+            if self._step.is_one_pass
+            else filled(params, [self._real.totals.get(p) for p in params])
+        )

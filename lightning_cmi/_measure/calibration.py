@@ -36,10 +36,16 @@ _MIN_POOL, _MAX_POOL = 32, 256  # examples of the batches, and as many stand-ins
 def calibration_pool(requests: Sequence[Request], micro_batches: Sequence[MicroBatch]) -> list[Any]:
     """Examples to calibrate on: a stand-in and those of the batches first, unless they look ignored."""
     stand_ins = [x for request in requests for swap in request.swaps for x in swap.stand_ins]
-    stand_ins += [x for request in requests for candidates in request.absent.values() for x in candidates]
+    stand_ins += [
+        x for request in requests for candidates in request.absent.values() for x in candidates
+    ]
     # A real micro-batch is known to fit into memory, so the pool is at most a few times its size.
     limit = min(_MAX_POOL, max(_MIN_POOL, *(micro.size for micro in micro_batches)))
-    real = [x for micro in micro_batches for x in micro.examples[: -(-limit // len(micro_batches)) + TRIED]]
+    real = [
+        x
+        for micro in micro_batches
+        for x in micro.examples[: -(-limit // len(micro_batches)) + TRIED]
+    ]
     pool = [*stand_ins[:1], *real[:limit], *stand_ins[1:limit]]
     return sorted(pool, key=signs_of_being_ignored)
 
@@ -55,7 +61,9 @@ class Calibration:
         params: The trained parameters.
     """
 
-    def __init__(self, runner: Runner, micro: MicroBatch, pool: Sequence[Any], params: Sequence[Tensor]) -> None:
+    def __init__(
+        self, runner: Runner, micro: MicroBatch, pool: Sequence[Any], params: Sequence[Tensor]
+    ) -> None:
         self._runner, self._micro, self._params = runner, micro, params
         self._pool = [*pool, *pool, *pool][: max(len(pool), TRIED)]
         self._small, self._large = DrawRecorder(), DrawRecorder()
@@ -63,14 +71,18 @@ class Calibration:
         self._walk(_LARGE, self._large)
         factors = saved_factors(self._graph)
         #: The part of the plan that holds also for a step that is not separable.
-        self.draws_only = Plan(draws=self._small.layout(self._large, factors), num_factors=len(factors))
+        self.draws_only = Plan(
+            draws=self._small.layout(self._large, factors), num_factors=len(factors)
+        )
 
     @property
     def has_other_draws(self) -> bool:
         """Whether the step also draws in ways that ``draws_only`` does not cover, such as with ``randperm``."""
         return self._small.has_other_draws
 
-    def plan(self, update: Update, checks: Checks, earlier: Plan | None, *, use_rules: bool) -> Plan:
+    def plan(
+        self, update: Update, checks: Checks, earlier: Plan | None, *, use_rules: bool
+    ) -> Plan:
         """Without ``use_rules``, the layer rules serve the checks alone. What ``earlier`` has tried is kept."""
         if self._small.has_hidden_masks:
             return self._plan_for_fused_attention(update, checks, earlier, use_rules=use_rules)
@@ -83,7 +95,8 @@ class Calibration:
         averaging, gradient_norm = self._averaging(checks.tolerance)
         plan = replace(self.draws_only, averaging=averaging)
         first, last = (
-            self._errors(plan, x, update, checks.tolerance, gradient_norm) for x in (BATCH_FIRST, BATCH_LAST)
+            self._errors(plan, x, update, checks.tolerance, gradient_norm)
+            for x in (BATCH_FIRST, BATCH_LAST)
         )
         layouts, untried = _choose_layouts(update.params, first, last, earlier)
         return replace(
@@ -100,7 +113,9 @@ class Calibration:
         alone = passes.read(self._batch(_SMALL), _SMALL)
         together = passes.read(self._batch(everything + _SMALL[:1]), everything + _SMALL[:1])
         generator = torch.Generator(self._params[0].device).manual_seed(0)
-        directions = {param: torch.empty_like(param).normal_(generator=generator) for param in plan.layouts}
+        directions = {
+            param: torch.empty_like(param).normal_(generator=generator) for param in plan.layouts
+        }
         one, other = (Picked(side_pass.gradients, slice(TRIED)) for side_pass in (alone, together))
         return check.full(one, other, directions, weight / TRIED)
 
@@ -111,14 +126,18 @@ class Calibration:
         with sdpa_kernel(SDPBackend.MATH):
             unfused = Calibration(self._runner, self._micro, self._pool, self._params)
             if unfused._small.has_hidden_masks:
-                raise NeedsReplay("a fused kernel hides its dropout mask (`scaled_dot_product_attention` is fast)")
+                raise NeedsReplay(
+                    "a fused kernel hides its dropout mask (`scaled_dot_product_attention` is fast)"
+                )
             plan = unfused.plan(update, checks, earlier, use_rules=use_rules)
         if plan.written_out:
             raise NeedsReplay(
                 "fused attention hides its dropout mask, so a parameter without a layer rule cannot get its real "
                 "gradient (under `sdpa_kernel(SDPBackend.MATH)` it can)"
             )
-        return replace(plan, draws=self.draws_only.draws, num_factors=self.draws_only.num_factors, unfused=plan)
+        return replace(
+            plan, draws=self.draws_only.draws, num_factors=self.draws_only.num_factors, unfused=plan
+        )
 
     def _batch(self, rows: Sequence[int]) -> list[Any]:
         return [self._pool[row] for row in rows]
@@ -151,7 +170,9 @@ class Calibration:
         repeated = [gradient_of([row] * TRIED) for row in _SMALL]
         # Penalties cancel in both differences. The second says how large a change of the data looks.
         yardstick = torch.minimum(norm(subtract(repeated[0], once)), norm(once))
-        is_sum = bool(norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.likely * norm(once))
+        is_sum = bool(
+            norm(subtract(twice, once)) > 0.05 * yardstick + tolerance.likely * norm(once)
+        )
 
         everything = list(range(len(self._pool)))
         batches = (_SMALL, _LARGE, everything, everything[1:])
@@ -160,9 +181,18 @@ class Calibration:
             raise NeedsReplay(COUPLED)
 
         counts = self._passes(replace(self.draws_only, averaging=averaging)).counts
-        shares = (counts.each / counts.divisor).tolist() if isinstance(counts.each, Tensor) else [1 / TRIED] * TRIED
-        mean = [torch.stack(parts, -1) @ parts[0].new_tensor(shares) for parts in zip(*repeated, strict=True)]
-        if any(shares) and norm(subtract(mean, once)) > tolerance.kinked / 3 * max(map(norm, repeated)):
+        shares = (
+            (counts.each / counts.divisor).tolist()
+            if isinstance(counts.each, Tensor)
+            else [1 / TRIED] * TRIED
+        )
+        mean = [
+            torch.stack(parts, -1) @ parts[0].new_tensor(shares)
+            for parts in zip(*repeated, strict=True)
+        ]
+        if any(shares) and norm(subtract(mean, once)) > tolerance.kinked / 3 * max(
+            map(norm, repeated)
+        ):
             raise NeedsReplay(COUPLED)
         return averaging, float(norm(once))
 
@@ -170,11 +200,17 @@ class Calibration:
         self, plan: Plan, layout: int, update: Update, tolerance: Tolerance, gradient_norm: float
     ) -> list[float | None]:
         """For each parameter, ``_error`` if all are read in this layout."""
-        floor = 100 * tolerance.unit * gradient_norm  # a bias before a norm layer has 0, but for rounding
+        floor = (
+            100 * tolerance.unit * gradient_norm
+        )  # a bias before a norm layer has 0, but for rounding
         passes = self._passes(replace(plan, layouts=dict.fromkeys(update.params, layout)))
         small, large = (passes.read(self._batch(rows), rows) for rows in (_SMALL, _LARGE))
         # A mean in which one example alone counts is the same in both, so try that of each one too.
-        others = [passes.read(self._batch([row] * 2), [row] * 2) for row in _SMALL if small.gradients.unmatched]
+        others = [
+            passes.read(self._batch([row] * 2), [row] * 2)
+            for row in _SMALL
+            if small.gradients.unmatched
+        ]
         errors: list[float | None] = []
         for param, noise in zip(update.params, update.noise, strict=True):
             if _has_data_without_rule(param, [small, large, *others], tolerance):
@@ -202,7 +238,9 @@ def _choose_layouts(
                 layouts[param] = earlier.layouts[param]
             continue
         first, last = first or 0.0, last or 0.0
-        if min(first, last) <= 1:  # a small gradient can pass in the wrong layout, so the better wins
+        if (
+            min(first, last) <= 1
+        ):  # a small gradient can pass in the wrong layout, so the better wins
             layouts[param] = BATCH_LAST if last < first / 2 or last <= 1 < first else BATCH_FIRST
     return layouts, frozenset(untried)
 
@@ -214,7 +252,10 @@ def _has_pairwise_tensor(small: set[torch.Size], large: set[torch.Size]) -> bool
             sum(a != b for a, b in zip(shape, other, strict=True))
             for other in large
             if len(other) == len(shape)
-            and all(a == b or a * len(_LARGE) == b * len(_SMALL) for a, b in zip(shape, other, strict=True))
+            and all(
+                a == b or a * len(_LARGE) == b * len(_SMALL)
+                for a, b in zip(shape, other, strict=True)
+            )
         ]
         if min(grown, default=0) > 1:
             return True
@@ -227,12 +268,19 @@ def _has_data_without_rule(param: Tensor, passes: Sequence[SidePass], tolerance:
         return True
     if not any(param in x.gradients.unmatched for x in passes):
         return False
-    first, *others = (x.gradients.unmatched.get(param, torch.zeros_like(param)) / x.rescaling for x in passes)
+    first, *others = (
+        x.gradients.unmatched.get(param, torch.zeros_like(param)) / x.rescaling for x in passes
+    )
     return not all((first - other).norm() <= tolerance.smooth * first.norm() for other in others)
 
 
 def _error(
-    param: Tensor, small: SidePass, large: SidePass, noise: Tensor, tolerance: Tolerance, floor: float
+    param: Tensor,
+    small: SidePass,
+    large: SidePass,
+    noise: Tensor,
+    tolerance: Tolerance,
+    floor: float,
 ) -> float | None:
     """How far a parameter's gradients differ between the two batches, as a share of what rounding can explain.
 
@@ -243,4 +291,8 @@ def _error(
     if not any(sides):
         return None
     errors, norms = compare_rows([(*sides, noise)])
-    return float(errors.max() / (tolerance.kinked * norms.max() + floor)) if norms.max() > floor else None
+    return (
+        float(errors.max() / (tolerance.kinked * norms.max() + floor))
+        if norms.max() > floor
+        else None
+    )

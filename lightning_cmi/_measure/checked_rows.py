@@ -46,18 +46,26 @@ class RowChoice:
     lengths: Sequence[int] | None
 
     @classmethod
-    def of(cls, examples: Sequence[Any], member_rows: Sequence[int], *, is_plainly_made: bool) -> "RowChoice":
+    def of(
+        cls, examples: Sequence[Any], member_rows: Sequence[int], *, is_plainly_made: bool
+    ) -> "RowChoice":
         """Choose from what the host knows, before the backward pass."""
         may_be_padded = not is_plainly_made or has_text(examples[0])
         lengths = [example_length(example) for example in examples] if may_be_padded else None
         signs = _Signs(examples)
         members = set(member_rows)
-        others = [row for row in range(min(len(examples), len(members) + _LOOKED_AT)) if row not in members]
+        others = [
+            row
+            for row in range(min(len(examples), len(members) + _LOOKED_AT))
+            if row not in members
+        ]
         spare = signs.fewest(others, _SPARE)
         if lengths is not None and min(lengths) < (longest := max(lengths)):
             by_length = sorted(range(len(examples)), key=lambda row: -lengths[row])
             shorter = [row for row in by_length if lengths[row] < longest]
-            spare += signs.fewest(by_length[: len(by_length) - len(shorter)], 1) + signs.fewest(shorter, 1)
+            spare += signs.fewest(by_length[: len(by_length) - len(shorter)], 1) + signs.fewest(
+                shorter, 1
+            )
         rows = list(dict.fromkeys([*member_rows, *spare]))
         judged = [*member_rows[:_LOOKED_AT], *spare]
         least = min(map(signs.of, judged))
@@ -73,7 +81,9 @@ class RowChoice:
     def knowing(self, strengths: Sequence[float], strongest: int) -> "RowChoice":
         """The same, once the host has each row's gradient size, and the row that the device added."""
         rows, least = [*self.rows, strongest], _VISIBLE_SHARE * max(strengths)
-        return replace(self, rows=rows, visible=frozenset(row for row in rows if strengths[row] > least))
+        return replace(
+            self, rows=rows, visible=frozenset(row for row in rows if strengths[row] > least)
+        )
 
     def for_pass(self, member_row: int, stand_ins: Sequence[Any], count: int) -> Checked:
         """``count`` rows, or fewer, to run beside these stand-ins. The member's is preferred."""
@@ -92,7 +102,9 @@ class RowChoice:
         first = max(shorter, key=lengths.__getitem__)
         if lengths[first] < side_length:
             return Checked(_led_by(first, preferred, count), alone=first)
-        return Checked(_led_by(first, [row for row in preferred if lengths[row] <= lengths[first]], count))
+        return Checked(
+            _led_by(first, [row for row in preferred if lengths[row] <= lengths[first]], count)
+        )
 
 
 class _Signs:

@@ -16,7 +16,9 @@ _SET_IN_LATE = (
     "were. For a bound, start again "
 )
 NOT_SEPARABLE = f"{_SET_IN_LATE}with `engine='replay'` in every callback."
-NOT_SEPARABLE_HIDDEN = f"{_SET_IN_LATE}with `engine='replay'` and `hide_batches=False` in every callback."
+NOT_SEPARABLE_HIDDEN = (
+    f"{_SET_IN_LATE}with `engine='replay'` and `hide_batches=False` in every callback."
+)
 NOT_REPEATABLE = (
     "Running `training_step` again on the same examples, with the same module state and random state, gives another "
     "loss or gradient than training used. So it reads state that lives outside the LightningModule. Keep that state, "
@@ -35,7 +37,14 @@ NOT_PER_EXAMPLE = (
     "dataset."
 )
 #: In the order in which they are reported. The first ones can be the cause of the later ones.
-_PROBLEMS = (NOT_ZEROED, NOT_REPEATABLE, GRADIENT_EDITED, NOT_SEPARABLE, NOT_SEPARABLE_HIDDEN, NOT_PER_EXAMPLE)
+_PROBLEMS = (
+    NOT_ZEROED,
+    NOT_REPEATABLE,
+    GRADIENT_EDITED,
+    NOT_SEPARABLE,
+    NOT_SEPARABLE_HIDDEN,
+    NOT_PER_EXAMPLE,
+)
 
 
 class Checks:
@@ -80,7 +89,10 @@ class Checks:
         self.tolerance = self._declared.widened(self._measured)
         if self.are_immediate:  # plain numbers cost less
             self.tolerance = Tolerance(
-                *(self.read(x) if isinstance(x, Tensor) else x for x in vars(self.tolerance).values())
+                *(
+                    self.read(x) if isinstance(x, Tensor) else x
+                    for x in vars(self.tolerance).values()
+                )
             )
 
     def read(self, value: Tensor) -> float:
@@ -116,4 +128,7 @@ class Checks:
 
     def problem(self) -> str | None:
         """Wait for the device, and return the first check that failed there."""
-        return next((text for text, count in zip(_PROBLEMS, self.failures.tolist(), strict=True) if count), None)
+        return next(
+            (text for text, count in zip(_PROBLEMS, self.failures.tolist(), strict=True) if count),
+            None,
+        )

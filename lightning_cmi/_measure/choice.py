@@ -30,7 +30,9 @@ class Choice:
     ``announce`` is called with the engine in use, the reason for it and a remark, whenever the engine changes.
     """
 
-    def __init__(self, runner: Runner, asked: str, checks: Checks, announce: Callable[[str, str, str], None]) -> None:
+    def __init__(
+        self, runner: Runner, asked: str, checks: Checks, announce: Callable[[str, str, str], None]
+    ) -> None:
         self._runner, self.asked, self._announce = runner, asked, announce
         self._checks = checks
         #: Why the step is not separable, once that is known.
@@ -48,9 +50,13 @@ class Choice:
         if step.is_edited:
             raise NeedsReplay(EDITED)
         if replay.is_chained:
-            raise NeedsReplay("one micro-batch leaves state that the next one reads (without accumulation it is fast)")
+            raise NeedsReplay(
+                "one micro-batch leaves state that the next one reads (without accumulation it is fast)"
+            )
         if hooked := [param for param in step.update.params if param._backward_hooks]:
-            raise NeedsReplay(f"{self.names(hooked)} has a gradient hook (without it the step is fast)")
+            raise NeedsReplay(
+                f"{self.names(hooked)} has a gradient hook (without it the step is fast)"
+            )
         if self.prefers_replay and step.clipping:
             raise NeedsReplay(self.prefers_replay)
 
@@ -58,9 +64,14 @@ class Choice:
         """From now on, replay. Find the layer or the operation that the reason is about."""
         micro = next((micro for micro in step.micro_batches if micro.examples), None)
         if reason == COUPLED and micro is not None:
-            culprit = find_culprit(self._runner, micro) or "its padding, its place in the batch or the batch's size"
+            culprit = (
+                find_culprit(self._runner, micro)
+                or "its padding, its place in the batch or the batch's size"
+            )
             reason = f"{COUPLED}, probably through {culprit} ({_FAST})"
-        for name, layer in self._runner.module.named_modules() if reason.startswith("BatchNorm") else ():
+        for name, layer in (
+            self._runner.module.named_modules() if reason.startswith("BatchNorm") else ()
+        ):
             if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
                 reason = reason.replace("BatchNorm", f"BatchNorm `{name}`", 1)
                 break
@@ -68,7 +79,11 @@ class Choice:
 
     def note_drift(self, drift: Callable[[], Tensor]) -> None:
         """Wait for the device, and prefer replay if mixed precision rounds too coarsely."""
-        if self._watches_drift and not self.prefers_replay and (share := float(drift())) > _MAX_DRIFT:
+        if (
+            self._watches_drift
+            and not self.prefers_replay
+            and (share := float(drift())) > _MAX_DRIFT
+        ):
             self.prefers_replay = (
                 f"mixed precision changes the summed ‖δ‖² by {share:.1%} against replay "
                 "(`precision='32-true'` is fast, and so is `engine='layerwise'`, which accepts that)"
@@ -81,9 +96,13 @@ class Choice:
             raise NeedsReplay(f"no layer rule covers {names}")
         if not self.prefers_replay:
             because = (
-                f"no layer rule covers {names} (standard layers have one)" if names and self.asked == "auto" else ""
+                f"no layer rule covers {names} (standard layers have one)"
+                if names and self.asked == "auto"
+                else ""
             )
-            self._use("per_example" if names else "layerwise", because, _MIXED * self._watches_drift)
+            self._use(
+                "per_example" if names else "layerwise", because, _MIXED * self._watches_drift
+            )
 
     def use_replay(self, hides_batches: bool) -> None:
         """Refuse if replay will not do."""

@@ -18,9 +18,14 @@ from lightning_cmi._per_example.products import Basis
 from lightning_cmi.metrics._own import TERMS
 
 
-def add_up_shared(step: Step, request: Request, found: Measurement, ranks: Ranks) -> dict[int, Gradients]:
+def add_up_shared(
+    step: Step, request: Request, found: Measurement, ranks: Ranks
+) -> dict[int, Gradients]:
     """The written-out pairs whose terms this process gives, with the parts that others hold."""
-    params, whole = step.update.params, {p: x for p, x in found.written_out.items() if p not in request.shared}
+    params, whole = (
+        step.update.params,
+        {p: x for p, x in found.written_out.items() if p not in request.shared},
+    )
     for pair, owner in request.shared.items():
         own = found.written_out.get(pair, Gradients([]))
         sides = [
@@ -34,27 +39,47 @@ def add_up_shared(step: Step, request: Request, found: Measurement, ranks: Ranks
     return whole
 
 
-def written_out_terms(step: Step, gradients: Gradients, found: Measurement, replay: Replay) -> Terms:
+def written_out_terms(
+    step: Step, gradients: Gradients, found: Measurement, replay: Replay
+) -> Terms:
     """The terms of one pair whose gradients are written out."""
     terms, update = replay.shift(gradients.difference), step.update
     if found.whole is not None and gradients.member is not None:
-        sides = zip(update.params, gradients.member, subtract(gradients.member, gradients.difference), strict=True)
+        sides = zip(
+            update.params,
+            gradients.member,
+            subtract(gradients.member, gradients.difference),
+            strict=True,
+        )
         blocks = ((param, Dense(torch.stack(both).reshape(2, -1))) for param, *both in sides)
-        grams = Basis(update.params, update.gains, [found.whole[0], update.noise], False).grams(blocks, 2, 1)
-        terms |= Pairs(grams, SUMMED, (0.0, 0.0), Clipping()).baselines(gradients.weight, found.whole[1])
+        grams = Basis(update.params, update.gains, [found.whole[0], update.noise], False).grams(
+            blocks, 2, 1
+        )
+        terms |= Pairs(grams, SUMMED, (0.0, 0.0), Clipping()).baselines(
+            gradients.weight, found.whole[1]
+        )
     return terms
 
 
 def all_terms(
-    request: Request, parts: list[tuple[list[int], Terms]], inseparable: Tensor | bool, checks: Checks, ranks: Ranks
+    request: Request,
+    parts: list[tuple[list[int], Terms]],
+    inseparable: Tensor | bool,
+    checks: Checks,
+    ranks: Ranks,
 ) -> Terms:
     """Every term for every pair. One exchange carries them, and the outcomes of checks that wait on the device."""
     device, occurrences = checks.failures.device, Counter(swap.pair for swap in request.swaps)
     table = torch.zeros(len(TERMS), request.num_pairs, dtype=wide_dtype(device), device=device)
     if inseparable is not False:
         table[TERMS.index("inseparable")] = inseparable
-    for pairs, terms in [*parts, (list(occurrences), {"occurrences": upload(list(occurrences.values()), device)})]:
-        places = [[TERMS.index(name) * request.num_pairs + pair for pair in pairs] for name in terms]
+    for pairs, terms in [
+        *parts,
+        (list(occurrences), {"occurrences": upload(list(occurrences.values()), device)}),
+    ]:
+        places = [
+            [TERMS.index(name) * request.num_pairs + pair for pair in pairs] for name in terms
+        ]
         table.view(-1)[upload(places, device, torch.long)] = torch.stack(list(terms.values()))
     if ranks.world_size > 1:
         joined: Tensor = torch.cat([table.flatten(), checks.failures.to(table)])
@@ -62,5 +87,7 @@ def all_terms(
         checks.failures.copy_(joined[table.numel() :].clamp_max(1))
         table = joined[: table.numel()].view_as(table)
     if ranks.world_size > 1 or not checks.are_immediate:
-        table = table.masked_fill(checks.failures.any(), torch.nan)  # so that no metric holds a wrong number meanwhile
+        table = table.masked_fill(
+            checks.failures.any(), torch.nan
+        )  # so that no metric holds a wrong number meanwhile
     return dict(zip(TERMS, table, strict=True))

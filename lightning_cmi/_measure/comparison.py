@@ -52,7 +52,9 @@ class Request:
 def swapped(micro: MicroBatch, swaps: Sequence[Swap]) -> tuple[list[Any], list[int]]:
     """The micro-batch's examples after those of the swaps that are in it, and the row that each stands for."""
     changed = {swap.row: swap.stand_ins for swap in swaps if swap.micro is micro}
-    kept = [(x, row) for row, example in enumerate(micro.examples) for x in changed.get(row, (example,))]
+    kept = [
+        (x, row) for row, example in enumerate(micro.examples) for x in changed.get(row, (example,))
+    ]
     return [example for example, _ in kept], [row for _, row in kept]
 
 
@@ -73,14 +75,26 @@ class Comparison:
     def request(self, step: Step, ranks: Ranks) -> Request:
         """Find the members of a step, and fetch what stands in for them. Every process must call this."""
         place_of, count = self.members.place_of, len(self.members.indices)
-        found = [(m, row) for m in step.micro_batches for row in m.member_rows if m.indices[row] in place_of]
+        found = [
+            (m, row)
+            for m in step.micro_batches
+            for row in m.member_rows
+            if m.indices[row] in place_of
+        ]
         pairs = [place_of[micro.indices[row]] for micro, row in found]
         seed = self._seed("twins", step, ranks)
-        swaps = [Swap(pair, *at, new) for pair, at, new in zip(pairs, found, self._draw(pairs, seed), strict=True)]
+        swaps = [
+            Swap(pair, *at, new)
+            for pair, at, new in zip(pairs, found, self._draw(pairs, seed), strict=True)
+        ]
         size, present = sum(micro.size for micro in step.micro_batches), set(pairs)
-        request = Request(count, swaps, seed, size, changes_size=self.hide_batches or not self.stand_ins)
+        request = Request(
+            count, swaps, seed, size, changes_size=self.hide_batches or not self.stand_ins
+        )
         if ranks.world_size > 1:
-            table = ranks.gather([*(pair in present for pair in range(count)), request.num_examples])
+            table = ranks.gather(
+                [*(pair in present for pair in range(count)), request.num_examples]
+            )
             several = (table[:, :-1].sum(0) > 1).nonzero()[:, 0].tolist()
             shared = {pair: int(table[:, pair].argmax()) for pair in several}
             request = replace(request, shared=shared, num_examples=int(table[:, -1].sum()))
@@ -88,20 +102,38 @@ class Comparison:
 
     def trial(self, micro: MicroBatch, request: Request) -> Request:
         """A request as if the first row held a member."""
-        return replace(request, swaps=[Swap(0, micro, 0, self._draw([0], request.seed)[0])], shared={}, absent={})
+        return replace(
+            request,
+            swaps=[Swap(0, micro, 0, self._draw([0], request.seed)[0])],
+            shared={},
+            absent={},
+        )
 
-    def _with_absent(self, request: Request, present: set[int], step: Step, ranks: Ranks) -> Request:
-        own = [pair for pair, index in enumerate(self.members.indices) if index % ranks.world_size == ranks.rank]
+    def _with_absent(
+        self, request: Request, present: set[int], step: Step, ranks: Ranks
+    ) -> Request:
+        own = [
+            pair
+            for pair, index in enumerate(self.members.indices)
+            if index % ranks.world_size == ranks.rank
+        ]
         if own and not self._kept:
             self._kept.append(KeptCandidates([self.members, *self.stand_ins], own))
         for kept in self._kept:
             kept.refresh()
             if kept.by_pair:
-                absent = {pair: examples for pair, examples in kept.by_pair.items() if pair not in present}
+                absent = {
+                    pair: examples for pair, examples in kept.by_pair.items() if pair not in present
+                }
                 return replace(request, rate=step.rate, absent=absent, kept=kept)
-        pairs, seed = [pair for pair in own if pair not in present], self._seed("absent", step, ranks)
+        pairs, seed = (
+            [pair for pair in own if pair not in present],
+            self._seed("absent", step, ranks),
+        )
         drawn = zip(pairs, self.members.draw(pairs, seed), self._draw(pairs, seed + 1), strict=True)
-        return replace(request, rate=step.rate, absent={pair: (x, *others) for pair, x, others in drawn})
+        return replace(
+            request, rate=step.rate, absent={pair: (x, *others) for pair, x, others in drawn}
+        )
 
     def _draw(self, pairs: list[int], seed: int) -> list[tuple[Any, ...]]:
         drawn = [sample.draw(pairs, seed) for sample in self.stand_ins]

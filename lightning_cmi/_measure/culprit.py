@@ -14,7 +14,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, Runner, side_loss
 
 _LIBRARIES = tuple(str(Path(file).parents[up]) for file, up in ((torch.__file__, 0), (__file__, 1)))
-_LINEAR = ("add", "sub", "mul", "div", "neg", "_to_copy", "view", "clone", "detach", "stack", "sum", "mean")
+_LINEAR = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "_to_copy",
+    "view",
+    "clone",
+    "detach",
+    "stack",
+    "sum",
+    "mean",
+)
 _REORDERS = ("sort", "topk", "cumsum", "roll", "randperm")
 
 
@@ -35,9 +48,16 @@ class _Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        inputs, outputs = ([x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)] for tree in (args, result))
+        inputs, outputs = (
+            [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+            for tree in (args, result)
+        )
         name, is_random = op.overloadpacket.__name__, torch.Tag.nondeterministic_seeded in op.tags
-        self.operations += [_Operation(name, inputs, x, self._place(), is_random) for x in outputs if not x.is_nested]
+        self.operations += [
+            _Operation(name, inputs, x, self._place(), is_random)
+            for x in outputs
+            if not x.is_nested
+        ]
         return result
 
     def _place(self) -> str:
@@ -58,10 +78,14 @@ def find_culprit(runner: Runner, micro: MicroBatch) -> str | None:
             losses.append(side_loss(runner, micro, ([*micro.examples[:7]] * size)[:size], trace))
         except BatchRejected:
             return None
-    small, large = (_leading_to(loss, trace.operations) for loss, trace in zip(losses, traces, strict=True))
+    small, large = (
+        _leading_to(loss, trace.operations) for loss, trace in zip(losses, traces, strict=True)
+    )
     if [x.name for x in small] != [x.name for x in large]:
         return None
-    pooled: dict[int, _Operation] = {}  # for a tensor that sums up the batch, the operation that first did so
+    pooled: dict[
+        int, _Operation
+    ] = {}  # for a tensor that sums up the batch, the operation that first did so
     suspects = []
     for one, other in zip(small, large, strict=True):
         dims = _grown(one.output, other.output)
@@ -76,7 +100,9 @@ def find_culprit(runner: Runner, micro: MicroBatch) -> str | None:
         if not dims and (source or any(map(_grown, one.inputs, other.inputs))):
             pooled[id(one.output)] = source or one
             suspects += [one] * (one.name not in _LINEAR and "nll_loss" not in one.name)
-            suspects += [pooled[id(x)] for x in one.inputs[1:] if one.name == "div" and id(x) in pooled]
+            suspects += [
+                pooled[id(x)] for x in one.inputs[1:] if one.name == "div" and id(x) in pooled
+            ]
     return _describe(suspects[0]) if suspects else None
 
 

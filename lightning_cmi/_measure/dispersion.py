@@ -25,8 +25,16 @@ class DispersionEngine:
     ``updates`` is always the number of the run's updates so far.
     """
 
-    def __init__(self, runner: Runner, train: Source, twins: Sample, seed: int, world_size: int) -> None:
-        self._runner, self._train, self._twins, self._seed, self._world_size = runner, train, twins, seed, world_size
+    def __init__(
+        self, runner: Runner, train: Source, twins: Sample, seed: int, world_size: int
+    ) -> None:
+        self._runner, self._train, self._twins, self._seed, self._world_size = (
+            runner,
+            train,
+            twins,
+            seed,
+            world_size,
+        )
         self._sizes: list[int] = []
         self._batch_size, self._one_example = 1, train.draw(train.indices[:1], 0)
         self._is_mean: bool | None = None
@@ -34,7 +42,10 @@ class DispersionEngine:
 
     def note_batch(self, size: int, context: Any, is_first: bool) -> None:
         """A micro-batch starts, perhaps the first of its step."""
-        self._sizes, self._batch_size = [size] if is_first else [*self._sizes, size], max(self._batch_size, size)
+        self._sizes, self._batch_size = (
+            [size] if is_first else [*self._sizes, size],
+            max(self._batch_size, size),
+        )
         self._context = context
 
     def find_centre(self, params: list[Tensor], updates: int) -> None:
@@ -56,7 +67,9 @@ class DispersionEngine:
         """Whether a centre has been found, and its step has not been measured."""
         return bool(self._centre)
 
-    def measure(self, gains: dict[Tensor, float], found_inf: Tensor | None = None) -> dict[str, Any]:
+    def measure(
+        self, gains: dict[Tensor, float], found_inf: Tensor | None = None
+    ) -> dict[str, Any]:
         """The terms of the step whose gradient is in the parameters' ``grad``.
 
         ``found_inf`` is a GradScaler's count of overflows, on the device. Above 0, the step was skipped.
@@ -83,10 +96,14 @@ class DispersionEngine:
         ):  # the others have no second derivative
             for probe in range(num_probes):
                 seed = self._seed_for(f"probe {probe}", updates)
-                loss = self._loss(Sample.choose(self._train, size, seed, "batch").draw(range(size), seed))
+                loss = self._loss(
+                    Sample.choose(self._train, size, seed, "batch").draw(range(size), seed)
+                )
                 if loss is not None:
                     probes.append(float(hessian_probe(loss, params, generator)))
-        return sum(probes) / max(len(probes), 1) / self._runner.weight / (1 if self._is_mean else size)
+        return (
+            sum(probes) / max(len(probes), 1) / self._runner.weight / (1 if self._is_mean else size)
+        )
 
     def _loss_is_mean(self, twins: list[Any], params: list[Tensor], updates: int) -> bool:
         """Exchange the first example of a batch. The gradient's change shrinks with the batch's size only for a mean.
@@ -111,7 +128,9 @@ class DispersionEngine:
         return not ratios or statistics.median(ratios) < (2 / large) ** 0.5
 
     def _loss(self, examples: Sequence[Any]) -> Tensor | None:
-        micro = MicroBatch((), self._one_example * self._batch_size, self._context)  # of the real size and form
+        micro = MicroBatch(
+            (), self._one_example * self._batch_size, self._context
+        )  # of the real size and form
         try:
             with torch.compiler.set_stance("force_eager"):
                 return side_loss(self._runner, micro, examples)

@@ -92,9 +92,15 @@ class DrawRecorder(TorchDispatchMode):
             raise NeedsReplay(_VARIES)
         places = {(x.data_ptr(), x.shape): k for k, x in enumerate(factors) if x is not None}
         draws = []
-        for drawn, (now, is_mask), second in zip(self.drawn, self._originals, other.drawn, strict=True):
-            is_intact = torch.equal(now != 0, drawn != 0) if is_mask else torch.equal(now, drawn)  # masks get scaled
-            dim = next((dim for dim, size in enumerate(drawn.shape) if size != second.shape[dim]), None)
+        for drawn, (now, is_mask), second in zip(
+            self.drawn, self._originals, other.drawn, strict=True
+        ):
+            is_intact = (
+                torch.equal(now != 0, drawn != 0) if is_mask else torch.equal(now, drawn)
+            )  # masks get scaled
+            dim = next(
+                (dim for dim, size in enumerate(drawn.shape) if size != second.shape[dim]), None
+            )
             draws.append(Draw(dim, places.get((now.data_ptr(), now.shape)) if is_intact else None))
         return draws
 
@@ -102,15 +108,23 @@ class DrawRecorder(TorchDispatchMode):
 class BatchDraws:
     """The random tensors of a batch of ``size`` examples. Further rows and positions are drawn from ``seed``."""
 
-    def __init__(self, runner: Runner, plan: Plan, tensors: Sequence[Tensor], size: int, seed: int) -> None:
+    def __init__(
+        self, runner: Runner, plan: Plan, tensors: Sequence[Tensor], size: int, seed: int
+    ) -> None:
         self._streams, self._layout, self._seed = runner.streams, plan.draws, seed
         self._is_needed, self._reseeds = bool(plan.draws or plan.unfused), 0
-        self._tensors = [_rows_first(x, draw.dim, size) for x, draw in zip(tensors, plan.draws, strict=True)]
+        self._tensors = [
+            _rows_first(x, draw.dim, size) for x, draw in zip(tensors, plan.draws, strict=True)
+        ]
 
     @classmethod
-    def of(cls, runner: Runner, plan: Plan, micro: MicroBatch, known: dict[int, Tensor], seed: int) -> "BatchDraws":
+    def of(
+        cls, runner: Runner, plan: Plan, micro: MicroBatch, known: dict[int, Tensor], seed: int
+    ) -> "BatchDraws":
         """Those of a real micro-batch, of which some are ``known`` from its graph."""
-        if not (plan.draws or micro.is_plainly_made):  # a collator that has begun to draw changes no graph
+        if not (
+            plan.draws or micro.is_plainly_made
+        ):  # a collator that has begun to draw changes no graph
             with DrawRecorder() as recorder:
                 runner.make_batch(micro, micro.examples[:2])
             if recorder.drawn:
@@ -121,12 +135,17 @@ class BatchDraws:
             if len(recorder.drawn) <= missing[-1]:
                 raise NeedsReplay(_VARIES)
             known = known | dict(enumerate(recorder.drawn))
-        return cls(runner, plan, [known[number] for number in range(len(plan.draws))], micro.size, seed)
+        return cls(
+            runner, plan, [known[number] for number in range(len(plan.draws))], micro.size, seed
+        )
 
     def only(self, rows: Sequence[int], seed: int) -> "BatchDraws":
         """Some of the rows, renumbered from 0. Further ones are fresh."""
         part, draws = copy.copy(self), zip(self._tensors, self._layout, strict=True)
-        part._tensors, part._seed = [x if draw.dim is None else _select(x, rows) for x, draw in draws], seed
+        part._tensors, part._seed = (
+            [x if draw.dim is None else _select(x, rows) for x, draw in draws],
+            seed,
+        )
         return part
 
     def mode(self, rows: Sequence[int]) -> TorchDispatchMode | None:
@@ -151,7 +170,9 @@ class BatchDraws:
             raise NeedsReplay(_VARIES)
         needed = list(map(max, have.shape, shape if dim is None else (max(rows) + 1, *shape[1:])))
         if needed != list(have.shape):
-            generator = torch.Generator(have.device).manual_seed(derive_seed(self._seed, number, needed))
+            generator = torch.Generator(have.device).manual_seed(
+                derive_seed(self._seed, number, needed)
+            )
             self._tensors[number] = fill(have.new_empty(needed), generator)
             self._tensors[number][tuple(map(slice, have.shape))] = have
         taken = self._tensors[number] if dim is None else _select(self._tensors[number], rows)
@@ -182,7 +203,9 @@ class _SharedDraws(TorchDispatchMode):
         self._draws, self._rows, self._count = draws, rows, 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _hides_mask(op, args):  # from the real pass's random state it would repeat another example's mask
+        if _hides_mask(
+            op, args
+        ):  # from the real pass's random state it would repeat another example's mask
             with self._draws.reseeded():
                 return op(*args, **(kwargs or {}))
         if not _is_listed(op):
@@ -194,10 +217,14 @@ class _SharedDraws(TorchDispatchMode):
         if op in _IN_PLACE:
             return args[0].copy_(self._take(args[0], op, args[1:]))
         options = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
-        target = (torch.empty_like if isinstance(args[0], Tensor) else torch.empty)(args[0], **options)
+        target = (torch.empty_like if isinstance(args[0], Tensor) else torch.empty)(
+            args[0], **options
+        )
         return target.copy_(self._take(target, _FILLS[op.overloadpacket], ()))
 
     def _take(self, like: Tensor, op: Any, arguments: Sequence[Any]) -> Tensor:
         self._count += 1
-        taken = self._draws.take(self._count - 1, like, self._rows, lambda x, g: op(x, *arguments, generator=g))
+        taken = self._draws.take(
+            self._count - 1, like, self._rows, lambda x, g: op(x, *arguments, generator=g)
+        )
         return taken != 0 if op is _BERNOULLI else taken

@@ -42,7 +42,12 @@ class Engine:
     """The engines of one fit. For ``asked`` and ``announce`` see ``Choice``."""
 
     def __init__(
-        self, runner: Runner, asked: str, checks: Checks, ranks: Ranks, announce: Callable[[str, str, str], None]
+        self,
+        runner: Runner,
+        asked: str,
+        checks: Checks,
+        ranks: Ranks,
+        announce: Callable[[str, str, str], None],
     ) -> None:
         self._runner, self._checks, self._ranks = runner, checks, ranks
         self.choice = Choice(runner, asked, checks, announce)
@@ -55,22 +60,38 @@ class Engine:
         #: Whether the latest terms come from steps whose checks saw nothing.
         self._is_unconfirmed: Flag = False
 
-    def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool) -> PendingReading:
+    def listen(
+        self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool
+    ) -> PendingReading:
         """What reads the real backward pass that follows."""
-        return self._planner.listen(loss, micro, factor, is_whole=is_whole, reads_rows=not self.choice.obstacle)
+        return self._planner.listen(
+            loss, micro, factor, is_whole=is_whole, reads_rows=not self.choice.obstacle
+        )
 
     def measure(self, step: Step, comparisons: Sequence[Comparison]) -> list[Terms]:
         """Each comparison's terms, the same on every process. They are empty if no pair had a part in the step."""
         self._hides_batches = any(comparison.hide_batches for comparison in comparisons)
         requests = [comparison.request(step, self._ranks) for comparison in comparisons]
         is_trial = step.number == 1 and not any(request.swaps for request in requests)
-        if is_trial and (micro := next((micro for micro in step.micro_batches if micro.size), None)):
+        if is_trial and (
+            micro := next((micro for micro in step.micro_batches if micro.size), None)
+        ):
             # Go through the motions, so that a refusal comes before the first update.
-            self._measure(step, [c.trial(micro, request) for c, request in zip(comparisons, requests, strict=True)])
+            self._measure(
+                step,
+                [c.trial(micro, request) for c, request in zip(comparisons, requests, strict=True)],
+            )
         if not (any(requests) or is_trial or self._ranks.world_size > 1):
             return [{} for _ in requests]
-        found, replay = self._measure(step, requests) if any(requests) else ([Measurement() for _ in requests], None)
-        return [self._collect(step, request, one, replay) for request, one in zip(requests, found, strict=True)]
+        found, replay = (
+            self._measure(step, requests)
+            if any(requests)
+            else ([Measurement() for _ in requests], None)
+        )
+        return [
+            self._collect(step, request, one, replay)
+            for request, one in zip(requests, found, strict=True)
+        ]
 
     def review(self) -> None:
         """Before a report: act on what has been left on the device. This waits for it."""
@@ -96,28 +117,54 @@ class Engine:
         self._checks.may_wait = due.wait or is_guessing
 
         # A second call of a CUDA graph would overwrite what the first has handed to the user.
-        with self._runner.isolated(thorough=due.copy_weights), _uncompiled(_uses_cuda_graphs()), _naming_reentrancy():
+        with (
+            self._runner.isolated(thorough=due.copy_weights),
+            _uncompiled(_uses_cuda_graphs()),
+            _naming_reentrancy(),
+        ):
             hooks = self.step_checks.check_hooks(step)
             self._checks.may_wait |= hooks.have_changed
-            replay = self.step_checks.checked_replay_for(step) if due.audit else self.step_checks.replay_for(step)
+            replay = (
+                self.step_checks.checked_replay_for(step)
+                if due.audit
+                else self.step_checks.replay_for(step)
+            )
             swap = next((swap for request in requests for swap in request.swaps), None)
             if swap is not None and due.carrying_check and self._checks.are_immediate:
-                self.step_checks.check_carrying(swap.micro, (*swap.stand_ins, swap.micro.examples[swap.row])[0])
+                self.step_checks.check_carrying(
+                    swap.micro, (*swap.stand_ins, swap.micro.examples[swap.row])[0]
+                )
 
             attempt = None
             if not self.choice.obstacle:
-                with _uncompiled(_has_compiled()):  # other batch sizes would recompile the user's code
+                with _uncompiled(
+                    _has_compiled()
+                ):  # other batch sizes would recompile the user's code
                     attempt = self._by_layers(
-                        step, requests, replay, due, hooks.edit_gradient, has_new_graph=has_new_graph
+                        step,
+                        requests,
+                        replay,
+                        due,
+                        hooks.edit_gradient,
+                        has_new_graph=has_new_graph,
                     )
-                if self.choice.obstacle and not due.audit:  # the cause may be that the step does not repeat
+                if (
+                    self.choice.obstacle and not due.audit
+                ):  # the cause may be that the step does not repeat
                     replay = self.step_checks.checked_replay_for(step)
             found = self._completed(step, requests, replay, attempt)
         self._checks.may_wait = False
         return found, replay
 
     def _by_layers(
-        self, step: Step, requests: Sequence[Request], replay: Replay, due: Due, is_edited: Flag, *, has_new_graph: bool
+        self,
+        step: Step,
+        requests: Sequence[Request],
+        replay: Replay,
+        due: Due,
+        is_edited: Flag,
+        *,
+        has_new_graph: bool,
     ) -> Attempt | None:
         """None if the layer-wise engine cannot serve the step. Mostly, it then serves no later one."""
         choice, checks = self.choice, self._checks
@@ -127,13 +174,17 @@ class Engine:
                 raise NeedsReplay(EDITED)
             if not (live := self._planner.live_micro_batches(step, requests)):
                 return Attempt([Measurement() for _ in requests])
-            attempt = self._checked_attempt(step, requests, live, replay, due, has_new_graph=has_new_graph)
+            attempt = self._checked_attempt(
+                step, requests, live, replay, due, has_new_graph=has_new_graph
+            )
             if attempt is None:
                 return None
             assert self._planner.plan is not None
             if checks.are_immediate:
                 choice.note_drift(self._audit.drift)
-                if choice.prefers_replay and any(checks.is_set(one.is_uneven) for one in attempt.measurements):
+                if choice.prefers_replay and any(
+                    checks.is_set(one.is_uneven) for one in attempt.measurements
+                ):
                     raise NeedsReplay(choice.prefers_replay)  # there are no baselines to give
             else:
                 attempt = replace(attempt, verdict=attempt.verdict | Verdict(failed=is_edited))
@@ -161,16 +212,22 @@ class Engine:
         planner, checks = self._planner, self._checks
         earlier, may_be_old = planner.plan, False
         may_try_layouts = due.audit and checks.are_immediate
-        if not (has_new_graph or planner.needs_calibration(step, live, may_try_layouts=may_try_layouts)):
+        if not (
+            has_new_graph or planner.needs_calibration(step, live, may_try_layouts=may_try_layouts)
+        ):
             with suppress(NeedsReplay):
                 if due.audit:
                     measure_rounding(self._runner, live[0], step.update, checks)
                 attempt = self._attempt(step, requests, live, replay, due)
                 if not checks.are_immediate:
                     return attempt
-                is_in_doubt = checks.is_set(either(attempt.verdict.failed, attempt.verdict.saw_nothing))
+                is_in_doubt = checks.is_set(
+                    either(attempt.verdict.failed, attempt.verdict.saw_nothing)
+                )
                 if is_in_doubt and not due.full_row_check:
-                    attempt = self._attempt(step, requests, live, replay, replace(due, full_row_check=True))
+                    attempt = self._attempt(
+                        step, requests, live, replay, replace(due, full_row_check=True)
+                    )
                 if not checks.is_set(attempt.verdict.failed):
                     return attempt
                 may_be_old = checks.is_set(either(attempt.verdict.may_be_old, self._is_unconfirmed))
@@ -183,7 +240,12 @@ class Engine:
                 may_be_old |= not has_new_graph and checks.is_set(attempt.verdict.may_be_old)
                 raise NeedsReplay(COUPLED)
         except NeedsReplay:
-            if planner.plan is not earlier and planner.plan and planner.plan.saw_nothing and not self._hides_batches:
+            if (
+                planner.plan is not earlier
+                and planner.plan
+                and planner.plan.saw_nothing
+                and not self._hides_batches
+            ):
                 return None
             if may_be_old:
                 self._doubt_earlier_steps(step)
@@ -193,7 +255,12 @@ class Engine:
         return attempt
 
     def _attempt(
-        self, step: Step, requests: Sequence[Request], live: list[MicroBatch], replay: Replay, due: Due
+        self,
+        step: Step,
+        requests: Sequence[Request],
+        live: list[MicroBatch],
+        replay: Replay,
+        due: Due,
     ) -> Attempt:
         """Follow the plan, and audit the result if that is due."""
         attempt = self._planner.follow(step, requests, live, full_check=due.full_row_check)
@@ -205,7 +272,9 @@ class Engine:
         if (due.audit or not plan.layouts) and not plan.unfused:
             for request, one in zip(requests, attempt.measurements, strict=True):
                 if not _has_tiny_batch(request):  # which is replayed anyway
-                    verdict |= self._audit.check(step, request, one, replay, attempt.draws.get, strict=not plan.layouts)
+                    verdict |= self._audit.check(
+                        step, request, one, replay, attempt.draws.get, strict=not plan.layouts
+                    )
         return replace(attempt, verdict=verdict)
 
     def _completed(
@@ -216,9 +285,14 @@ class Engine:
         if choice.obstacle or choice.prefers_replay:
             choice.use_replay(hides_batches=self._hides_batches)
         if attempt is None:
-            return [replace(self._by_replay(step, request, replay), is_uneven=True) for request in requests]
+            return [
+                replace(self._by_replay(step, request, replay), is_uneven=True)
+                for request in requests
+            ]
         verdict, results = attempt.verdict, []
-        if choice.prefers_replay:  # the attempt gives only the baselines, which a failure leaves out
+        if (
+            choice.prefers_replay
+        ):  # the attempt gives only the baselines, which a failure leaves out
             for request, one in zip(requests, attempt.measurements, strict=True):
                 one = replace(one, is_uneven=either(one.is_uneven, verdict.failed))
                 results.append(_with_baselines(self._by_replay(step, request, replay), one))
@@ -232,7 +306,9 @@ class Engine:
             self._is_unconfirmed = verdict.saw_nothing
         for request, one in zip(requests, attempt.measurements, strict=True):
             if replays_all or (may_replay and _has_tiny_batch(request)):
-                with suppress(BatchRejected):  # it would have failed, and the formula is all there is
+                with suppress(
+                    BatchRejected
+                ):  # it would have failed, and the formula is all there is
                     one = _with_baselines(replay.measure(request, attempt.draws.get), one)
             results.append(one)
         return results
@@ -247,7 +323,11 @@ class Engine:
 
     def _confirm(self) -> None:
         """Check the latest steps after the event, on examples that have a gradient."""
-        with torch.inference_mode(mode=False), self._runner.isolated(thorough=False), _uncompiled(_has_compiled()):
+        with (
+            torch.inference_mode(mode=False),
+            self._runner.isolated(thorough=False),
+            _uncompiled(_has_compiled()),
+        ):
             try:
                 verdict = self._planner.recheck()
             except NeedsReplay:  # the step has changed since, and its next graph will show that
@@ -259,7 +339,9 @@ class Engine:
     def _doubt_earlier_steps(self, step: Step) -> None:
         """Stop, if the layer-wise engine has given shifts for earlier steps."""
         if self.choice.name is not None and step.number > 1 and not self.choice.prefers_replay:
-            self.step_checks.checked_replay_for(step)  # replay is no remedy if the step does not repeat
+            self.step_checks.checked_replay_for(
+                step
+            )  # replay is no remedy if the step does not repeat
             self._checks.stop(self._late_problem)
 
     @property
@@ -268,14 +350,20 @@ class Engine:
 
     def _refuse_unreachable(self, step: Step) -> None:
         readings = [micro.reading for micro in step.micro_batches if micro.reading is not None]
-        trained = set(step.update.params) if any(reading.unreachable for reading in readings) else set()
-        if unreachable := [param for reading in readings for param in reading.unreachable if param in trained]:
+        trained = (
+            set(step.update.params) if any(reading.unreachable for reading in readings) else set()
+        )
+        if unreachable := [
+            param for reading in readings for param in reading.unreachable if param in trained
+        ]:
             raise UnsupportedSetupError(
                 f"{self.choice.names(unreachable)} get a gradient from a backward pass inside the backward pass, "
                 f"which a side pass cannot follow. {REENTRANT}"
             )
 
-    def _collect(self, step: Step, request: Request, found: Measurement, replay: Replay | None) -> Terms:
+    def _collect(
+        self, step: Step, request: Request, found: Measurement, replay: Replay | None
+    ) -> Terms:
         parts = list(found.terms)
         for pair, gradients in add_up_shared(step, request, found, self._ranks).items():
             assert replay is not None
@@ -292,7 +380,9 @@ def _has_tiny_batch(request: Request) -> bool:
 
 def _keeps_layouts(plan: Any, earlier: Any) -> bool:
     """Whether earlier steps were read as they would be now."""
-    tried = {param: layout for param, layout in earlier.layouts.items() if param not in earlier.untried}
+    tried = {
+        param: layout for param, layout in earlier.layouts.items() if param not in earlier.untried
+    }
     return all(plan.layouts.get(param) == layout for param, layout in tried.items())
 
 
@@ -302,7 +392,9 @@ def _naming_reentrancy() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "use_reentrant" not in str(error) and "Checkpointing is not compatible" not in str(error):
+        if "use_reentrant" not in str(error) and "Checkpointing is not compatible" not in str(
+            error
+        ):
             raise
         raise UnsupportedSetupError(REENTRANT) from error
 
@@ -317,13 +409,23 @@ def _has_compiled() -> bool:
 
 
 def _uses_cuda_graphs() -> bool:
-    trees = sys.modules.get("torch._inductor.cudagraph_trees") if torch.cuda.is_initialized() else None
-    return trees is not None and trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
+    trees = (
+        sys.modules.get("torch._inductor.cudagraph_trees") if torch.cuda.is_initialized() else None
+    )
+    return (
+        trees is not None
+        and trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
+    )
 
 
 def _with_baselines(replayed: Measurement, by_layers: Measurement) -> Measurement:
     """Replay's shifts, beside what only the layer-wise engine gives."""
     both = {
-        p: replace(x, difference=replayed.written_out.get(p, x).difference) for p, x in by_layers.written_out.items()
+        p: replace(x, difference=replayed.written_out.get(p, x).difference)
+        for p, x in by_layers.written_out.items()
     }
-    return replace(by_layers, terms=[*by_layers.terms, *replayed.terms], written_out=replayed.written_out | both)
+    return replace(
+        by_layers,
+        terms=[*by_layers.terms, *replayed.terms],
+        written_out=replayed.written_out | both,
+    )

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cmi._measure.loss_factors import Factor, FactorRules, Proportion, form_of, loss_factors, varying_places
+from lightning_cmi._measure.loss_factors import (
+    Factor,
+    FactorRules,
+    Proportion,
+    form_of,
+    loss_factors,
+    varying_places,
+)
 from lightning_cmi._measure.weighted_mean import CountSource, WeightedMean
 from lightning_cmi._measure.weighting import Mean, Weighting
 from lightning_cmi._per_example.graph import Graph
@@ -49,7 +56,9 @@ class Averaging:
 
     def is_like(self, other: "Averaging") -> bool:
         """Whether the two read every pass in the same way."""
-        kinds = [(type(x.weighting), getattr(x.weighting, "sources", ()), x.blank) for x in (self, other)]
+        kinds = [
+            (type(x.weighting), getattr(x.weighting, "sources", ()), x.blank) for x in (self, other)
+        ]
         return kinds[0] == kinds[1] and self.rules.are_like(other.rules)
 
 
@@ -77,7 +86,9 @@ def find_averaging(probes: Sequence[Probe], *, is_sum: bool) -> Averaging | None
     if by_size is None:
         return None
     # A weighted mean may be hidden in weights that were divided by their sum beforehand.
-    masks = [] if is_sum else [x for x in CountSource.all_in(probes[0].graph) if _is_mask(x, probes)]
+    masks = (
+        [] if is_sum else [x for x in CountSource.all_in(probes[0].graph) if _is_mask(x, probes)]
+    )
     blank = tuple(x for x in masks if _is_blank(x, probes))
     if any(_is_normalised(x, probes) for x in masks):
         return None
@@ -86,7 +97,9 @@ def find_averaging(probes: Sequence[Probe], *, is_sum: bool) -> Averaging | None
     return Averaging(plain, by_size, is_guess, blank)
 
 
-def _rules(probes: Sequence[Probe], varying: Sequence[int], totals: Sequence[float]) -> FactorRules | None:
+def _rules(
+    probes: Sequence[Probe], varying: Sequence[int], totals: Sequence[float]
+) -> FactorRules | None:
     """The rules under which each varying factor follows ``totals``, one for each probe."""
     proportions = {}
     for place, factor in enumerate(probes[0].factors):
@@ -104,7 +117,9 @@ def _has_still_divisor(rules: FactorRules) -> bool:
     return any(proportion.power == 0 for proportion in rules.proportions.values())
 
 
-def _weighted(probes: Sequence[Probe], varying: Sequence[int], sources: Sequence[CountSource]) -> Averaging | None:
+def _weighted(
+    probes: Sequence[Probe], varying: Sequence[int], sources: Sequence[CountSource]
+) -> Averaging | None:
     """The weighted mean whose counts explain the varying factors, if there is one."""
     graph = probes[0].graph
     totals = {x: [float(_each(x, probe).sum()) for probe in probes] for x in sources}
@@ -118,17 +133,25 @@ def _weighted(probes: Sequence[Probe], varying: Sequence[int], sources: Sequence
     has_rival = len(fitting) < len(explained)
     if first.divides_by_itself(graph):
         has_rival = False
-        fitting = [x for x in fitting if replace(x, is_batch_first=True) == replace(first, is_batch_first=True)]
+        fitting = [
+            x
+            for x in fitting
+            if replace(x, is_batch_first=True) == replace(first, is_batch_first=True)
+        ]
         own = first.node(graph)._saved_total_weight
         factors = enumerate(probes[0].factors)
         places = [k for k, x in factors if isinstance(x.value, Tensor) and x.value.is_set_to(own)]
         rules = replace(rules, implied=frozenset(places))
     ordered, unordered = _settle_order(fitting, graph)
     mean = WeightedMean(tuple(ordered), varying[0], rules.proportions[varying[0]])
-    return Averaging(mean, rules, has_rival or bool(unordered) or _has_still_divisor(rules), tuple(unordered))
+    return Averaging(
+        mean, rules, has_rival or bool(unordered) or _has_still_divisor(rules), tuple(unordered)
+    )
 
 
-def _settle_order(sources: Sequence[CountSource], graph: Graph) -> tuple[list[CountSource], list[CountSource]]:
+def _settle_order(
+    sources: Sequence[CountSource], graph: Graph
+) -> tuple[list[CountSource], list[CountSource]]:
     """One order for each tensor, and the tensors for which that order is only a guess.
 
     A flattened mask that is all ones fits either order. If it is applied straight to the losses of
@@ -139,7 +162,9 @@ def _settle_order(sources: Sequence[CountSource], graph: Graph) -> tuple[list[Co
     ordered, unordered = [], []
     for source in sources:
         inputs = (node for node, _ in source.node(graph).next_functions)
-        inherited = next((order_of[node] for node in map(_before_views, inputs) if node in order_of), None)
+        inherited = next(
+            (order_of[node] for node in map(_before_views, inputs) if node in order_of), None
+        )
         if not is_open[source] or source.is_batch_first == inherited:
             ordered.append(source)
         elif inherited is None and source.is_batch_first:
@@ -150,7 +175,11 @@ def _settle_order(sources: Sequence[CountSource], graph: Graph) -> tuple[list[Co
 
 def _before_views(node: Any) -> Any:
     """The node whose output has reached this one with its elements in the same order."""
-    while node is not None and node.name() in ("ViewBackward0", "UnsafeViewBackward0", "ToCopyBackward0"):
+    while node is not None and node.name() in (
+        "ViewBackward0",
+        "UnsafeViewBackward0",
+        "ToCopyBackward0",
+    ):
         node = node.next_functions[0][0]
     return node
 
@@ -184,7 +213,10 @@ def _follows_the_examples(source: CountSource, probes: Sequence[Probe]) -> bool:
         return True
     # Labels show the order even while all of them count.
     small, large = probes[:2]
-    one, other = (source.by_example(saved(source.node(x.graph), "target"), len(x.rows)) for x in (small, large))
+    one, other = (
+        source.by_example(saved(source.node(x.graph), "target"), len(x.rows))
+        for x in (small, large)
+    )
     return one is not None and other is not None and torch.equal(one[list(large.rows)], other)
 
 
@@ -197,7 +229,9 @@ def _each(source: CountSource, probe: Probe) -> Tensor:
 
 def _is_mask(source: CountSource, probes: Sequence[Probe]) -> bool:
     """Whether it is a constant factor with a row for each example."""
-    return source.kind == "MulBackward0" and all(source.rows(x.graph, len(x.rows)) is not None for x in probes)
+    return source.kind == "MulBackward0" and all(
+        source.rows(x.graph, len(x.rows)) is not None for x in probes
+    )
 
 
 def _is_blank(source: CountSource, probes: Sequence[Probe]) -> bool:
@@ -208,7 +242,11 @@ def _is_blank(source: CountSource, probes: Sequence[Probe]) -> bool:
 
 def _is_normalised(source: CountSource, probes: Sequence[Probe]) -> bool:
     """Whether it is uneven, and yet adds up to the same in every probe, or to the same per element."""
-    tables = [values.cpu().double() for probe in probes if (values := source.values(probe.graph)) is not None]
+    tables = [
+        values.cpu().double()
+        for probe in probes
+        if (values := source.values(probe.graph)) is not None
+    ]
     if _follows_the_examples(source, probes) or _is_blank(source, probes):
         return False
     totals = (torch.stack([reduce(x) for x in tables]) for reduce in (torch.sum, torch.mean))

@@ -26,7 +26,9 @@ class KeptMasks:
     def measure(self, step: Step, request: Request, replay: Replay) -> Measurement:
         """The shifts of a request that has swaps, none of them with a stand-in."""
         touched = list(dict.fromkeys(swap.micro for swap in request.swaps))
-        key = tuple({(micro.reading and micro.reading.outline, micro.has_drawn) for micro in touched})
+        key = tuple(
+            {(micro.reading and micro.reading.outline, micro.has_drawn) for micro in touched}
+        )
         if key in self._plans:
             with suppress(NeedsReplay):  # the draws have changed, though the graph has not
                 return self._replayed(self._plans[key], touched, request, replay)
@@ -39,6 +41,12 @@ class KeptMasks:
         self._plans[key] = None
         return self._replayed(None, touched, request, replay)
 
-    def _replayed(self, plan: Plan | None, touched: list[MicroBatch], request: Request, replay: Replay) -> Measurement:
-        draws = {micro: BatchDraws.of(self._runner, plan, micro, {}, request.seed) for micro in touched if plan}
+    def _replayed(
+        self, plan: Plan | None, touched: list[MicroBatch], request: Request, replay: Replay
+    ) -> Measurement:
+        draws = {
+            micro: BatchDraws.of(self._runner, plan, micro, {}, request.seed)
+            for micro in touched
+            if plan
+        }
         return replay.measure(request, draws.get)

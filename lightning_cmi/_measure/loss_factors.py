@@ -159,7 +159,9 @@ class FactorRules:
     proportions: dict[int, Proportion] = field(default_factory=dict)
     implied: frozenset[int] = frozenset()
 
-    def are_broken(self, factors: Sequence[Factor], total: Tensor | float, real: Sequence[Factor]) -> Flag:
+    def are_broken(
+        self, factors: Sequence[Factor], total: Tensor | float, real: Sequence[Factor]
+    ) -> Flag:
         """Whether the factors of one pass break the rules.
 
         Args:
@@ -194,4 +196,8 @@ def form_of(factors: Sequence[Factor]) -> tuple[tuple[str, bool], ...]:
 def varying_places(passes: Sequence[Sequence[Factor]]) -> list[int]:
     """Which factors differ between some passes of one form. This waits for the device."""
     columns = enumerate(zip(*passes, strict=True))
-    return [place for place, column in columns if any(_differs(x.value, column[0].value) for x in column)]
+    return [
+        place
+        for place, column in columns
+        if any(_differs(x.value, column[0].value) for x in column)
+    ]

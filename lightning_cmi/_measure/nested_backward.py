@@ -15,7 +15,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_cmi._per_example.graph import Graph
 
-REENTRANT = "Reentrant activation checkpointing allows no gradient on the side. Pass `use_reentrant=False`."
+REENTRANT = (
+    "Reentrant activation checkpointing allows no gradient on the side. Pass `use_reentrant=False`."
+)
 
 
 class NestedBackwardWatch:
@@ -29,13 +31,18 @@ class NestedBackwardWatch:
         watched = [param for param in params if param.requires_grad] if is_possible else []
         # As long as these nodes are alive, a nested forward pass ends in them too.
         self._nodes = {param: get_gradient_edge(param).node for param in watched}
-        self._handles = [node.register_prehook(partial(self._count, param)) for param, node in self._nodes.items()]
+        self._handles = [
+            node.register_prehook(partial(self._count, param))
+            for param, node in self._nodes.items()
+        ]
 
     def finish(self) -> list[Tensor]:
         """After the backward pass: the parameters that got a gradient which the graph does not show."""
         for handle in self._handles:
             handle.remove()
-        return [param for param, count in self._arrivals.items() if count > (param in self._in_graph)]
+        return [
+            param for param, count in self._arrivals.items() if count > (param in self._in_graph)
+        ]
 
     def _count(self, param: Tensor, _: Any) -> None:
         self._arrivals[param] += 1

@@ -15,7 +15,9 @@ from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.reader import RowGradients, RowReader
 from lightning_cmi._per_example.rules import saved
 
-CHANGED_DIVISOR = "the way in which the loss is averaged changes from batch to batch (one way for all is fast)"
+CHANGED_DIVISOR = (
+    "the way in which the loss is averaged changes from batch to batch (one way for all is fast)"
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ class Plan:
 
     def is_like(self, other: "Plan") -> bool:
         """Whether the two read every pass in the same way, so that each serves the other's graphs."""
-        same_rules = self.layouts == other.layouts and set(self.written_out) == set(other.written_out)
+        same_rules = self.layouts == other.layouts and set(self.written_out) == set(
+            other.written_out
+        )
         same_draws = [draw.dim for draw in self.draws] == [draw.dim for draw in other.draws]
         return same_rules and same_draws and self.averaging.is_like(other.averaging)
 
@@ -116,7 +120,9 @@ class Reading:
 
 def saved_factors(graph: Graph) -> list[Tensor | None]:
     """For each product in a graph, in the order of the forward pass, its saved factor. Dropout masks are among them."""
-    nodes = sorted(graph.named("MulBackward0", "NativeDropoutBackward0"), key=lambda node: node._sequence_nr())
+    nodes = sorted(
+        graph.named("MulBackward0", "NativeDropoutBackward0"), key=lambda node: node._sequence_nr()
+    )
     return [saved(node, "other" if node.name() == "MulBackward0" else "result1") for node in nodes]
 
 
@@ -157,7 +163,9 @@ class PendingReading:
 
     def finish(self) -> Reading:
         """Call this after the backward pass."""
-        return replace(self._reading, gradients=self.reader.finish(), unreachable=self._watch.finish())
+        return replace(
+            self._reading, gradients=self.reader.finish(), unreachable=self._watch.finish()
+        )
 
 
 def _kept_draws(plan: Plan, graph: Graph) -> dict[int, Tensor]:
@@ -165,5 +173,9 @@ def _kept_draws(plan: Plan, graph: Graph) -> dict[int, Tensor]:
     factors = saved_factors(graph) if plan.draws else []
     if len(factors) != plan.num_factors:
         return {}
-    kept = {place: factors[draw.saved] for place, draw in enumerate(plan.draws) if draw.saved is not None}
+    kept = {
+        place: factors[draw.saved]
+        for place, draw in enumerate(plan.draws)
+        if draw.saved is not None
+    }
     return {place: tensor for place, tensor in kept.items() if tensor is not None}

@@ -31,7 +31,11 @@ def read_divisors(loss: Tensor, size: int, weight: float) -> tuple[Tensor | None
         node = todo.pop()
         if node.name() in _TRANSPARENT:
             todo += [source for source, _ in node.next_functions if source is not None]
-        elif node.name() not in _NLL or (target := saved(node, "target")) is None or target.numel() % size:
+        elif (
+            node.name() not in _NLL
+            or (target := saved(node, "target")) is None
+            or target.numel() % size
+        ):
             is_complete = False
         elif node._saved_reduction == _MEAN:
             flags.append(_counts_differ(node, target, size))

@@ -64,7 +64,10 @@ class ClippedExamples:
         """For each parameter, what each example is multiplied by."""
         norms = _norms(rows)
         if isinstance(self.max_norm, list):
-            return [(limit / (x + 1e-6)).clamp_max(1) for limit, x in zip(self.max_norm, norms, strict=False)]
+            return [
+                (limit / (x + 1e-6)).clamp_max(1)
+                for limit, x in zip(self.max_norm, norms, strict=False)
+            ]
         return [(self.max_norm / (norms.norm(dim=0) + 1e-6)).clamp_max(1)] * len(rows)
 
     def clip_(self, rows: Rows) -> Rows:
@@ -111,7 +114,9 @@ class ExampleCheck:
         if not self._checks.fails(self._differ(real, side), NOT_PER_EXAMPLE):
             return
         ratios = (sizes[0] / sizes[1], sizes[1] / sizes[0])
-        if not all(self._checks.read(self._differ(real, [x * ratio for x in side])) for ratio in ratios):
+        if not all(
+            self._checks.read(self._differ(real, [x * ratio for x in side])) for ratio in ratios
+        ):
             raise NotPerExample(
                 "An example's `grad_sample` changes with the size of its batch. Pass `loss_reduction='mean'` to "
                 "`make_private` if the loss is a mean over the batch, and 'sum' if it is a sum."
@@ -126,7 +131,9 @@ class ExampleCheck:
         self._largest = torch.fmax(self._largest, size.max())
         floor = 100 * tolerance.unit * self._largest
         # Rounding can flip a ReLU, but only in a rare example, and that leaves the layers behind it alone.
-        in_every_layer = (errors >= tolerance.smooth * sizes).all(0) & (error > tolerance.smooth * size + floor)
+        in_every_layer = (errors >= tolerance.smooth * sizes).all(0) & (
+            error > tolerance.smooth * size + floor
+        )
         wrong = error > tolerance.kinked * size + floor
         return in_every_layer.any() | (wrong.any() & (wrong | (size <= floor)).all())
 
@@ -139,7 +146,13 @@ class PrivateRows:
     """
 
     def __init__(
-        self, runner: Runner, step: Step, micro: MicroBatch, real: Rows, draws: BatchDraws, check: ExampleCheck
+        self,
+        runner: Runner,
+        step: Step,
+        micro: MicroBatch,
+        real: Rows,
+        draws: BatchDraws,
+        check: ExampleCheck,
     ) -> None:
         self._runner, self._step, self._micro, self._real = runner, step, micro, real
         self._draws, self._check, self._is_checked = draws, check, False
@@ -157,8 +170,14 @@ class PrivateRows:
 
     def absent(self, candidates: Sequence[tuple[Any, ...]], seed: int) -> Rows:
         """Those of pairs outside the batch, side after side. A pair's candidates share one fresh draw."""
-        examples, checked = [x for side in zip(*candidates, strict=True) for x in side], self._checked(seed)
-        draw_rows = [*(len(checked) + k % len(candidates) for k in range(len(examples))), *range(len(checked))]
+        examples, checked = (
+            [x for side in zip(*candidates, strict=True) for x in side],
+            self._checked(seed),
+        )
+        draw_rows = [
+            *(len(checked) + k % len(candidates) for k in range(len(examples))),
+            *range(len(checked)),
+        ]
         draws = self._draws.only([self._row_of[place] for place in checked], seed)
         return self._checked_pass(examples, checked, draw_rows, draws)
 
@@ -177,14 +196,22 @@ class PrivateRows:
         rows = _select(self._real, [self._row_of[place] for place in places])
         return [x.to(param.dtype) for x, param in zip(rows, self._step.update.params, strict=True)]
 
-    def _checked_pass(self, examples: list[Any], checked: list[int], draw_rows: list[int], draws: BatchDraws) -> Rows:
+    def _checked_pass(
+        self, examples: list[Any], checked: list[int], draw_rows: list[int], draws: BatchDraws
+    ) -> Rows:
         """Run some examples with the ``checked`` real ones after them, and give the former's gradients."""
         micro, count = self._micro, len(examples)
-        if len(draw_rows) == micro.size:  # at the real size, a dependence on the size would not show
+        if (
+            len(draw_rows) == micro.size
+        ):  # at the real size, a dependence on the size would not show
             draw_rows, checked = draw_rows[:-1], checked[:-1]
-        found = self._side_pass([*examples, *(micro.examples[place] for place in checked)], draw_rows, draws)
+        found = self._side_pass(
+            [*examples, *(micro.examples[place] for place in checked)], draw_rows, draws
+        )
         if checked:
-            self._check.compare(self._pick(checked), [x[count:] for x in found], (micro.size, len(draw_rows)))
+            self._check.compare(
+                self._pick(checked), [x[count:] for x in found], (micro.size, len(draw_rows))
+            )
         if not self._is_checked:
             self._check_in_other_company()
             self._is_checked = True
@@ -199,15 +226,21 @@ class PrivateRows:
         """No real example has a gradient, so one from the side pass must keep its own when run alone."""
         counting = self._check.counting(found) or []
         if any(counting):
-            places = [counting.index(True)] * (3 if len(draw_rows) == 2 else 2)  # another batch size
-            alone = self._side_pass([examples[k] for k in places], [draw_rows[k] for k in places], draws)
+            places = [counting.index(True)] * (
+                3 if len(draw_rows) == 2 else 2
+            )  # another batch size
+            alone = self._side_pass(
+                [examples[k] for k in places], [draw_rows[k] for k in places], draws
+            )
             self._check.compare(_select(found, places), alone, (len(draw_rows), len(places)))
 
     def _check_in_other_company(self) -> None:
         """Check further, where the first side pass may have had the real padding or divisor by chance."""
         for places in filter(None, self._other_company()):
             draw_rows = [self._row_of[place] for place in places]
-            found = self._side_pass([self._micro.examples[place] for place in places], draw_rows, self._draws)
+            found = self._side_pass(
+                [self._micro.examples[place] for place in places], draw_rows, self._draws
+            )
             self._check.compare(self._pick(places), found, (self._micro.size, len(places)))
 
     def _other_company(self) -> Iterator[list[int]]:
@@ -237,7 +270,9 @@ class PrivateRows:
         if loss is not None and loss.requires_grad:
             self._check.read_loss(loss, len(examples), self._runner.weight)
             # The runner's loss is divided by the number of processes, and the real one is not.
-            torch.autograd.grad(scaled(loss, self._step.world_size), _leaves(loss), allow_unused=True)
+            torch.autograd.grad(
+                scaled(loss, self._step.world_size), _leaves(loss), allow_unused=True
+            )
         found = as_rows(_clear(params), len(examples))
         if rows != sorted(rows):
             found = _select(found, rows)

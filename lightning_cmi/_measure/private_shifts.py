@@ -28,23 +28,33 @@ class ClippedShifts:
     def __init__(self, step: Step, request: Request, total: list[Tensor]) -> None:
         self.request, self._update = request, cast(PrivateUpdate, step.update)
         self._weighting = ClippedExamples(self._update.max_norm)
-        self._basis = Basis(self._update.params, self._update.gains, [total, self._update.noise], False)
+        self._basis = Basis(
+            self._update.params, self._update.gains, [total, self._update.noise], False
+        )
         self._parts: Parts = []
         self._shared: dict[int, tuple[Rows, int]] = {}
         by_memory = _MAX_ELEMENTS // sum(param.numel() for param in self._update.params)
-        self._max_rows = min(by_memory, max(_MIN_ROWS, *(micro.size for micro in step.micro_batches)))
+        self._max_rows = min(
+            by_memory, max(_MIN_ROWS, *(micro.size for micro in step.micro_batches))
+        )
 
     def measure(self, rows: dict[MicroBatch, PrivateRows]) -> "ClippedShifts":
         """Run the side passes. Pairs that other processes hold too are kept for ``parts``."""
         request, by_pair = self.request, self.request.by_pair()
         for count in sorted(set(map(len, by_pair.values()))):
-            for pairs in self._chunks([p for p, x in by_pair.items() if len(x) == count and p not in request.shared]):
-                self._add_present(pairs, self._clipped_sums([by_pair[pair] for pair in pairs], rows), count)
+            for pairs in self._chunks(
+                [p for p, x in by_pair.items() if len(x) == count and p not in request.shared]
+            ):
+                self._add_present(
+                    pairs, self._clipped_sums([by_pair[pair] for pair in pairs], rows), count
+                )
         for pair in sorted(by_pair.keys() & request.shared.keys()):
             self._shared[pair] = (self._clipped_sums([by_pair[pair]], rows), len(by_pair[pair]))
         for pairs in self._chunks(list(request.absent)):
             assert request.rate is not None
-            grads = next(iter(rows.values())).absent([request.absent[x] for x in pairs], request.seed + 1 + pairs[0])
+            grads = next(iter(rows.values())).absent(
+                [request.absent[x] for x in pairs], request.seed + 1 + pairs[0]
+            )
             evidence = self._pairs(self._weighting.clip_(grads), len(grads[0])).absent_evidence()
             self._parts.append((pairs, hidden_terms(evidence.view(-1, len(pairs)), request.rate)))
         return self
@@ -71,9 +81,16 @@ class ClippedShifts:
         count, sides = len(pairs), 1 + len(pairs[0][0].stand_ins)
         sums = [param.new_zeros(sides * count, param.numel()) for param in self._update.params]
         for micro, part in rows.items():
-            if here := [(place, swap) for place, swaps in enumerate(pairs) for swap in swaps if swap.micro is micro]:
+            if here := [
+                (place, swap)
+                for place, swaps in enumerate(pairs)
+                for swap in swaps
+                if swap.micro is micro
+            ]:
                 places = upload([place for place, _ in here], sums[0].device, torch.long)
-                found = part.present([swap.row for _, swap in here], [x for _, swap in here for x in swap.stand_ins])
+                found = part.present(
+                    [swap.row for _, swap in here], [x for _, swap in here for x in swap.stand_ins]
+                )
                 for side, grads in enumerate(found):
                     for total, clipped in zip(sums, self._weighting.clip_(grads), strict=True):
                         total.index_add_(0, places + side * count, clipped)
@@ -88,5 +105,7 @@ class ClippedShifts:
 
     def _pairs(self, clipped: Rows, count: int) -> Pairs:
         sides = len(clipped[0]) // count
-        grams = self._basis.grams(zip(self._update.params, map(Dense, clipped), strict=True), sides, count)
+        grams = self._basis.grams(
+            zip(self._update.params, map(Dense, clipped), strict=True), sides, count
+        )
         return Pairs(grams, SUMMED, (0.0,) * sides, Clipping())

@@ -41,8 +41,16 @@ class Replay:
     def difference(self, swaps: Sequence[Swap], draws_of: DrawsOf) -> list[Tensor]:
         """This process's part of the raw gradient, less the same after one pair's swaps."""
         step = self._step
-        touched = [m for m in step.micro_batches if self.is_chained or any(swap.micro is m for swap in swaps)]
-        is_raw = step.world_size == 1 and touched == step.micro_batches and not isinstance(self._runner.scale, Tensor)
+        touched = [
+            m
+            for m in step.micro_batches
+            if self.is_chained or any(swap.micro is m for swap in swaps)
+        ]
+        is_raw = (
+            step.world_size == 1
+            and touched == step.micro_batches
+            and not isinstance(self._runner.scale, Tensor)
+        )
         if is_raw and self._last_rerun[0] != touched:
             self._check_losses(touched)
             real = step.raw
@@ -59,13 +67,18 @@ class Replay:
     def shift(self, difference: list[Tensor]) -> Terms:
         """‖δ‖² and ⟨ε, δ⟩, from the difference of the raw gradients."""
         step, clip = self._step, self._step.clipping.of_gradient
-        if step.has_hooks or step.is_edited:  # they may act on a twin's gradient, and not on the real one
+        if (
+            step.has_hooks or step.is_edited
+        ):  # they may act on a twin's gradient, and not on the real one
             other = self._runner.edit_gradient(step.update.params, subtract(step.raw, difference))
             difference = subtract(step.final, other)
         elif step.clipping:
             difference = subtract(clip(step.raw), clip(subtract(step.raw, difference)))
         gains = upload(step.update.gains, difference[0].device)
-        squared, product = gains.square() @ inner(difference, difference), gains @ inner(step.update.noise, difference)
+        squared, product = (
+            gains.square() @ inner(difference, difference),
+            gains @ inner(step.update.noise, difference),
+        )
         return {"squared_shift": squared[None], "noise_product": product[None]}
 
     def rerun(self, micro_batches: list[MicroBatch]) -> list[Tensor]:
@@ -101,4 +114,6 @@ def losses_differ(loss: Tensor | None, real: Tensor | None, checks: Checks) -> T
     """Whether a rerun gave another loss than the real pass."""
     if loss is None or real is None:
         return upload((loss is None) != (real is None), checks.failures.device).bool()
-    return ((loss.detach() - real.detach()).abs() > 100 * checks.tolerance.unit * real.detach().abs()).any()
+    return (
+        (loss.detach() - real.detach()).abs() > 100 * checks.tolerance.unit * real.detach().abs()
+    ).any()

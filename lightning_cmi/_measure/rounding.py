@@ -20,7 +20,11 @@ def measure_rounding(runner: Runner, micro: MicroBatch, update: Update, checks: 
     if (loss := side_loss(runner, micro, micro.examples[:_EXAMPLES])) is None:
         return
     sites = walk(loss, set(update.params)).last_sites
-    params = [max(sites, key=lambda x: (x.node._sequence_nr(), x.param.numel())).param] if sites else update.params
+    params = (
+        [max(sites, key=lambda x: (x.node._sequence_nr(), x.param.numel())).param]
+        if sites
+        else update.params
+    )
     once, weights = gradient(loss, params, runner.scale), [param.data for param in update.params]
     saved = [weight.clone() for weight in weights]
     with UndoStack() as undo:

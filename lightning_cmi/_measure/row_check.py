@@ -72,7 +72,9 @@ class RowCheck:
         self._has_run_quickly = False
         self._was_wrong_behind_kinks: Tensor | bool = False
 
-    def quick(self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float) -> Verdict:
+    def quick(
+        self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float
+    ) -> Verdict:
         """Compare the rows in the last layers."""
         tolerance, last_layers = self._checks.tolerance, real.gradients.last
         nearest = _compare(real, side, last_layers[:1], directions)
@@ -88,7 +90,9 @@ class RowCheck:
             norms = torch.maximum(norms, others.norms)
         return Verdict(failed=failed.any(), saw_nothing=self._is_invisible(norms[0], floor))
 
-    def full(self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float) -> Verdict:
+    def full(
+        self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float
+    ) -> Verdict:
         """Compare the rows in the layer nearest to the loss, and more loosely in all layers."""
         params = list(dict.fromkeys([*real.gradients.uses, *side.gradients.uses]))
         if (whole := _compare(real, side, params, directions)) is None:
@@ -130,7 +134,9 @@ class RowCheck:
             return PASSED
         expected = list(real.unmatched.values())
         found = [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]
-        return Verdict(failed=norm(subtract(expected, found)) > self._checks.tolerance.smooth * norm(expected))
+        return Verdict(
+            failed=norm(subtract(expected, found)) > self._checks.tolerance.smooth * norm(expected)
+        )
 
     def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> Verdict:
         """Gradients that were taken one example at a time must add up to that of their batch.
@@ -140,7 +146,9 @@ class RowCheck:
             together: Per parameter, the gradient of the same examples in one batch.
             weight: About that of one example in the step.
         """
-        error = norm(subtract([rows.sum(0) for rows in each], [total.reshape(-1) for total in together]))
+        error = norm(
+            subtract([rows.sum(0) for rows in each], [total.reshape(-1) for total in together])
+        )
         size = norm(each)
         allowed = self._checks.tolerance.likely * size + self._floor(size, weight)
         return Verdict(failed=error / len(each[0]) ** 0.5 > allowed)
@@ -151,7 +159,9 @@ class RowCheck:
         A well-fitted example's gradient is mostly rounding error, on the scale of the ill-fitted ones.
         """
         largest = norms.amax().nan_to_num(0, 0) / weight
-        self._largest_norm = largest if self._largest_norm is None else torch.fmax(self._largest_norm, largest)
+        self._largest_norm = (
+            largest if self._largest_norm is None else torch.fmax(self._largest_norm, largest)
+        )
         return self._largest_norm * (_FLOOR * self._checks.tolerance.unit * weight)
 
     def _is_invisible(self, gradient_norm: Tensor, floor: Tensor) -> Tensor:

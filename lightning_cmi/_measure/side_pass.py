@@ -38,7 +38,9 @@ class SidePasses:
     counts: Counts
     draws: BatchDraws
 
-    def loss(self, examples: Sequence[Any], rows: Sequence[int]) -> tuple[Tensor, Graph, LossReading]:
+    def loss(
+        self, examples: Sequence[Any], rows: Sequence[int]
+    ) -> tuple[Tensor, Graph, LossReading]:
         """The loss of some examples, as the training step gives it."""
         loss = side_loss(self.runner, self.micro, examples, self.draws.mode(rows))
         if loss is None:
@@ -50,7 +52,9 @@ class SidePasses:
         self.plan.weighting.guard(graph, reading.counts)
         return loss, graph, reading
 
-    def read(self, examples: Sequence[Any], rows: Sequence[int], last_only: bool = False) -> SidePass:
+    def read(
+        self, examples: Sequence[Any], rows: Sequence[int], last_only: bool = False
+    ) -> SidePass:
         """Run a pass, and read all its rows."""
         loss, graph, reading = self.loss(examples, rows)
         rescaling, scale = reading.counts.divisor / self.counts.divisor, self.runner.scale
@@ -58,12 +62,18 @@ class SidePasses:
         gradients = reader.run(scaled(loss, rescaling * scale), self.plan.written_out, last_only)
         return SidePass(gradients, reading, rescaling)
 
-    def gradient(self, examples: Sequence[Any], rows: Sequence[int], params: Sequence[Tensor]) -> list[Tensor]:
+    def gradient(
+        self, examples: Sequence[Any], rows: Sequence[int], params: Sequence[Tensor]
+    ) -> list[Tensor]:
         """What some examples contribute together."""
         loss, _, reading = self.loss(examples, rows)
-        return gradient(loss * (reading.counts.total / self.counts.divisor), params, self.runner.scale)
+        return gradient(
+            loss * (reading.counts.total / self.counts.divisor), params, self.runner.scale
+        )
 
-    def one_by_one(self, examples: Sequence[Any], rows: Sequence[int], counts: Tensor | float) -> list[Tensor]:
+    def one_by_one(
+        self, examples: Sequence[Any], rows: Sequence[int], counts: Tensor | float
+    ) -> list[Tensor]:
         """The gradients that the plan writes out, each from a batch of one: per parameter, (examples, elements).
 
         ``counts``, of shape (examples, 1) in a weighted mean, is what each example counts.
@@ -72,25 +82,41 @@ class SidePasses:
             if not isinstance(counts, Tensor):
                 return found
             return [torch.where(counts == 0, 0, x * counts).to(x.dtype) for x in found]  # not 0/0
-        each = [self.gradient([x], [row], self.plan.written_out) for x, row in zip(examples, rows, strict=True)]
+        each = [
+            self.gradient([x], [row], self.plan.written_out)
+            for x, row in zip(examples, rows, strict=True)
+        ]
         return [torch.stack(column).reshape(len(each), -1) for column in zip(*each, strict=True)]
 
     def _vectorised(self, examples: Sequence[Any]) -> list[Tensor] | None:
         """None for batches that cannot be stacked, and for code that ``vmap`` does not take."""
         batches = [self.runner.make_batch(self.micro, [example]) for example in examples]
-        forms = {repr(pytree.tree_map(lambda x: x.shape if isinstance(x, Tensor) else None, b)) for b in batches}
-        if len(forms) > 1 or not all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(batches[0])):
+        forms = {
+            repr(pytree.tree_map(lambda x: x.shape if isinstance(x, Tensor) else None, b))
+            for b in batches
+        }
+        if len(forms) > 1 or not all(
+            isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(batches[0])
+        ):
             return None
         stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *batches)
         wrapper, scale = _Loss(self.runner, self.micro), self.runner.scale
         names: dict[Tensor, str] = {param: name for name, param in wrapper.named_parameters()}
         factor = scale / self.counts.divisor
-        each = vmap(grad(lambda params, batch: functional_call(wrapper, params, (batch,)).sum() * factor), (None, 0))
+        each = vmap(
+            grad(lambda params, batch: functional_call(wrapper, params, (batch,)).sum() * factor),
+            (None, 0),
+        )
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.filterwarnings("error", ".*performance drop")  # vmap would loop, and more slowly than we do
+            warnings.filterwarnings(
+                "error", ".*performance drop"
+            )  # vmap would loop, and more slowly than we do
             try:
                 grads = each({names[p]: p.detach() for p in self.plan.written_out}, stacked)
-            except (RuntimeError, UserWarning):  # the loop runs the same code, so an error of its own comes again
+            except (
+                RuntimeError,
+                UserWarning,
+            ):  # the loop runs the same code, so an error of its own comes again
                 return None
         return [grads[names[p]].reshape(len(batches), -1) / scale for p in self.plan.written_out]
 

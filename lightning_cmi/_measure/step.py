@@ -15,7 +15,15 @@ from lightning_cmi._optim.base import Update
 from lightning_cmi._state.randomness import Streams
 
 #: What code raises when it is given a batch of a size or form that it was not written for.
-_BAD_BATCH = (RuntimeError, ValueError, TypeError, LookupError, AssertionError, ArithmeticError, AttributeError)
+_BAD_BATCH = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AssertionError,
+    ArithmeticError,
+    AttributeError,
+)
 
 
 class NeedsReplay(Exception):
@@ -111,7 +119,11 @@ class Runner(Protocol):
 
 
 def side_loss(
-    runner: Runner, micro: MicroBatch, examples: Sequence[Any], mode: Any = None, rewind: bool = True
+    runner: Runner,
+    micro: MicroBatch,
+    examples: Sequence[Any],
+    mode: Any = None,
+    rewind: bool = True,
 ) -> Tensor | None:
     """The loss of other examples than the real ones, under a dispatch ``mode`` of ours if one is given.
 

@@ -46,7 +46,9 @@ class StepChecks:
         if len(window) > 1 and not self._is_chained and checks.are_immediate:
             # Run the second micro-batch from the state that the first one started with.
             self._runner.make_batch(window[0], window[0].examples)
-            loss = self._runner.loss(window[1], self._runner.make_batch(window[1], window[1].examples, rewind=False))
+            loss = self._runner.loss(
+                window[1], self._runner.make_batch(window[1], window[1].examples, rewind=False)
+            )
             self._is_chained = checks.is_set(losses_differ(loss, window[1].loss, checks))
         replay = self.replay_for(step)
         again = replay.rerun(window)
@@ -61,7 +63,9 @@ class StepChecks:
             try:
                 side_loss(self._runner, micro, before)
                 losses.append(side_loss(self._runner, micro, micro.examples, rewind=False))
-            except BatchRejected:  # a step that cannot take these batches is judged by the other checks
+            except (
+                BatchRejected
+            ):  # a step that cannot take these batches is judged by the other checks
                 return
         self.carries_examples |= bool(losses_differ(losses[0], losses[1], self._checks))
 
@@ -69,7 +73,11 @@ class StepChecks:
         """See whether user code changes the gradient, and refuse if that cannot be repeated."""
         if not step.has_hooks:
             return HookFindings(edit_gradient=False, have_changed=False)
-        params, rtol, clip = step.update.params, self._checks.tolerance.smooth, step.clipping.of_gradient
+        params, rtol, clip = (
+            step.update.params,
+            self._checks.tolerance.smooth,
+            step.clipping.of_gradient,
+        )
         again = self._runner.edit_gradient(params, step.raw)
         if step.is_edited:
             self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
@@ -80,7 +88,9 @@ class StepChecks:
         writes, earlier = [grad._version for grad in edited_huge], self._writes
         self._writes = writes
         self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
-        edit_gradient = _differ(clip(step.raw), step.final, rtol) | _differ(clip(huge), edited_huge, rtol)
+        edit_gradient = _differ(clip(step.raw), step.final, rtol) | _differ(
+            clip(huge), edited_huge, rtol
+        )
         return HookFindings(edit_gradient, have_changed=writes != earlier)
 
 

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add
-from lightning_cmi._measure.weighting import NOTHING, Candidate, Clipping, Counts, member_and_stand_in
+from lightning_cmi._measure.weighting import (
+    NOTHING,
+    Candidate,
+    Clipping,
+    Counts,
+    member_and_stand_in,
+)
 from lightning_cmi._per_example.products import Grams, product, square
 from lightning_cmi.functional._sums import hidden_log_ratio
 
@@ -55,7 +61,9 @@ def hidden_terms(evidence: Tensor, rate: float) -> Terms:
 class Pairs:
     """Some pairs of one micro-batch, whose loss has ``counts``. Each side's examples add ``added`` to its divisor."""
 
-    def __init__(self, grams: Grams, counts: Counts, added: Sequence[Tensor | float], clipping: Clipping) -> None:
+    def __init__(
+        self, grams: Grams, counts: Counts, added: Sequence[Tensor | float], clipping: Clipping
+    ) -> None:
         units = grams.units
         self._grams, self._counts, self._clipping = grams, counts, clipping
         self._member, self._stand_in = member_and_stand_in(units, added)
@@ -64,23 +72,41 @@ class Pairs:
     def shift(self) -> Terms:
         """‖δ‖² and ⟨ε, δ⟩."""
         shift = self._change(self._member, self._stand_in)
-        return {"squared_shift": square(self._grams.scaled, shift), "noise_product": self._noise_product(shift)}
+        return {
+            "squared_shift": square(self._grams.scaled, shift),
+            "noise_product": self._noise_product(shift),
+        }
 
     def baselines(self, weight: float | Tensor, total_weight: float) -> Terms:
         """The terms that need the member's own gradient, which has this weight in the step."""
         member, others = self._member.gradient, total_weight - weight
-        ratio = (others > 1e-6 * weight) * weight / (others + 1e-30)  # the mean of no other examples is 0
-        vectors = [member, member - (self._whole - member) * ratio, member - self._stand_in.gradient]
+        ratio = (
+            (others > 1e-6 * weight) * weight / (others + 1e-30)
+        )  # the mean of no other examples is 0
+        vectors = [
+            member,
+            member - (self._whole - member) * ratio,
+            member - self._stand_in.gradient,
+        ]
         stacked = torch.stack(vectors)[:, None]  # type: ignore[arg-type]
-        scaled, plain = square(self._grams.scaled, stacked), square(self._grams.plain, stacked) / weight**2
+        scaled, plain = (
+            square(self._grams.scaled, stacked),
+            square(self._grams.plain, stacked) / weight**2,
+        )
         names = ("squared_gradient_norm", "training_set_incoherence", "two_sample_incoherence")
-        return {"squared_gradient": scaled[0], "squared_incoherence": scaled[1], **dict(zip(names, plain, strict=True))}
+        return {
+            "squared_gradient": scaled[0],
+            "squared_incoherence": scaled[1],
+            **dict(zip(names, plain, strict=True)),
+        }
 
     def hidden(self, rate: float) -> Terms:
         """The llr increment of a test that is not told the batch. A move goes from no candidate in it to one."""
         without = self._change(self._member, NOTHING)
         moves = [-without, self._change(self._member, self._stand_in) - without][: self._sides]
-        evidence = [self._evidence(move) + product(self._grams.scaled, moves[0], move) for move in moves]
+        evidence = [
+            self._evidence(move) + product(self._grams.scaled, moves[0], move) for move in moves
+        ]
         return hidden_terms(torch.stack(evidence), rate)
 
     def absent_evidence(self) -> Tensor:
@@ -95,7 +121,9 @@ class Pairs:
         difference = self._counts.difference(out, into, self._own)
         if not self._clipping:
             return difference
-        clipped = partial(self._clipping.of_combination, squared_norm=partial(square, self._grams.plain))
+        clipped = partial(
+            self._clipping.of_combination, squared_norm=partial(square, self._grams.plain)
+        )
         return clipped(self._whole) - clipped(self._whole - difference)
 
     def _noise_product(self, x: Tensor) -> Tensor:

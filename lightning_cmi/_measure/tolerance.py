@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MARGIN = 30  # from the measured difference of a batch's gradient to what is allowed for any one example
+_MARGIN = (
+    30  # from the measured difference of a batch's gradient to what is allowed for any one example
+)
 _WIDEST = 0.25
 
 
@@ -50,7 +52,9 @@ class Tolerance:
         factor = (measured.nan_to_num(0) * (_MARGIN / self.smooth)).clamp(1, _WIDEST / self.smooth)
         # The share of flipped units grows with the error, and their effect with its root.
         kinked = (self.kinked * factor.sqrt()).clamp_max(2 * _WIDEST)
-        return replace(self, smooth=self.smooth * factor, kinked=kinked, unit=self.unit * factor.sqrt())
+        return replace(
+            self, smooth=self.smooth * factor, kinked=kinked, unit=self.unit * factor.sqrt()
+        )
 
 
 _DECLARED = {
@@ -72,11 +76,18 @@ def product_dtype(dtype: torch.dtype, module: nn.Module, device: torch.device) -
     if dtype != torch.float32:
         return dtype
     backends, kinds = torch.backends, {"conv": nn.modules.conv._ConvNd, "rnn": nn.RNNBase}
-    used = [name for name, kind in kinds.items() if any(isinstance(layer, kind) for layer in module.modules())]
+    used = [
+        name
+        for name, kind in kinds.items()
+        if any(isinstance(layer, kind) for layer in module.modules())
+    ]
     if not hasattr(backends, "fp32_precision"):  # before torch 2.9
         is_reduced = backends.cuda.matmul.allow_tf32 or (used and backends.cudnn.allow_tf32)
         return torch.float16 if device.type == "cuda" and is_reduced else dtype
-    owners = {"cuda": (backends.cuda, backends.cudnn), "cpu": (backends.mkldnn, backends.mkldnn)}.get(device.type)
+    owners = {
+        "cuda": (backends.cuda, backends.cudnn),
+        "cpu": (backends.mkldnn, backends.mkldnn),
+    }.get(device.type)
     flags = [owners[0].matmul, *(getattr(owners[1], name) for name in used)] if owners else []
     allowed = {flag.fp32_precision for flag in flags}
     return torch.bfloat16 if "bf16" in allowed else torch.float16 if "tf32" in allowed else dtype

@@ -118,7 +118,9 @@ class CountSource:
         if self.is_batch_first:
             return (values.movedim(self.dim, 0) if self.dim else values).reshape(size, -1)
         positions = values.shape[self.dim] // size
-        return values.unflatten(self.dim, (positions, size)).movedim(self.dim + 1, 0).reshape(size, -1)
+        return (
+            values.unflatten(self.dim, (positions, size)).movedim(self.dim + 1, 0).reshape(size, -1)
+        )
 
     def rows(self, graph: Graph, size: int) -> Tensor | None:
         """(size, elements of one example): how much each element of a pass counts."""
@@ -167,7 +169,9 @@ class WeightedMean(Mean):
                 continue
             if not (source.is_labels and node._saved_reduction == 1):
                 node.register_prehook(zeroed)
-            elif saved(node, "weight") is not None:  # an ignored label is passed over, a weight 0 not
+            elif (
+                saved(node, "weight") is not None
+            ):  # an ignored label is passed over, a weight 0 not
                 node.register_hook(zeroed)
 
 

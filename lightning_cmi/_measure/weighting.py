@@ -21,9 +21,13 @@ class Candidate(NamedTuple):
 NOTHING = Candidate(0.0, 0.0)
 
 
-def member_and_stand_in(gradients: Sequence[Tensor], added: Sequence[Tensor | float]) -> tuple[Candidate, Candidate]:
+def member_and_stand_in(
+    gradients: Sequence[Tensor], added: Sequence[Tensor | float]
+) -> tuple[Candidate, Candidate]:
     """From one entry of ``added`` for each side. With a single side, nothing stands in."""
-    return Candidate(gradients[0], added[0]), Candidate(gradients[1], added[1]) if added[1:] else NOTHING
+    return Candidate(gradients[0], added[0]), Candidate(gradients[1], added[1]) if added[
+        1:
+    ] else NOTHING
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Counts:
         """What some rows add, as a column."""
         if not isinstance(self.each, Tensor):
             return self.each
-        return self.each[rows if isinstance(rows, slice) else upload(rows, self.each.device, torch.long), None]
+        return self.each[
+            rows if isinstance(rows, slice) else upload(rows, self.each.device, torch.long), None
+        ]
 
     def difference(self, out: Candidate, into: Candidate, own: Tensor) -> Tensor:
         """The pass's data gradient ``own``, less the same with one candidate taken out and another put in.
@@ -61,11 +67,19 @@ class Counts:
         """
         change, lost = out.gradient - into.gradient, out.adds - into.adds
         if isinstance(lost, Tensor):
-            left = torch.as_tensor(self.total - out.adds + into.adds)  # exactly 0 if no other example counts
-            return torch.where(left == 0, own, (self.divisor * change - lost * own) / left).to(own.dtype)
+            left = torch.as_tensor(
+                self.total - out.adds + into.adds
+            )  # exactly 0 if no other example counts
+            return torch.where(left == 0, own, (self.divisor * change - lost * own) / left).to(
+                own.dtype
+            )
         if lost == 0:
             return torch.as_tensor(change)
-        return own if lost == self.divisor else (self.divisor * change - lost * own) / (self.divisor - lost)
+        return (
+            own
+            if lost == self.divisor
+            else (self.divisor * change - lost * own) / (self.divisor - lost)
+        )
 
 
 SUMMED = Counts(each=0.0, total=1.0, divisor=1.0)
@@ -109,7 +123,11 @@ class Clipping:
 
     def of_gradient(self, grads: list[Tensor]) -> list[Tensor]:
         """A gradient, clipped."""
-        return list(torch._foreach_mul(grads, self._factor(norm(grads)).to(grads[0].dtype))) if self else grads
+        return (
+            list(torch._foreach_mul(grads, self._factor(norm(grads)).to(grads[0].dtype)))
+            if self
+            else grads
+        )
 
     def of_combination(self, x: Tensor, squared_norm: Callable[[Tensor], Tensor]) -> Tensor:
         """The coefficients of a combination for each pair, clipped."""

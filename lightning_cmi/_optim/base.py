@@ -114,7 +114,9 @@ class NoiseOptimizer(Optimizer):
                 # Consecutive seeds, not hashed ones: the CPU generator keeps 32 bits, so hashes would collide.
                 seed = derive_seed(self._stream, len(generators)) + self._steps
                 generators[p.device] = torch.Generator(p.device).manual_seed(seed)
-            update.noise.append(torch.randn(p.shape, generator=generators[p.device], dtype=p.dtype, device=p.device))
+            update.noise.append(
+                torch.randn(p.shape, generator=generators[p.device], dtype=p.dtype, device=p.device)
+            )
         return update
 
     def _choose_stream(self, params: list[Tensor]) -> int:
@@ -139,12 +141,18 @@ class NoiseOptimizer(Optimizer):
         name, noise = type(self).__name__, state_dict.get("noise")
         groups = state_dict["param_groups"]
         if noise is None or not all(key in group for group in groups for key in self._levels):
-            raise ValueError(f"This state was saved by another optimizer than {name}. Start a new run instead.")
+            raise ValueError(
+                f"This state was saved by another optimizer than {name}. Start a new run instead."
+            )
         noise, schedules = NOISE.read(noise), []
         for index, (saved, live) in enumerate(zip(groups, self.param_groups, strict=False)):
-            for key in [key for key, value in saved.items() if isinstance(value, str) and value == _SCHEDULE]:
+            for key in [
+                key for key, value in saved.items() if isinstance(value, str) and value == _SCHEDULE
+            ]:
                 if not callable(live.get(key)):
-                    raise ValueError(f"The saved run had a schedule for `{key}`. Give {name} the same schedule.")
+                    raise ValueError(
+                        f"The saved run had a schedule for `{key}`. Give {name} the same schedule."
+                    )
                 schedules.append((index, key, live[key]))
         super().load_state_dict(state_dict)
         # Only now, since loading copies the groups, and would copy a bound method together with its module.
@@ -158,4 +166,6 @@ class NoiseOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._comparison = NoiseComparison()  # `load_state_dict` calls this too, so a resumed run compares again
+        self._comparison = (
+            NoiseComparison()
+        )  # `load_state_dict` calls this too, so a resumed run compares again

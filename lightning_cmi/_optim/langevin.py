@@ -46,8 +46,14 @@ class LangevinDynamics(NoiseOptimizer):
         seed: int | None = None,
     ) -> None:
         if beta is not None and noise_std is not None:
-            raise ValueError("Both `beta` and `noise_std` are set, but each fixes the other. Give exactly one.")
-        super().__init__(params, {"lr": lr, "beta": beta, "noise_std": noise_std, "weight_decay": weight_decay}, seed)
+            raise ValueError(
+                "Both `beta` and `noise_std` are set, but each fixes the other. Give exactly one."
+            )
+        super().__init__(
+            params,
+            {"lr": lr, "beta": beta, "noise_std": noise_std, "weight_decay": weight_decay},
+            seed,
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Its own ``beta`` or ``noise_std`` replaces whichever of the two is the default."""
@@ -62,7 +68,11 @@ class LangevinDynamics(NoiseOptimizer):
 
     def _gain_and_std(self, group: dict[str, Any]) -> tuple[float, float]:
         if (group["beta"] is None) == (group["noise_std"] is None):
-            found = "Neither `beta` nor `noise_std` is" if group["beta"] is None else "Both `beta` and `noise_std` are"
+            found = (
+                "Neither `beta` nor `noise_std` is"
+                if group["beta"] is None
+                else "Both `beta` and `noise_std` are"
+            )
             raise ValueError(f"{found} set. Give exactly one, for example `beta=1e4`.")
         lr = real_setting("lr", group["lr"])
         if group["beta"] is None:
@@ -73,7 +83,9 @@ class LangevinDynamics(NoiseOptimizer):
 
     def _apply(self, update: Update) -> None:
         groups = (group for group in self.param_groups for p in group["params"] if p.requires_grad)
-        for p, noise, std, group in zip(update.params, update.noise, update.noise_stds, groups, strict=True):
+        for p, noise, std, group in zip(
+            update.params, update.noise, update.noise_stds, groups, strict=True
+        ):
             lr = float(group["lr"])
             if group["weight_decay"]:
                 p.mul_(1 - lr * group["weight_decay"])

@@ -16,7 +16,9 @@ def parse_level(name: str, level: Any) -> Level:
     if hasattr(level, "get") and level.get("class_path"):
         schedule = pydoc.locate(level["class_path"])
         if not callable(schedule):
-            raise ValueError(f"`{name}` names {level['class_path']!r}, which cannot be imported. Check its spelling.")
+            raise ValueError(
+                f"`{name}` names {level['class_path']!r}, which cannot be imported. Check its spelling."
+            )
         level = schedule(**level.get("init_args", {}))
     value = level_at(name, level, 0)
     return level if callable(level) else value

@@ -23,8 +23,13 @@ else:
     _Inner = type[Optimizer]  # LightningCLI then takes a class's name, and saves it as one
     # LightningCLI rejects `init_args` that the signature does not name, and drops such `dict_kwargs` in silence.
     # So the signature names every setting of torch's optimizers.
-    _CLASSES = [c for c in vars(torch.optim).values() if isinstance(c, type) and issubclass(c, Optimizer)]
-    _NAMES = {name for c in _CLASSES for name in inspect.signature(c).parameters} - {"params", "defaults"}
+    _CLASSES = [
+        c for c in vars(torch.optim).values() if isinstance(c, type) and issubclass(c, Optimizer)
+    ]
+    _NAMES = {name for c in _CLASSES for name in inspect.signature(c).parameters} - {
+        "params",
+        "defaults",
+    }
     _Settings = Unpack[TypedDict("Settings", dict.fromkeys(sorted(_NAMES), NotRequired[Any]))]
 
 
@@ -62,14 +67,20 @@ class NoisyOptimizer(NoiseOptimizer):
         **kwargs: _Settings,
     ) -> None:
         self._inner = _build(optimizer, params, kwargs)
-        super().__init__(self._inner.param_groups, {**self._inner.defaults, "gradient_noise": gradient_noise}, seed)
+        super().__init__(
+            self._inner.param_groups,
+            {**self._inner.defaults, "gradient_noise": gradient_noise},
+            seed,
+        )
         self.state = self._inner.state  # Adagrad fills it when it is built
         self._share()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, with the settings of either optimizer."""
         level = param_group.get("gradient_noise", self.defaults["gradient_noise"])
-        param_group.update(_checked(param_group), gradient_noise=parse_level("gradient_noise", level))
+        param_group.update(
+            _checked(param_group), gradient_noise=parse_level("gradient_noise", level)
+        )
         super().add_param_group(param_group)
 
     def _share(self) -> None:
@@ -108,7 +119,9 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
 def _build(recipe: Any, params: Iterable[Any], settings: dict[str, Any]) -> Optimizer:
     make = pydoc.locate(recipe) if isinstance(recipe, str) else recipe
     if isinstance(recipe, str) and not isinstance(make, type):
-        raise ValueError(f"`optimizer` is {recipe!r}, which names no class. Write it in full: `torch.optim.AdamW`.")
+        raise ValueError(
+            f"`optimizer` is {recipe!r}, which names no class. Write it in full: `torch.optim.AdamW`."
+        )
     if isinstance(make, functools.partial):
         settings = make.keywords | settings
     can_build = issubclass(make, Optimizer) if isinstance(make, type) else callable(make)
@@ -129,4 +142,6 @@ def _check_class(optimizer: type[Optimizer]) -> None:
             "Use an optimizer that reads only the gradient, such as SGD or AdamW."
         )
     if issubclass(optimizer, SparseAdam):
-        raise UnsupportedSetupError("SparseAdam needs sparse gradients, but the noise is dense. Use Adam.")
+        raise UnsupportedSetupError(
+            "SparseAdam needs sparse gradients, but the noise is dense. Use Adam."
+        )

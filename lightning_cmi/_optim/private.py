@@ -13,7 +13,12 @@ from lightning_cmi._base.opacus import derives_from, opacus_class
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._optim.base import Update
 
-_COVERED = ("DPOptimizer", "DPPerLayerOptimizer", "DistributedDPOptimizer", "SimpleDistributedPerLayerOptimizer")
+_COVERED = (
+    "DPOptimizer",
+    "DPPerLayerOptimizer",
+    "DistributedDPOptimizer",
+    "SimpleDistributedPerLayerOptimizer",
+)
 VIRTUAL_BATCHES = (
     "Opacus's virtual batches (`BatchMemoryManager`, `signal_skip_step`) are not covered: Lightning counts each part "
     "as a step, and may end an epoch inside a batch. Pass the loader unsplit, or use `accumulate_grad_batches` with "
@@ -54,9 +59,12 @@ def private_optimizer_problems(optimizer: Any, world_size: int) -> list[str]:
             "for. Use `clipping='flat'`, with a scheduler if the norm should change."
         )
     elif derives_from(optimizer, "DPOptimizerFastGradientClipping"):
-        found.append("Ghost clipping keeps no per-example gradients. Use `grad_sample_mode='hooks'`.")
+        found.append(
+            "Ghost clipping keeps no per-example gradients. Use `grad_sample_mode='hooks'`."
+        )
     elif opacus_class(optimizer) not in _COVERED or any(
-        not isinstance(vars(optimizer).get(name), _Observed | None) for name in ("clip_and_accumulate", "add_noise")
+        not isinstance(vars(optimizer).get(name), _Observed | None)
+        for name in ("clip_and_accumulate", "add_noise")
     ):
         found.append(
             f"This {type(optimizer).__name__} may clip or add noise in a way of its own. "
@@ -100,21 +108,31 @@ class PrivateOptimizer:
 
     def _update(self) -> PrivateUpdate:
         optimizer, params = self._optimizer, self._optimizer.params
-        passes = zip(*(p.grad_sample if isinstance(p.grad_sample, list) else [p.grad_sample] for p in params))  # noqa: B905
+        passes = zip(
+            *(p.grad_sample if isinstance(p.grad_sample, list) else [p.grad_sample] for p in params)
+        )  # noqa: B905
         examples, std = [list(grads) for grads in passes], self._std()
         # No coordinate of the sum exceeds C times the number of examples. Above this level, rounding the noisy sum
         # changes ε by less than ε's own size in the worst case, and by about 1e-7 of it in usual ones.
-        count, unit = sum(len(grads[0]) for grads in examples), max(torch.finfo(p.dtype).eps for p in params)
+        count, unit = (
+            sum(len(grads[0]) for grads in examples),
+            max(torch.finfo(p.dtype).eps for p in params),
+        )
         if not std > unit * count * float(optimizer.max_grad_norm):
             raise UnsupportedSetupError(
                 f"With `noise_multiplier={optimizer.noise_multiplier}` and `max_grad_norm={optimizer.max_grad_norm}` "
                 "there is no noise, or rounding erases it, and without noise no bound is finite. Raise them."
             )
         clipped = [p.summed_grad.view_as(p) for p in params]
-        noise = [(total - p.grad).div_(std).contiguous() for total, p in zip(clipped, params, strict=True)]
+        noise = [
+            (total - p.grad).div_(std).contiguous()
+            for total, p in zip(clipped, params, strict=True)
+        ]
         self._ranks.add_up(noise)  # only the first process draws any
         gains, stds = [1 / std] * len(params), [std] * len(params)
-        return PrivateUpdate(self._steps, params, noise, gains, stds, examples, clipped, self._max_norm())
+        return PrivateUpdate(
+            self._steps, params, noise, gains, stds, examples, clipped, self._max_norm()
+        )
 
     def _max_norm(self) -> float | list[float]:
         """The clipping norms as Python floats. Opacus keeps them as given, such as in an array or a tensor."""

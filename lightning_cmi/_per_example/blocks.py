@@ -58,13 +58,17 @@ class Outer:
 
     def add_to(self, rows: Tensor, is_first: bool) -> None:
         matrices = rows.view(len(rows), self.left.shape[2], -1)
-        if is_first:  # `rows` is uninitialised, and on MPS `baddbmm_` lets a NaN through even with `beta=0`
+        if (
+            is_first
+        ):  # `rows` is uninitialised, and on MPS `baddbmm_` lets a NaN through even with `beta=0`
             torch.bmm(self.left.mT, self.right, out=matrices)
         else:
             matrices.baddbmm_(self.left.mT, self.right)
 
     def gram(self, sides: int) -> Tensor:
-        return _sum_positions(_self_products(self.left, sides) * _self_products(self.right, sides), sides)
+        return _sum_positions(
+            _self_products(self.left, sides) * _self_products(self.right, sides), sides
+        )
 
     def project(self, vector: Tensor, rows: slice = ALL) -> Tensor:
         products = F.linear(_rows(self.right, rows), vector.reshape(self.left.shape[2], -1))
@@ -89,7 +93,9 @@ class Lookup:
         return rows
 
     def add_to(self, rows: Tensor, is_first: bool) -> None:
-        rows.view(len(rows), self.table_size, -1).scatter_add_(1, self.left.expand_as(self.right), self.right)
+        rows.view(len(rows), self.table_size, -1).scatter_add_(
+            1, self.left.expand_as(self.right), self.right
+        )
 
     def gram(self, sides: int) -> Tensor:
         indices = _across_sides(self.left, sides)
@@ -111,10 +117,18 @@ def join(*sides: Sequence[Block]) -> Block:
     """One block from every use of a parameter on each side. Uses add up, and a side without one is zero."""
     blocks = [block for side in sides for block in side]
     first = blocks[0]
-    if all(sides) and not isinstance(first, Dense) and all(type(block) is type(first) for block in blocks):
+    if (
+        all(sides)
+        and not isinstance(first, Dense)
+        and all(type(block) is type(first) for block in blocks)
+    ):
         if isinstance(first, Lookup):
-            return Lookup(_stack_factors(sides, "left"), _stack_factors(sides, "right"), first.table_size)
-        positions = max(sum(x.left.shape[1] for x in side if isinstance(x, Outer)) for side in sides)
+            return Lookup(
+                _stack_factors(sides, "left"), _stack_factors(sides, "right"), first.table_size
+            )
+        positions = max(
+            sum(x.left.shape[1] for x in side if isinstance(x, Outer)) for side in sides
+        )
         if outer_is_cheaper(positions, first.left.shape[2], first.right.shape[2]):
             return Outer(_stack_factors(sides, "left"), _stack_factors(sides, "right"))
     if all(len(side) == 1 and isinstance(side[0], Dense) for side in sides):
@@ -123,7 +137,9 @@ def join(*sides: Sequence[Block]) -> Block:
     values = like.new_empty(len(sides), len(like), first.width)
     for side, rows in zip(sides, values, strict=True):
         ordered = sorted(side, key=lambda block: not isinstance(block, Outer))
-        if not (ordered and isinstance(ordered[0], Outer)):  # a product needs no zeros to start from
+        if not (
+            ordered and isinstance(ordered[0], Outer)
+        ):  # a product needs no zeros to start from
             rows.zero_()
         for number, block in enumerate(ordered):
             block.add_to(rows, is_first=not number)
@@ -142,7 +158,12 @@ def _stack_factors(sides: Sequence[Sequence[Block]], name: str) -> Tensor:
     """Uses become further positions. A side with fewer positions is padded with zeros, which add nothing."""
     factors = [_cat([getattr(block, name) for block in side], 1) for side in sides]
     positions = max(factor.shape[1] for factor in factors)
-    return _cat([x if x.shape[1] == positions else F.pad(x, (0, 0, 0, positions - x.shape[1])) for x in factors])
+    return _cat(
+        [
+            x if x.shape[1] == positions else F.pad(x, (0, 0, 0, positions - x.shape[1]))
+            for x in factors
+        ]
+    )
 
 
 def _across_sides(factor: Tensor, sides: int) -> Tensor:
@@ -163,4 +184,8 @@ def _self_products(factor: Tensor, sides: int) -> Tensor:
 
 def _sum_positions(products: Tensor, sides: int) -> Tensor:
     positions = products.shape[1] // sides
-    return products if positions == 1 else products.view(-1, sides, positions, sides, positions).sum((2, 4))
+    return (
+        products
+        if positions == 1
+        else products.view(-1, sides, positions, sides, positions).sum((2, 4))
+    )

@@ -11,15 +11,15 @@ from lightning_cmi._per_example.blocks import Block, Outer
 from lightning_cmi._per_example.rules import BATCH_NORMS, RULES, Recipe, matrix, output_shape, saved
 
 _CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
-_VIEWS = (
-    "ToCopy T Transpose Permute View UnsafeView ReshapeAlias Clone Squeeze Unsqueeze Slice Select Split SplitWithSizes"
-)
-_FUNCTIONS = (
-    "Unbind Neg Abs Exp Log Sqrt Rsqrt Reciprocal Sin Cos Tanh Sigmoid Softplus Softmax Relu Clamp ClampMin ClampMax"
-)
+_VIEWS = "ToCopy T Transpose Permute View UnsafeView ReshapeAlias Clone Squeeze Unsqueeze Slice Select Split SplitWithSizes"
+_FUNCTIONS = "Unbind Neg Abs Exp Log Sqrt Rsqrt Reciprocal Sin Cos Tanh Sigmoid Softplus Softmax Relu Clamp ClampMin ClampMax"
 #: Operations on one tensor. What they make of a parameter is as free of data as the parameter.
-_UNARY = {f"{name}Backward{k}" for name in f"{_VIEWS} {_FUNCTIONS}".split() for k in range(3)} | {"PowBackward0"}
-_ARITHMETIC = {f"{name}Backward{k}" for name in ("Add", "Sub", "Rsub", "Mul", "Div") for k in range(2)}
+_UNARY = {f"{name}Backward{k}" for name in f"{_VIEWS} {_FUNCTIONS}".split() for k in range(3)} | {
+    "PowBackward0"
+}
+_ARITHMETIC = {
+    f"{name}Backward{k}" for name in ("Add", "Sub", "Rsub", "Mul", "Div") for k in range(2)
+}
 #: For the types that Python numbers are saved in, a scalar of a narrower type of the same kind.
 _NARROW = {
     torch.float64: torch.zeros((), dtype=torch.float16, device="cpu"),
@@ -95,7 +95,9 @@ class Graph:
     @property
     def sizes(self) -> Hashable:
         """The number of nodes of each kind. In a loop over time it follows the sequences' length."""
-        return frozenset((name, len(nodes)) for name, nodes in self.nodes.items() if name not in _RESHAPES)
+        return frozenset(
+            (name, len(nodes)) for name, nodes in self.nodes.items() if name not in _RESHAPES
+        )
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -112,7 +114,9 @@ class Graph:
     def obstacle(self) -> str | None:
         """Why the examples are known not to have gradients of their own."""
         for node in self.named(*BATCH_NORMS, "NativeBatchNormLegitBackward1"):
-            if getattr(node, "_saved_training", False) and output_shape(node)[0] > 1:  # InstanceNorm has 1
+            if (
+                getattr(node, "_saved_training", False) and output_shape(node)[0] > 1
+            ):  # InstanceNorm has 1
                 return "BatchNorm in training mode couples the examples of a batch (GroupNorm and LayerNorm do not)"
         return None
 
@@ -127,14 +131,20 @@ def as_number(operand: Tensor) -> float | None:
         return None
     # Torch marks such a tensor, and shows the mark only in that it never widens the type of a result.
     narrow = _NARROW[operand.dtype]
-    return cast(float, operand.tolist()) if torch.result_type(operand, narrow) == narrow.dtype else None
+    return (
+        cast(float, operand.tolist())
+        if torch.result_type(operand, narrow) == narrow.dtype
+        else None
+    )
 
 
 def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
     """Walk from the loss to the parameters."""
     graph, seen = Graph(root=loss.grad_fn), set()
     near: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    behind: list[Any] = []  # nodes that lie behind a site. They wait, since another way may lead round it.
+    behind: list[
+        Any
+    ] = []  # nodes that lie behind a site. They wait, since another way may lead round it.
     while near or behind:
         is_near = bool(near)
         if (node := (near or behind).pop()) in seen:
@@ -159,7 +169,9 @@ def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
     return graph
 
 
-def _sites(node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]) -> dict[int, Site]:
+def _sites(
+    node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]
+) -> dict[int, Site]:
     sites = {}
     for position, (source, output) in enumerate(inputs):
         leaf, chain = source, []
@@ -182,7 +194,10 @@ def _only_input(node: Any) -> tuple[Any, int] | None:
     name = node.name()
     if name in _UNARY:
         return node.next_functions[0]
-    if name in _ARITHMETIC and len(edges := [edge for edge in node.next_functions if edge[0] is not None]) == 1:
+    if (
+        name in _ARITHMETIC
+        and len(edges := [edge for edge in node.next_functions if edge[0] is not None]) == 1
+    ):
         return edges[0] if output_shape(*edges[0]) == output_shape(node) else None
     return None
 
@@ -192,7 +207,11 @@ def _table_input(lookup: Any, node: Any, source: Any) -> tuple[Any, int] | None:
     if lookup.name() not in _LOOKUPS or node.name() != "AddBackward0":
         return None
     shape = output_shape(source)
-    return lookup.next_functions[0] if len(shape) < len(output_shape(node)) or shape[:1] == (1,) else None
+    return (
+        lookup.next_functions[0]
+        if len(shape) < len(output_shape(node)) or shape[:1] == (1,)
+        else None
+    )
 
 
 def _backward(node: Any, output: int, gradient: Tensor) -> Tensor:

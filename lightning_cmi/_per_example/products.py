@@ -50,13 +50,21 @@ class Basis:
     """
 
     def __init__(
-        self, params: Sequence[Tensor], gains: Sequence[float], vectors: Sequence[Sequence[Tensor]], complete: bool
+        self,
+        params: Sequence[Tensor],
+        gains: Sequence[float],
+        vectors: Sequence[Sequence[Tensor]],
+        complete: bool,
     ) -> None:
         self._places, self._gains = {param: place for place, param in enumerate(params)}, gains
         self._vectors, self._complete, self._device = vectors, complete, params[0].device
         wanted = _whole_products(len(vectors), complete)
         products = [inner(vectors[i], vectors[j]) for i, j in wanted]
-        self._whole = self._weights(range(len(params))) @ torch.stack(products, 1) if products else self._weights(())
+        self._whole = (
+            self._weights(range(len(params))) @ torch.stack(products, 1)
+            if products
+            else self._weights(())
+        )
 
     def grams(self, blocks: Iterable[tuple[Tensor, Block]], sides: int, count: int) -> Grams:
         """From each parameter's block of ``sides`` × ``count`` rows. The blocks are let go of one by one."""
@@ -64,22 +72,34 @@ class Basis:
         for param, block in blocks:
             place = self._places[param]
             if isinstance(block, Dense) and param.numel() < _SMALL:
-                small.setdefault((self._gains[place], param.dtype), []).append((place, block.values))
+                small.setdefault((self._gains[place], param.dtype), []).append(
+                    (place, block.values)
+                )
             else:
-                found += self._products(block, [vector[place] for vector in self._vectors], sides, count)
+                found += self._products(
+                    block, [vector[place] for vector in self._vectors], sides, count
+                )
                 places.append(place)
         for group in small.values():
-            vectors = [torch.cat([flat(vector[place]) for place, _ in group]) for vector in self._vectors]
-            found += self._products(Dense(torch.cat([values for _, values in group], 1)), vectors, sides, count)
+            vectors = [
+                torch.cat([flat(vector[place]) for place, _ in group]) for vector in self._vectors
+            ]
+            found += self._products(
+                Dense(torch.cat([values for _, values in group], 1)), vectors, sides, count
+            )
             places.append(group[0][0])
         index, length = _layout(sides, count, len(self._vectors), self._complete, self._device)
         if found:
-            sums = self._weights(places) @ torch.cat(found).view(len(places), -1).to(self._whole.dtype)
+            sums = self._weights(places) @ torch.cat(found).view(len(places), -1).to(
+                self._whole.dtype
+            )
         else:  # no gradient reached any parameter
             sums = self._whole.new_zeros(3, length)
         return Grams(*torch.cat([sums, self._whole, sums.new_zeros(3, 1)], 1)[:, index].unbind())
 
-    def _products(self, block: Block, vectors: list[Tensor], sides: int, count: int) -> list[Tensor]:
+    def _products(
+        self, block: Block, vectors: list[Tensor], sides: int, count: int
+    ) -> list[Tensor]:
         rows = ALL if self._complete or sides == 1 else slice(count)
         projections = [block.project(vector, rows) for vector in vectors[:-1]]
         return [block.gram(sides).reshape(-1), *projections, block.project(vectors[-1])]
@@ -94,7 +114,9 @@ def _whole_products(count: int, complete: bool) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=64)
-def _layout(sides: int, count: int, vectors: int, complete: bool, device: torch.device) -> tuple[Tensor, int]:
+def _layout(
+    sides: int, count: int, vectors: int, complete: bool, device: torch.device
+) -> tuple[Tensor, int]:
     """Where each entry of the Gram matrices is among a block's products, then the whole ones, then a zero.
 
     Returns also the number of a block's products.
@@ -104,7 +126,9 @@ def _layout(sides: int, count: int, vectors: int, complete: bool, device: torch.
     index[:, :sides, :sides] = np.arange(taken).reshape(count, sides, sides)
     for k in range(sides, size):
         known = sides if complete or k == size - 1 else 1
-        index[:, k, :known] = index[:, :known, k] = taken + np.arange(known * count).reshape(known, count).T
+        index[:, k, :known] = index[:, :known, k] = (
+            taken + np.arange(known * count).reshape(known, count).T
+        )
         taken += known * count
     for place, (i, j) in enumerate(_whole_products(vectors, complete), taken):
         index[:, sides + i, sides + j] = index[:, sides + j, sides + i] = place

@@ -22,7 +22,9 @@ class RowGradients:
     """What was read from one pass."""
 
     #: For each use of a parameter: the rows' pieces, and what builds a block from them.
-    uses: dict[Tensor, list[tuple[Callable[[list[Tensor]], Block], list[Tensor]]]] = field(default_factory=dict)
+    uses: dict[Tensor, list[tuple[Callable[[list[Tensor]], Block], list[Tensor]]]] = field(
+        default_factory=dict
+    )
     #: One parameter of each of the last layers, from the one nearest to the loss.
     last: list[Tensor] = field(default_factory=list)
     #: The gradient through uses that have no rule.
@@ -39,14 +41,22 @@ class RowGradients:
     def blocks(self, param: Tensor, pick: Tensor | slice = ALL) -> list[Block]:
         """One block per use of the parameter, for ``pick`` of the rows that were read."""
         uses = self.uses.get(param, ())
-        return [build(pieces if pick is ALL else [piece[pick] for piece in pieces]) for build, pieces in uses]
+        return [
+            build(pieces if pick is ALL else [piece[pick] for piece in pieces])
+            for build, pieces in uses
+        ]
 
     @property
     def elements_per_row(self) -> int:
         """Roughly what one example takes: its activations, and the largest gradient that may be written out."""
         uses = [(param, pieces) for param, found in self.uses.items() for _, pieces in found]
-        written = max((param.numel() for param, pieces in uses if pieces[0].shape[1:-1].numel() > 1), default=0)
-        return written + sum(max(piece.numel() // len(piece) for piece in pieces) for _, pieces in uses)
+        written = max(
+            (param.numel() for param, pieces in uses if pieces[0].shape[1:-1].numel() > 1),
+            default=0,
+        )
+        return written + sum(
+            max(piece.numel() // len(piece) for piece in pieces) for _, pieces in uses
+        )
 
 
 class RowReader:
@@ -73,12 +83,23 @@ class RowReader:
     ) -> None:
         self._passed_over = passed_over
         self._graph, self._layouts, self._size, self._factor = graph, layouts, size, factor
-        self._index = None if rows is None or not layouts else upload(rows, next(iter(layouts)).device, torch.long)
+        self._index = (
+            None
+            if rows is None or not layouts
+            else upload(rows, next(iter(layouts)).device, torch.long)
+        )
         self._cuts: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
         self._node = None
-        by_node = {site.node: site.param for site in sorted(graph.last_sites, key=lambda site: site.param.numel())}
-        self._found = RowGradients(last=[by_node[node] for node in sorted(by_node, key=lambda n: -n._sequence_nr())])
-        self._handles = [node.register_hook(partial(self._on_unmatched, k, p)) for node, k, p in graph.unmatched]
+        by_node = {
+            site.node: site.param
+            for site in sorted(graph.last_sites, key=lambda site: site.param.numel())
+        }
+        self._found = RowGradients(
+            last=[by_node[node] for node in sorted(by_node, key=lambda n: -n._sequence_nr())]
+        )
+        self._handles = [
+            node.register_hook(partial(self._on_unmatched, k, p)) for node, k, p in graph.unmatched
+        ]
 
     def listen(self, totals: bool) -> None:
         """Read from a backward pass that someone else is about to run. Call ``finish`` after it."""
@@ -87,7 +108,9 @@ class RowReader:
         for param, leaf in self._graph.leaves.items() if totals else ():
             self._handles.append(leaf.register_prehook(partial(self._on_leaf, param)))
 
-    def run(self, loss: Tensor, totals: Sequence[Tensor] = (), last_only: bool = False) -> RowGradients:
+    def run(
+        self, loss: Tensor, totals: Sequence[Tensor] = (), last_only: bool = False
+    ) -> RowGradients:
         """Run a backward pass that computes no weight gradient but those of ``totals`` and of unmatched uses."""
         last = set(self._found.last)
         sites = [site for site in self._graph.sites if not last_only or site.param in last]
@@ -109,9 +132,13 @@ class RowReader:
             handle.remove()
         return self._found
 
-    def _on_unmatched(self, position: int, param: Tensor, grads: Sequence[Tensor | None], _: Any) -> None:
+    def _on_unmatched(
+        self, position: int, param: Tensor, grads: Sequence[Tensor | None], _: Any
+    ) -> None:
         if (grad := grads[position]) is not None:
-            self._found.unmatched[param] = self._found.unmatched.get(param, 0) + grad.to_dense() * self._factor
+            self._found.unmatched[param] = (
+                self._found.unmatched.get(param, 0) + grad.to_dense() * self._factor
+            )
 
     def _on_leaf(self, param: Tensor, grads: Sequence[Tensor | None]) -> None:
         if grads[0] is not None:
@@ -120,7 +147,9 @@ class RowReader:
     def _on_site(self, site: Site, grads: Sequence[Tensor | None]) -> None:
         if grads[0] is None:
             return
-        if site.node is not self._node:  # let go of the whole tensors that the last layer's cuts came from
+        if (
+            site.node is not self._node
+        ):  # let go of the whole tensors that the last layer's cuts came from
             self._node, self._cuts = site.node, {}
         output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
         if self._index is not None and not self._cuts and not self._found.uses:
@@ -141,13 +170,17 @@ class RowReader:
         if self._found.strengths is not None or not leading or leading % self._size:
             return
         if self._layouts[site.param] == BATCH_FIRST:
-            strengths = torch.linalg.vector_norm(output_gradient.detach().reshape(self._size, -1), dim=1)
+            strengths = torch.linalg.vector_norm(
+                output_gradient.detach().reshape(self._size, -1), dim=1
+            )
         else:
             by_position = output_gradient.detach().reshape(leading // self._size, self._size, -1)
             strengths = torch.linalg.vector_norm(by_position, dim=(0, 2))
         eligible = strengths
         if self._passed_over:
-            eligible = strengths.index_fill(0, upload(self._passed_over, strengths.device, torch.long), -1)
+            eligible = strengths.index_fill(
+                0, upload(self._passed_over, strengths.device, torch.long), -1
+            )
         strongest = eligible.argmax(0, keepdim=True)
         self._found = replace(self._found, strengths=strengths, strongest=strongest)
         self._index = torch.cat([self._index, strongest])
@@ -164,9 +197,13 @@ class RowReader:
             cut = tensor.detach() if tensor.requires_grad else tensor
             if layout == BATCH_LAST:
                 cut = cut.reshape(positions, self._size, *tail).transpose(0, 1)
-            elif lead[:1] != (self._size,):  # otherwise the rows are taken first, since reshaping may copy
+            elif lead[:1] != (
+                self._size,
+            ):  # otherwise the rows are taken first, since reshaping may copy
                 cut = cut.reshape(self._size, positions, *tail)
-            cut = (cut if self._index is None else cut.index_select(0, self._index)).reshape(-1, positions, *tail)
+            cut = (cut if self._index is None else cut.index_select(0, self._index)).reshape(
+                -1, positions, *tail
+            )
             if cut.dtype != param.dtype and cut.is_floating_point():
                 cut = cut.to(param.dtype)
             # The tensor is kept so that its id stays taken.

@@ -52,7 +52,9 @@ def saved(node: Any, name: str) -> Tensor | None:
 
 
 def _recipe(node: Any, build: Callable[..., Block], dims: int, **saved_dims: int) -> Recipe | None:
-    found = tuple((tensor, n) for name, n in saved_dims.items() if (tensor := saved(node, name)) is not None)
+    found = tuple(
+        (tensor, n) for name, n in saved_dims.items() if (tensor := saved(node, name)) is not None
+    )
     return Recipe(build, dims, found) if len(found) == len(saved_dims) else None
 
 
@@ -84,7 +86,11 @@ def _linear(node: Any, position: int, shape: torch.Size) -> Recipe | None:
 
 
 def _mv(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return _recipe(node, lambda d, a: _reduce_to(shape, d[..., None], a), 0, **{"self": 1}) if position else None
+    return (
+        _recipe(node, lambda d, a: _reduce_to(shape, d[..., None], a), 0, **{"self": 1})
+        if position
+        else None
+    )
 
 
 def _reduce_to(shape: torch.Size, d: Tensor, a: Tensor | None = None) -> Dense:
@@ -102,14 +108,22 @@ def _broadcast(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     whole = output_shape(node)
     if len(whole) > len(shape):
         return Recipe(partial(_reduce_to, shape), len(shape))
-    if len(whole) == len(shape) > 2 and shape[1] == 1 and (whole[1] > 1 or node.name() != "MulBackward0"):
-        return Recipe(partial(_reduce_to, shape[:1] + shape[2:]), len(shape) - 1, swap=(0, 1))  # the sequence first
+    if (
+        len(whole) == len(shape) > 2
+        and shape[1] == 1
+        and (whole[1] > 1 or node.name() != "MulBackward0")
+    ):
+        return Recipe(
+            partial(_reduce_to, shape[:1] + shape[2:]), len(shape) - 1, swap=(0, 1)
+        )  # the sequence first
     return None
 
 
 def _repeat(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     whole = output_shape(node)
-    is_broadcast = all(size in (1, total) for size, total in zip(shape[::-1], whole[::-1], strict=False))
+    is_broadcast = all(
+        size in (1, total) for size, total in zip(shape[::-1], whole[::-1], strict=False)
+    )
     return _broadcast(node, position, shape) if is_broadcast else None
 
 
@@ -117,7 +131,9 @@ def _add(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     return _broadcast(node, position, shape) if node._saved_alpha == 1 else None
 
 
-def _times(node: Any, position: int, shape: torch.Size, factor: Callable[[], Tensor | None]) -> Recipe | None:
+def _times(
+    node: Any, position: int, shape: torch.Size, factor: Callable[[], Tensor | None]
+) -> Recipe | None:
     """A repeated parameter in an elementwise operation, whose derivative ``factor`` gives."""
     if (plain := _broadcast(node, position, shape)) is None:
         return None
@@ -126,7 +142,9 @@ def _times(node: Any, position: int, shape: torch.Size, factor: Callable[[], Ten
     if found is None:
         return None
     whole = found.expand(output_shape(node))
-    return replace(plain, saved=((whole.transpose(*plain.swap) if plain.swap else whole, plain.dims),))
+    return replace(
+        plain, saved=((whole.transpose(*plain.swap) if plain.swap else whole, plain.dims),)
+    )
 
 
 def _mul(node: Any, position: int, shape: torch.Size) -> Recipe | None:
@@ -142,14 +160,20 @@ def _div(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     def derivative() -> Tensor | None:
         below = saved(node, "other")
         above = saved(node, "self") if position else below
-        return None if above is None or below is None else -above / below**2 if position else 1 / below
+        return (
+            None if above is None or below is None else -above / below**2 if position else 1 / below
+        )
 
     return _times(node, position, shape, derivative)
 
 
 def _where(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     chosen = saved(node, "condition")
-    return None if chosen is None else _times(node, position, shape, lambda: ~chosen if position else chosen)
+    return (
+        None
+        if chosen is None
+        else _times(node, position, shape, lambda: ~chosen if position else chosen)
+    )
 
 
 def _prelu(node: Any, position: int, shape: torch.Size) -> Recipe | None:
@@ -172,7 +196,9 @@ def _layer_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
         return _reduce_to(shape, d, (a - mean) * inverse_deviation)
 
     if position == 1:
-        return _recipe(node, build, len(shape), input=len(shape), result1=len(shape), result2=len(shape))
+        return _recipe(
+            node, build, len(shape), input=len(shape), result1=len(shape), result2=len(shape)
+        )
     return _broadcast(node, position, shape) if position == 2 else None
 
 
@@ -188,9 +214,13 @@ def _per_channel(values: Tensor) -> Dense:
     return Dense(values.sum((1, *range(3, values.ndim))))
 
 
-def _channel_norm(node: Any, position: int, normalise: Callable[..., Tensor], **statistics: int) -> Recipe | None:
+def _channel_norm(
+    node: Any, position: int, normalise: Callable[..., Tensor], **statistics: int
+) -> Recipe | None:
     def build(d: Tensor, *saved: Tensor) -> Block:
-        return _per_channel(d * normalise(*(tensor.flatten(0, 1) for tensor in saved)).reshape(d.shape))
+        return _per_channel(
+            d * normalise(*(tensor.flatten(0, 1) for tensor in saved)).reshape(d.shape)
+        )
 
     dims = len(output_shape(node)) - 1
     if position == 1:
@@ -217,21 +247,37 @@ def _convolution(node: Any, position: int, shape: torch.Size) -> Recipe | None:
     dims = len(output_shape(node)) - 1
     if position != 1:
         return Recipe(_per_channel, dims) if position == 2 else None
-    geometry = (shape, node._saved_stride, node._saved_padding, node._saved_dilation, node._saved_groups)
+    geometry = (
+        shape,
+        node._saved_stride,
+        node._saved_padding,
+        node._saved_dilation,
+        node._saved_groups,
+    )
     kernel = partial(_kernel, *geometry)
     # A transposed convolution is a convolution with input and output gradient exchanged.
-    build = (lambda d, a: kernel(a, d)) if getattr(node, "_saved_transposed", "Transpose" in node.name()) else kernel
-    return _recipe(node, build, dims, **{"input" if hasattr(node, "_raw_saved_input") else "self": dims})
+    build = (
+        (lambda d, a: kernel(a, d))
+        if getattr(node, "_saved_transposed", "Transpose" in node.name())
+        else kernel
+    )
+    return _recipe(
+        node, build, dims, **{"input" if hasattr(node, "_raw_saved_input") else "self": dims}
+    )
 
 
-def _kernel(shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int, d: Tensor, a: Tensor) -> Block:
+def _kernel(
+    shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int, d: Tensor, a: Tensor
+) -> Block:
     """With few positions, a convolution is a linear layer on patches. With many, its gradients are written out."""
     rows, sizes, space, width = len(d), d.shape[3:], len(shape) - 2, math.prod(shape[1:])
     if groups > 1 or not outer_is_cheaper(d.shape[1] * math.prod(sizes), shape[0], width):
         # The examples become groups of one convolution, whose weight gradient then holds each one's own.
         d, a = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (d, a))
         weight_gradient = getattr(grad, f"conv{space}d_weight")
-        values = weight_gradient(a, (rows * shape[0], *shape[1:]), d, stride, padding, dilation, rows * groups)
+        values = weight_gradient(
+            a, (rows * shape[0], *shape[1:]), d, stride, padding, dilation, rows * groups
+        )
         return Dense(values.reshape(rows, -1))
     a = F.pad(a, [side for pad in reversed(padding) for side in (pad, pad)])
     steps = a.stride()[3:]
@@ -252,7 +298,12 @@ BATCH_NORMS = (
     "CudnnBatchNormBackward0",
     "MiopenBatchNormBackward0",
 )
-_CONVOLUTIONS = ("Convolution", "ConvolutionOverrideable", "MpsConvolution", "MpsConvolutionTranspose")
+_CONVOLUTIONS = (
+    "Convolution",
+    "ConvolutionOverrideable",
+    "MpsConvolution",
+    "MpsConvolutionTranspose",
+)
 RULES: dict[str, Rule] = {
     "AddmmBackward0": _addmm,
     "MmBackward0": _mm,

@@ -33,14 +33,18 @@ class Column:
     #: The user's own keys, whose unit is unknown.
     logged: Sequence[str] = ()
     cells: dict[tuple[str, str], Estimate] = field(default_factory=dict)
-    rows: dict[str, int] = field(default_factory=lambda: dict(zip(_MEASURED, (-3, -2, -1), strict=True)))
+    rows: dict[str, int] = field(
+        default_factory=lambda: dict(zip(_MEASURED, (-3, -2, -1), strict=True))
+    )
     curves: Curves = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     #: Those about one row, by its key.
     row_notes: dict[str, str] = field(default_factory=dict)
 
 
-def read_column(name: str, experiment: Experiment, measured: dict[str, str], logged: Sequence[str] = ()) -> Column:
+def read_column(
+    name: str, experiment: Experiment, measured: dict[str, str], logged: Sequence[str] = ()
+) -> Column:
     """``measured`` has the user's own names for ``gap`` and the two errors. Each key of ``logged`` gets a row too."""
     loaded = {one: folder for folder, fit in experiment.fits.items() for one in fit}
     kinds = by_kind(list(loaded))
@@ -51,7 +55,10 @@ def read_column(name: str, experiment: Experiment, measured: dict[str, str], log
         sizes[f"{followed} per run"] = _span([len(one.run.member) for one in of_kind])
     sizes["Updates"] = _span([one.run.updates for one in finished])
     column = Column(name, finished[0].run.settings.get("decision", ""), sizes, experiment.settings)
-    column.notes += [*experiment.notes, *dict.fromkeys(warning for one in loaded for warning in one.run.warnings)]
+    column.notes += [
+        *experiment.notes,
+        *dict.fromkeys(warning for one in loaded for warning in one.run.warnings),
+    ]
     for groups in grouped:
         _add_bounds(column, groups)
 
@@ -59,7 +66,9 @@ def read_column(name: str, experiment: Experiment, measured: dict[str, str], log
     column.logged = [key for key in dict.fromkeys(logged) if key not in column.rows]
     column.rows |= {key: 100 + k for k, key in enumerate(column.logged)}
     for key in _MEASURED:
-        is_expected = measured[key] != key or (finished[0].kind is CMI_BOUND and key != "error/test")
+        is_expected = measured[key] != key or (
+            finished[0].kind is CMI_BOUND and key != "error/test"
+        )
         if is_expected or any(key in log for log in logs.values()):
             _add_measured(column, key, measured[key], grouped[0], logs)
     for key in column.logged:
@@ -83,8 +92,13 @@ def _add_bounds(column: Column, groups: list[list[Finished]]) -> None:
 
     add(estimates([[one.readings for one in group] for group in groups]), column.decision)
     for decision in _IN_GRID:
-        found = estimates([[_with_decision(one.readings, decision) for one in group] for group in groups])
-        add({key: x for key, x in found.items() if (key is PATHWISE) == (decision == "erf")}, decision)
+        found = estimates(
+            [[_with_decision(one.readings, decision) for one in group] for group in groups]
+        )
+        add(
+            {key: x for key, x in found.items() if (key is PATHWISE) == (decision == "erf")},
+            decision,
+        )
 
 
 def _with_decision(readings: Readings, decision: str) -> Readings:
@@ -93,14 +107,18 @@ def _with_decision(readings: Readings, decision: str) -> Readings:
     if (grid := readings.get(OptimizedCMI.key.name)) is None:
         return {}
     kl = grid.sums.kl[:, OPT_FAMILIES.index(family) * len(OPT_SCALES) + OPT_SCALES.index(scale)]
-    return {key.name: readings[key.name]._replace(sums=Sums(kl=kl)) for key in CMI.keys if key.pooled}
+    return {
+        key.name: readings[key.name]._replace(sums=Sums(kl=kl)) for key in CMI.keys if key.pooled
+    }
 
 
 def _rename(curves: Curves, measured: dict[str, str]) -> Curves:
     kept = {key: curve for key, curve in curves.items() if key not in measured}
     kept.update({key: curves[own] for key, own in measured.items() if own in curves})
     train, test = kept.get("error/train", {}), kept.get("error/test", {})
-    if "gap" not in kept and (gap := {step: test[step] - train[step] for step in test if step in train}):
+    if "gap" not in kept and (
+        gap := {step: test[step] - train[step] for step in test if step in train}
+    ):
         kept["gap"] = gap
     return kept
 
@@ -109,11 +127,16 @@ def _add_measured(
     column: Column, key: str, own: str, groups: list[list[Finished]], logs: dict[Finished, Curves]
 ) -> None:
     if missing := sum(key not in log for log in logs.values()):
-        column.row_notes[key] = f"`{own}` is not in the logs of {missing} of {len(logs)} runs, so its row is empty."
+        column.row_notes[key] = (
+            f"`{own}` is not in the logs of {missing} of {len(logs)} runs, so its row is empty."
+        )
         return
     if (early := max(one.run.updates - 1 - max(log[key]) for one, log in logs.items())) > 0:
         column.row_notes[key] = f"`{own}` was last logged up to {early} updates before the end."
-    last = [torch.tensor([logs[x][key][max(logs[x][key])] for x in group], dtype=torch.float64) for group in groups]
+    last = [
+        torch.tensor([logs[x][key][max(logs[x][key])] for x in group], dtype=torch.float64)
+        for group in groups
+    ]
     values = torch.stack([group.mean() for group in last]) if len(last) > 1 else last[0]
     mean, error = float(values.mean()), float(standard_error(values))
     reach = float(student_reach(values))

@@ -16,13 +16,18 @@ _BOUNDS = {
     for key in metric.keys
     if key.row is not None
 } | {"gap": "k.-"}
-_INCOHERENCES = {key.name: style for key, style in zip(GradientSizes.keys[1:], ("C1-", "C0-"), strict=True)}
+_INCOHERENCES = {
+    key.name: style for key, style in zip(GradientSizes.keys[1:], ("C1-", "C0-"), strict=True)
+}
 _ERRORS = {key.name: style for key, style in zip(ERRORS, ("C0-", "C1-", "k--"), strict=True)}
 
 
 def draw(columns: list[Column]) -> Figure:
     """A row for each experiment: the three panels if it has CMIBound, and one if it has LeaveOneOutBound."""
-    rows = [[panel for key, panels in _PANELS.items() if key in x.rows for panel in panels] for x in columns]
+    rows = [
+        [panel for key, panels in _PANELS.items() if key in x.rows for panel in panels]
+        for x in columns
+    ]
     width = max(map(len, rows))
     figure = Figure(figsize=(1.6 + 3.8 * width, 3.3 * len(columns)), layout="constrained")
     grid = figure.add_gridspec(len(columns), width)
@@ -70,7 +75,10 @@ def _errors(axes: Any, column: Column) -> None:
 
 
 #: The panels that an experiment gets if it has a key.
-_PANELS = {TotalVariation.keys[0].name: (_bounds, _incoherences, _decision_error), RISK.name: (_errors,)}
+_PANELS = {
+    TotalVariation.keys[0].name: (_bounds, _incoherences, _decision_error),
+    RISK.name: (_errors,),
+}
 
 
 def _plot(axes: Any, column: Column, styles: dict[str, str]) -> bool:
@@ -78,7 +86,9 @@ def _plot(axes: Any, column: Column, styles: dict[str, str]) -> bool:
     for key in keys:
         curve, label = column.curves[key], key.removeprefix("diagnostics/").replace("_", " ")
         lone = {"marker": "."} if len(curve) == 1 and "." not in styles[key] else {}
-        axes.plot([step + 1 for step in curve], list(curve.values()), styles[key], label=label, **lone)
+        axes.plot(
+            [step + 1 for step in curve], list(curve.values()), styles[key], label=label, **lone
+        )
     axes.set_xlabel("update")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)

@@ -28,7 +28,9 @@ def write_figure(path: str | os.PathLike[str], figure: Any, dpi: int) -> None:
     write_file(path, content.getvalue())
 
 
-def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def write_csv(
+    path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]
+) -> None:
     """None gives an empty cell. Text stays text: a spreadsheet would run a name such as "=1+1" as a formula."""
     text = io.StringIO(newline="")
     csv.writer(text).writerows([header, *(map(_cell, row) for row in rows)])
@@ -36,4 +38,8 @@ def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterabl
 
 
 def _cell(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        else value
+    )

@@ -15,22 +15,33 @@ Curves = dict[str, dict[int, float]]
 def read_curves(folder: Path, updates: int) -> Curves:
     """What TensorBoardLogger or CSVLogger wrote. Where a resumed run repeats a step, the later value counts."""
     curves: Curves = defaultdict(dict)
-    events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}, purge_orphaned_data=False).Reload()
+    events = EventAccumulator(
+        str(folder), size_guidance={SCALARS: 0}, purge_orphaned_data=False
+    ).Reload()
     for key in events.Tags()[SCALARS]:
         curves[key] = {event.step: event.value for event in events.Scalars(key)}
     if (table := folder / "metrics.csv").is_file():
         for key, step, value in _read_csv(table):
             curves[key][step] = value
-    kept = {key: {step: curve[step] for step in sorted(curve) if step <= updates} for key, curve in curves.items()}
+    kept = {
+        key: {step: curve[step] for step in sorted(curve) if step <= updates}
+        for key, curve in curves.items()
+    }
     return {key: curve for key, curve in kept.items() if curve}
 
 
 def _read_csv(path: Path) -> list[tuple[str, int, float]]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            lines = [[cell.strip() for cell in line] for line in csv.reader(file) if "".join(line).strip()]
+            lines = [
+                [cell.strip() for cell in line]
+                for line in csv.reader(file)
+                if "".join(line).strip()
+            ]
         rows = [dict(zip(lines[0], line, strict=True)) for line in lines[1:]]
-        numeric = {key for row in rows for key, cell in row.items() if _NUMBER.fullmatch(cell)}  # the rest are remarks
+        numeric = {
+            key for row in rows for key, cell in row.items() if _NUMBER.fullmatch(cell)
+        }  # the rest are remarks
         steps = [int(float(row["step"])) for row in rows]
         return [
             (key, step, float(cell))

@@ -42,7 +42,9 @@ class Target:
     target: float
 
     def is_met(self, trained: Sequence[Trial]) -> bool:
-        return any(abs(trial.value - self.target) <= min(0.05, self.target / 5) for trial in trained)
+        return any(
+            abs(trial.value - self.target) <= min(0.05, self.target / 5) for trial in trained
+        )
 
     def next_place(self, trained: Sequence[Trial]) -> float:
         """The secant method on the forecast steps, kept between the closest trials on either side of the target."""
@@ -68,7 +70,11 @@ class Target:
     def suggestion(self, trained: Sequence[Trial]) -> float | None:
         if self.is_met(trained):
             return self._closest(trained).noise
-        return math.exp(self.next_place(trained)) if len({x.value > self.target for x in trained}) == 2 else None
+        return (
+            math.exp(self.next_place(trained))
+            if len({x.value > self.target for x in trained}) == 2
+            else None
+        )
 
     def shortfall(self, trained: Sequence[Trial]) -> str | None:
         """Why the search has not succeeded, if it has not."""
@@ -79,9 +85,7 @@ class Target:
         if self.suggestion(trained) is not None:
             return f"No training came close to {self.target:g}. {came} The suggestion is interpolated, and untried."
         if by_noise[-1].value > by_noise[0].value + 0.05:
-            remedy = (
-                "It rose with the number given to `train`, which must grow with the noise: use `beta=1 / noise**2`."
-            )
+            remedy = "It rose with the number given to `train`, which must grow with the noise: use `beta=1 / noise**2`."
         elif closest.value < self.target:
             remedy = "That is already lower, so use that noise, or search on from it."
         else:
@@ -95,9 +99,13 @@ class Target:
         """The logarithm of the factor that this trial alone suggests."""
         if not self.key.endswith("/tv"):
             return _logarithm(trial.value / self.target)
-        if trial.llr is not None and (self.key == "bound/tv" or trial.value > max(self.target, 0.9)):
+        if trial.llr is not None and (
+            self.key == "bound/tv" or trial.value > max(self.target, 0.9)
+        ):
             return _logarithm(noise_factor(trial.llr, self.target))
-        size, wanted = (NormalDist().inv_cdf((1 + min(x, 1 - 1e-15)) / 2) for x in (trial.value, self.target))
+        size, wanted = (
+            NormalDist().inv_cdf((1 + min(x, 1 - 1e-15)) / 2) for x in (trial.value, self.target)
+        )
         return _logarithm(size / wanted)
 
 
@@ -117,14 +125,19 @@ class Lowest:
         return False
 
     def next_place(self, trained: Sequence[Trial]) -> float:
-        steps = {x: _logarithm(noise_factor(x.llr, self.variation)) for x in trained if x.llr is not None}
+        steps = {
+            x: _logarithm(noise_factor(x.llr, self.variation)) for x in trained if x.llr is not None
+        }
         if steps and abs(steps[nearest := min(steps, key=lambda x: abs(steps[x]))]) > self.stride:
             guess = nearest.place + steps[nearest]
             if all(abs(guess - trial.place) > self.stride / 2 for trial in trained):
                 return guess
         best = self._best(trained)
         down, up = (
-            min((gap for x in trained if (gap := side * (x.place - best.place)) > 0), default=math.inf)
+            min(
+                (gap for x in trained if (gap := side * (x.place - best.place)) > 0),
+                default=math.inf,
+            )
             for side in (-1, 1)
         )
         down, up = min(down / 2, self.stride), min(up / 2, self.stride)
@@ -138,9 +151,7 @@ class Lowest:
         best, noises = self._best(trained), [trial.noise for trial in trained]
         if min(noises) < best.noise < max(noises):
             return None
-        return (
-            f"`{self.key}` was lowest at noise {best.noise:.3g}, the end of the range that trained. Search on from it."
-        )
+        return f"`{self.key}` was lowest at noise {best.noise:.3g}, the end of the range that trained. Search on from it."
 
     def _best(self, trained: Sequence[Trial]) -> Trial:
         return min(trained, key=lambda trial: trial.value)
@@ -158,7 +169,9 @@ def next_noise(goal: Target | Lowest, trials: Sequence[Trial]) -> float | None:
     else:  # too little noise is refused, and too much makes the weights diverge
         anchor = trials[-1].place
         place = anchor + (_BLIND_STEP if trials[-1].outcome == "refused" else -_BLIND_STEP)
-    for failed in (trial.place for trial in trials if trial.outcome != "trained" and trial.place != anchor):
+    for failed in (
+        trial.place for trial in trials if trial.outcome != "trained" and trial.place != anchor
+    ):
         if (place - anchor) / (failed - anchor) > 0.8:
             place = (anchor + failed) / 2
     if abs(place - trials[0].place) > _WIDEST_SEARCH or abs(place) > _FURTHEST_PLACE:
@@ -181,7 +194,11 @@ def _falling(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     """Drop the highest noises, from where on more noise has not helped. It blows the weights up, and the gradients."""
     for k, (place, step) in enumerate(points[:-1]):
         last, last_step = points[-1]
-        if all(x > 0 for _, x in points[k:]) and last > place + 0.5 and last_step > step - (last - place) / 20:
+        if (
+            all(x > 0 for _, x in points[k:])
+            and last > place + 0.5
+            and last_step > step - (last - place) / 20
+        ):
             return points[:k]
     return points
 

@@ -29,7 +29,10 @@ class NoiseSearch:
     def results(self) -> dict[str, list[Any]]:
         """For each training in turn: its ``noise``, the key's value or NaN, and its ``outcome``."""
         names = {"noise": "noise", self._goal.key: "value", "outcome": "outcome"}
-        return {column: [getattr(trial, name) for trial in self._trials] for column, name in names.items()}
+        return {
+            column: [getattr(trial, name) for trial in self._trials]
+            for column, name in names.items()
+        }
 
     def suggestion(self) -> float | None:
         """The noise to use, or None if the target was out of reach."""
@@ -43,7 +46,12 @@ class NoiseSearch:
         trained = sorted(_trained(self._trials), key=lambda trial: trial.noise)
         noises = [trial.noise for trial in trained]
         ax.plot(noises, [trial.value for trial in trained], "o-", color="C0", label=self._goal.key)
-        ax.vlines(noises, *([trial.interval[end] for trial in trained] for end in (0, 1)), color="C0", alpha=0.5)
+        ax.vlines(
+            noises,
+            *([trial.interval[end] for trial in trained] for end in (0, 1)),
+            color="C0",
+            alpha=0.5,
+        )
         for outcome, marker in (("refused", "s"), ("diverged", "X")):
             if failed := [trial.noise for trial in self._trials if trial.outcome == outcome]:
                 ax.plot(failed, [0] * len(failed), marker, color="grey", label=outcome)
@@ -60,7 +68,12 @@ class NoiseSearch:
 
 
 def find_noise(
-    train: Callable[[float], Any], start: float, *, target: float = 0.5, key: str = "bound/tv", max_runs: int = 6
+    train: Callable[[float], Any],
+    start: float,
+    *,
+    target: float = 0.5,
+    key: str = "bound/tv",
+    max_runs: int = 6,
 ) -> NoiseSearch:
     """Train a few times, to find the noise at which ``key`` is within 0.05, and a fifth, of ``target``.
 
@@ -101,16 +114,22 @@ def find_noise(
             said = f"refused. {error}"
         else:
             trials.append(_read(trainer, noise, key))
-            said = f"{key} = {trials[-1].value:.3g}" if trials[-1].outcome == "trained" else "diverged"
+            said = (
+                f"{key} = {trials[-1].value:.3g}" if trials[-1].outcome == "trained" else "diverged"
+            )
             del trainer  # with its model, before the next one is built
-        _LOG.info(f"find_noise, training {number} of at most {max_runs}, at noise {noise:.3g}: {said}")
+        _LOG.info(
+            f"find_noise, training {number} of at most {max_runs}, at noise {noise:.3g}: {said}"
+        )
         if goal.is_met(_trained(trials)):
             break
         if (following := next_noise(goal, trials)) is None:
             break
         noise = following
     search, trained = NoiseSearch(goal, trials), _trained(trials)
-    shortfall = goal.shortfall(trained) if trained else "No training gave a value. Lower the learning rate."
+    shortfall = (
+        goal.shortfall(trained) if trained else "No training gave a value. Lower the learning rate."
+    )
     if remarks := " ".join(filter(None, [shortfall, unresponsive(key, trained)])):
         warnings.warn(f"find_noise: {remarks}", stacklevel=2)
     if (suggestion := search.suggestion()) is not None:
@@ -121,7 +140,9 @@ def find_noise(
 def _read(trainer: Any, noise: float, key: str) -> Trial:
     """From the callback itself where it can, since testing a model clears ``callback_metrics``."""
     if not hasattr(trainer, "callback_metrics"):
-        raise TypeError(f"`train` returned {type(trainer).__name__}. It must return its Trainer, after `fit`.")
+        raise TypeError(
+            f"`train` returned {type(trainer).__name__}. It must return its Trainer, after `fit`."
+        )
     values, llr = dict(trainer.callback_metrics), None
     for callback in getattr(trainer, "callbacks", ()):
         if isinstance(callback, WatchingCallback) and key in (own := callback.compute()):

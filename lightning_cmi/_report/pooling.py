@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._report.folders import read_experiments
-from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs, load_runs, unequal_lengths
+from lightning_cmi._report.runs import (
+    Finished,
+    Readings,
+    by_kind,
+    group_runs,
+    load_runs,
+    unequal_lengths,
+)
 from lightning_cmi._report.settings import check_one_setting
 from lightning_cmi.functional._intervals import standard_error, student_reach
 from lightning_cmi.metrics._collection import Reading
@@ -57,11 +64,15 @@ def pool_runs(runs: Any) -> dict[str, Any]:
         For a folder, one such dict for each setting, under a label such as ``"gradient_noise=0.01"``.
     """
     if isinstance(runs, Mapping) or not isinstance(runs, Iterable | os.PathLike):
-        raise TypeError(f"`runs` is one {type(runs).__name__}. Pass a list, with one entry for each run, or a folder.")
+        raise TypeError(
+            f"`runs` is one {type(runs).__name__}. Pass a list, with one entry for each run, or a folder."
+        )
     result: dict[str, Any]
     if isinstance(runs, str | os.PathLike):
         experiments = read_experiments(runs)
-        result = {x.label: pool([one for fit in x.fits.values() for one in fit]) for x in experiments}
+        result = {
+            x.label: pool([one for fit in x.fits.values() for one in fit]) for x in experiments
+        }
         notes: list[str | None] = [f"{x.label}: {note}" for x in experiments for note in x.notes]
     else:
         finished = [one for run in runs for one in load_runs(run)]
@@ -91,10 +102,15 @@ def estimates(groups: Sequence[Sequence[Readings]]) -> dict[Key, Estimate]:
         if len(runs) == 1:
             found[key] = _of_one_run(reading)
         elif all(name in readings for readings in runs):
-            tables = [torch.stack([key.values(readings[name].sums) for readings in group]) for group in groups]
+            tables = [
+                torch.stack([key.values(readings[name].sums) for readings in group])
+                for group in groups
+            ]
             found[key] = _estimate(key, [x.mean(0) for x in tables], tables[0].mean(1))
     if PATHWISE in found and all(len(group) > 1 for group in groups):
-        found[PER_PAIR] = _per_pair([torch.stack([x[PATHWISE.name].sums.kl for x in group]) for group in groups])
+        found[PER_PAIR] = _per_pair(
+            [torch.stack([x[PATHWISE.name].sums.kl for x in group]) for group in groups]
+        )
     return found
 
 
@@ -106,7 +122,8 @@ def _per_pair(tables: list[Tensor]) -> Estimate:
 
     # The jackknife's pseudo-values give the spread that comes from the noise, and how far few runs read low.
     pseudo = [
-        len(kl) * roots(kl.mean(0)).mean() - (len(kl) - 1) * roots((kl.sum(0) - kl) / (len(kl) - 1)).mean(1)
+        len(kl) * roots(kl.mean(0)).mean()
+        - (len(kl) - 1) * roots((kl.sum(0) - kl) / (len(kl) - 1)).mean(1)
         for kl in tables
     ]
     found = _estimate(PER_PAIR, [roots(kl.mean(0)) for kl in tables], pseudo[0])
@@ -116,7 +133,9 @@ def _per_pair(tables: list[Tensor]) -> Estimate:
 
 def _of_one_run(reading: Reading) -> Estimate:
     key, sums, widening = reading
-    return _combined(key, key.values(sums).mean(), key.run_error(sums), key.run_ends(sums, widening))
+    return _combined(
+        key, key.values(sums).mean(), key.run_error(sums), key.run_ends(sums, widening)
+    )
 
 
 def _estimate(key: Key, groups: list[Tensor], repeats: Tensor) -> Estimate:
@@ -127,14 +146,23 @@ def _estimate(key: Key, groups: list[Tensor], repeats: Tensor) -> Estimate:
     means, pairs = torch.stack([group.mean() for group in groups]), torch.cat(groups)
     centre, error = means.mean(), standard_error(pairs)
     reach = (key.independent_ends(pairs) - pairs.mean()).abs()
-    if len(groups) > 1:  # a few runs can agree by chance, so never claim more than the pairs alone would allow
+    if (
+        len(groups) > 1
+    ):  # a few runs can agree by chance, so never claim more than the pairs alone would allow
         error, reach = error.maximum(standard_error(means)), reach.maximum(student_reach(means))
     else:  # the choice of pairs does not show in the spread between these runs
         error, reach = error.hypot(standard_error(repeats)), reach.hypot(student_reach(repeats))
-    return _combined(key, centre, error, (centre + reach * reach.new_tensor([-1, 1])).clamp(key.floor, key.ceiling))
+    return _combined(
+        key,
+        centre,
+        error,
+        (centre + reach * reach.new_tensor([-1, 1])).clamp(key.floor, key.ceiling),
+    )
 
 
 def _combined(key: Key, centre: Tensor, error: Tensor, ends: Tensor) -> Estimate:
     """From the mean of a key's values to its number."""
     below, above = key.of_means(torch.stack([centre - error, centre + error]).clamp_min(key.floor))
-    return Estimate(float(key.of_means(centre)), float(above - below) / 2, *key.of_means(ends).tolist())
+    return Estimate(
+        float(key.of_means(centre)), float(above - below) / 2, *key.of_means(ends).tolist()
+    )

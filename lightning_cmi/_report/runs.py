@@ -64,7 +64,10 @@ def _from_state(stored: Any, file: Path | None = None) -> Finished:
 def is_continued(one: Finished, other: Finished) -> bool:
     """Whether ``other`` is the same run at a later update, as after resuming."""
     first, second = one.run, other.run
-    is_same = first.origin is not None and (first.origin, first.data) == (second.origin, second.data)
+    is_same = first.origin is not None and (first.origin, first.data) == (
+        second.origin,
+        second.data,
+    )
     return is_same and first.updates < second.updates
 
 
@@ -72,9 +75,13 @@ def group_runs(finished: Sequence[Finished]) -> list[list[Finished]]:
     """Refuse runs that must not be pooled, and group those that share their data and pairs. All are of one kind."""
     for name in finished[0].run.settings:
         if len(found := {repr(one.run.settings.get(name)) for one in finished}) > 1:
-            raise ValueError(f"The runs differ in `{name}`: {', '.join(sorted(found))}. Pool only runs of one set-up.")
+            raise ValueError(
+                f"The runs differ in `{name}`: {', '.join(sorted(found))}. Pool only runs of one set-up."
+            )
     if len(sizes := {one.run.sizes[0] for one in finished}) > 1:
-        raise ValueError(f"The runs differ in the size of the training set: {sorted(sizes)}. Pool only like runs.")
+        raise ValueError(
+            f"The runs differ in the size of the training set: {sorted(sizes)}. Pool only like runs."
+        )
     _refuse_repeats(finished)
     groups: dict[tuple[Any, ...], list[Finished]] = {}
     for one in finished:
@@ -87,16 +94,28 @@ def _refuse_repeats(finished: Sequence[Finished]) -> None:
     alike: dict[tuple[Any, ...], list[Finished]] = {}
     for one in finished:
         if (llr := next(iter(one.readings.values())).sums.llr).nan_to_num().any():
-            marks = {"weights": one.run.weights, "llr": tuple(llr.tolist()), "origin": one.run.origin}
+            marks = {
+                "weights": one.run.weights,
+                "llr": tuple(llr.tolist()),
+                "origin": one.run.origin,
+            }
             for mark in marks.items():
                 alike.setdefault(mark, []).extend([one] * (mark[1] is not None))
     for (name, _), runs in alike.items():
         for first, second in itertools.permutations(runs, 2):
-            both = f"{first.file} and {second.file}" if first.file and second.file else "Two of the runs"
+            both = (
+                f"{first.file} and {second.file}"
+                if first.file and second.file
+                else "Two of the runs"
+            )
             if name != "origin":
-                raise ValueError(f"{both} trained identically. Give each run once, and train each with its own seed.")
+                raise ValueError(
+                    f"{both} trained identically. Give each run once, and train each with its own seed."
+                )
             if is_continued(first, second):
-                raise ValueError(f"{both} are one run, after different numbers of updates. Give only the later one.")
+                raise ValueError(
+                    f"{both} are one run, after different numbers of updates. Give only the later one."
+                )
 
 
 def unequal_lengths(finished: Sequence[Finished]) -> str | None:

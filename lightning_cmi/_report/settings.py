@@ -9,7 +9,9 @@ from lightning_cmi._report.runs import Finished
 
 Settings = Mapping[str, Any]
 UNKNOWN = "settings unknown"
-OF_EARLIER_RELEASE = "The settings of runs from an earlier release are unknown. Check that all are of one setting."
+OF_EARLIER_RELEASE = (
+    "The settings of runs from an earlier release are unknown. Check that all are of one setting."
+)
 _MEANS = ("mean_noise", "mean_lr")
 #: These follow from others, and name a setting only where nothing else does.
 _DERIVED = ("parameters", "layers", "sampler", *_MEANS)
@@ -19,8 +21,14 @@ def settings_of(fit: Sequence[Finished]) -> dict[str, Any]:
     """Those of one fit, from the run of each of its callbacks."""
     first = fit[0].run
     found = {**(first.training or {UNKNOWN: True}), "examples": first.sizes[0], **first.settings}
-    found |= {name: float(f"{found[name]:.5g}") for name in _MEANS if isinstance(found.get(name), float)}
-    found |= {f"{one.kind.kind}.{name}": value for one in fit[1:] for name, value in one.run.settings.items()}
+    found |= {
+        name: float(f"{found[name]:.5g}") for name in _MEANS if isinstance(found.get(name), float)
+    }
+    found |= {
+        f"{one.kind.kind}.{name}": value
+        for one in fit[1:]
+        for name, value in one.run.settings.items()
+    }
     return found | {"callbacks": "+".join(one.kind.kind or "CMIBound" for one in fit)}
 
 
@@ -28,11 +36,15 @@ def check_one_setting(runs: Sequence[Finished]) -> list[str]:
     """Refuse runs of one callback that differ in their noise. Returns a note on any other difference, or doubt."""
     known = [one for one in runs if one.run.training]
     lengths = ("max_epochs", "max_steps")  # they have a note of their own
-    own = [{name: x for name, x in settings_of([one]).items() if name not in lengths} for one in known]
+    own = [
+        {name: x for name, x in settings_of([one]).items() if name not in lengths} for one in known
+    ]
     settings = comparable(own, [one.run.updates for one in known])
     names, notes = differing(settings), [OF_EARLIER_RELEASE] * (len(known) < len(runs) > 1)
     if noise := next(filter(is_noise, names), None):
-        found = ", ".join(label(settings[part[0]], [noise]) for part in partition(settings, [noise]))
+        found = ", ".join(
+            label(settings[part[0]], [noise]) for part in partition(settings, [noise])
+        )
         raise ValueError(
             f"The runs differ in their noise: {found}. Pool each level on its own, or give `pool_runs` their parent "
             "folder in place of a list."
@@ -53,7 +65,9 @@ def comparable(settings: Sequence[Settings], updates: Sequence[int]) -> list[Set
     found = list(settings)
     for part in partition(settings, [name for name in differing(settings) if name not in _MEANS]):
         lengths = {updates[k] for k in part}
-        means = partition([{**settings[k], "updates": updates[k]} for k in part], [*_MEANS, "updates"])
+        means = partition(
+            [{**settings[k], "updates": updates[k]} for k in part], [*_MEANS, "updates"]
+        )
         for k in part if 1 < len(lengths) == len(means) else ():
             found[k] = {name: value for name, value in settings[k].items() if name not in _MEANS}
     return found
@@ -61,7 +75,11 @@ def comparable(settings: Sequence[Settings], updates: Sequence[int]) -> list[Set
 
 def differing(settings: Sequence[Settings]) -> list[str]:
     """The names under which not all are equal."""
-    return [name for name in {name: None for one in settings for name in one} if len(partition(settings, [name])) > 1]
+    return [
+        name
+        for name in {name: None for one in settings for name in one}
+        if len(partition(settings, [name])) > 1
+    ]
 
 
 def partition(settings: Sequence[Settings], names: Collection[str]) -> list[list[int]]:
@@ -96,7 +114,10 @@ def telling_names(settings: Sequence[Settings]) -> list[str]:
 def label(settings: Settings, names: Sequence[str]) -> str:
     """Such as "gradient_noise=0.01, lr=0.003"."""
     values = {name: settings[name] for name in names if settings.get(name) is not None}
-    parts = [x if x == UNKNOWN else f"{x.removeprefix('hparams.')}={_short(value)}" for x, value in values.items()]
+    parts = [
+        x if x == UNKNOWN else f"{x.removeprefix('hparams.')}={_short(value)}"
+        for x, value in values.items()
+    ]
     return ", ".join(parts) or ", ".join(f"{name.removeprefix('hparams.')}=None" for name in names)
 
 
@@ -107,4 +128,6 @@ def order(settings: Settings, names: Sequence[str]) -> list[tuple[bool, float, s
 
 
 def _short(value: Any) -> str:
-    return repr(value) if isinstance(value, str) and value.replace(".", "").isdigit() else str(value)
+    return (
+        repr(value) if isinstance(value, str) and value.replace(".", "").isdigit() else str(value)
+    )

@@ -22,7 +22,9 @@ class OwnStreams:
         self._owner = owner
         self._kept: list[Any] = []
         self._made: list[Any] = []
-        self._entries: list[tuple[dict[Any, Any], Any, Any, Any]] = []  # attributes, name, before, after
+        self._entries: list[
+            tuple[dict[Any, Any], Any, Any, Any]
+        ] = []  # attributes, name, before, after
         self.streams = Streams()
         self.is_known = False
 
@@ -32,11 +34,18 @@ class OwnStreams:
         For a generator that it made, that is the state which it was made with, or None if that cannot be told.
         """
         before = Snapshot([self._owner], contents=False)
-        shared, own = Streams().save(), {id(generator): get_state(generator) for generator in before.generators}
+        shared, own = (
+            Streams().save(),
+            {id(generator): get_state(generator) for generator in before.generators},
+        )
         result = use()
         self._find(before)
         self.is_known = True
-        return result, [*shared, *(own[id(generator)] for generator in self._kept), *map(_initial_state, self._made)]
+        return result, [
+            *shared,
+            *(own[id(generator)] for generator in self._kept),
+            *map(_initial_state, self._made),
+        ]
 
     def try_first_use(self, use: Callable[[], Any]) -> None:
         """Run a first use on the side, and take the generators that it makes away from the owner again."""
@@ -59,11 +68,19 @@ class OwnStreams:
             yield
 
     def _find(self, before: Snapshot) -> None:
-        known, changed = {id(generator): generator for generator in before.generators}, list(before.changed_entries())
+        known, changed = (
+            {id(generator): generator for generator in before.generators},
+            list(before.changed_entries()),
+        )
         found = Snapshot([new for *_, new in changed], contents=False).generators
         self._made = [generator for generator in found if id(generator) not in known]
-        if self._made:  # what else has changed may note that they exist, and they may have replaced others
-            self._entries, held = changed, set(map(id, Snapshot([self._owner], contents=False).generators))
+        if (
+            self._made
+        ):  # what else has changed may note that they exist, and they may have replaced others
+            self._entries, held = (
+                changed,
+                set(map(id, Snapshot([self._owner], contents=False).generators)),
+            )
             known = {key: generator for key, generator in known.items() if key in held}
         self._kept = list(known.values())
         self.streams = Streams(self._kept + self._made)

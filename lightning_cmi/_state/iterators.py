@@ -33,18 +33,27 @@ def stand_in(value: Any, memo: dict[int, Any], refuse: Callable[[], NoReturn]) -
     """The value, with each iterator that it is, or immutably holds, replaced. ``memo`` keeps shared ones shared."""
     if is_iterator(type(value)):
         if id(value) not in memo:
-            memo[id(value)] = _copy(value, memo, refuse), value  # kept alive, so that its identity stays its own
+            memo[id(value)] = (
+                _copy(value, memo, refuse),
+                value,
+            )  # kept alive, so that its identity stays its own
         return memo[id(value)][0]
     if isinstance(value, tuple):
         items = [stand_in(item, memo, refuse) for item in value]
         return (
-            tuple.__new__(type(value), items) if any(a is not b for a, b in zip(items, value, strict=True)) else value
+            tuple.__new__(type(value), items)
+            if any(a is not b for a, b in zip(items, value, strict=True))
+            else value
         )
     if isinstance(value, BOUND_BUILTINS) and is_iterator(type(value.__self__)):
         return getattr(stand_in(value.__self__, memo, refuse), value.__name__)
     if isinstance(value, functools.partial):
         func, args = stand_in(value.func, memo, refuse), stand_in(value.args, memo, refuse)
-        return value if func is value.func and args is value.args else functools.partial(func, *args, **value.keywords)
+        return (
+            value
+            if func is value.func and args is value.args
+            else functools.partial(func, *args, **value.keywords)
+        )
     return value
 
 
@@ -57,7 +66,10 @@ def parts_of(iterator: Any) -> tuple[Any, ...] | None:
         warnings.simplefilter("ignore", DeprecationWarning)
         try:
             return iterator.__reduce__()[:3]
-        except (TypeError, RuntimeError):  # generators; itertools from Python 3.14; a dict that has changed its size
+        except (
+            TypeError,
+            RuntimeError,
+        ):  # generators; itertools from Python 3.14; a dict that has changed its size
             return None
 
 
@@ -66,7 +78,11 @@ def _copy(iterator: Any, memo: dict[int, Any], refuse: Callable[[], NoReturn]) -
         return _Refusing(iterator, refuse)
 
     def separate(part: Any) -> Any:
-        if type(part) is list and len(part) <= _SHORT and any(is_iterator(type(item)) for item in part):
+        if (
+            type(part) is list
+            and len(part) <= _SHORT
+            and any(is_iterator(type(item)) for item in part)
+        ):
             return [stand_in(item, memo, refuse) for item in part]
         return stand_in(part, memo, refuse)
 

@@ -18,7 +18,9 @@ class TorchModes:
     def current(cls, device: torch.device) -> "TorchModes":
         """Autocast is read for this kind of device."""
         is_autocast_enabled = torch.is_autocast_enabled(device.type)
-        return cls(torch.get_default_dtype(), torch.is_grad_enabled(), device.type, is_autocast_enabled)
+        return cls(
+            torch.get_default_dtype(), torch.is_grad_enabled(), device.type, is_autocast_enabled
+        )
 
     def restore(self) -> None:
         """Set each mode to what it was."""

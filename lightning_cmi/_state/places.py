@@ -42,7 +42,9 @@ class Place(NamedTuple):
 @per_type
 def slot_names(kind: type) -> list[str]:
     """The attributes that ``__slots__`` gives a class."""
-    found = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values()]
+    found = [
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values()
+    ]
     return [item.__name__ for item in found if isinstance(item, types.MemberDescriptorType)]
 
 
@@ -62,9 +64,14 @@ def of_class(kind: type) -> list[Place]:
     for base in (base for base in kind.__mro__ if not _is_library(base.__module__)):
         for name, item in vars(base).items():
             places.append(Place(base, name, name) if _has_position(item) else None)
-            if isinstance(item, types.FunctionType) and isinstance(method := inspect.unwrap(item), types.FunctionType):
+            if isinstance(item, types.FunctionType) and isinstance(
+                method := inspect.unwrap(item), types.FunctionType
+            ):
                 places += of_function(method)
-                places += [Place(method.__globals__, name, name, True) for name in _global_names(method.__code__)]
+                places += [
+                    Place(method.__globals__, name, name, True)
+                    for name in _global_names(method.__code__)
+                ]
     found = [place for place in places if place and _has_position(place.get())]
     return list({(id(place.owner), place.key): place for place in found}.values())
 

@@ -26,7 +26,10 @@ class _GlobalNumPy:
     def get(self) -> Any:
         if (raw := self._bytes()) is None or raw != self._last[0]:
             state: Any = np.random.get_state(legacy=False)
-            self._last = (None if state["has_gauss"] else raw, state)  # a spare normal draw lies outside those bytes
+            self._last = (
+                None if state["has_gauss"] else raw,
+                state,
+            )  # a spare normal draw lies outside those bytes
         return self._last[1]
 
     def set(self, state: Any) -> None:
@@ -37,7 +40,11 @@ class _GlobalNumPy:
     @staticmethod
     def _bytes() -> bytes | None:
         bits = np.random.mtrand.get_bit_generator()
-        return ctypes.string_at(bits.ctypes.state_address, 625 * 4) if type(bits) is np.random.MT19937 else None
+        return (
+            ctypes.string_at(bits.ctypes.state_address, 625 * 4)
+            if type(bits) is np.random.MT19937
+            else None
+        )
 
 
 _NUMPY = _GlobalNumPy()
@@ -71,7 +78,12 @@ def set_state(generator: Any, state: Any) -> None:
 def kernel_dropout_problem(module: nn.Module) -> str | None:
     """cuDNN keeps the state of its recurrent layers' dropout to itself, and starts it anew whenever torch's is set."""
     for name, layer in module.named_modules():
-        has_dropout = isinstance(layer, nn.RNNBase) and layer.training and layer.dropout and layer.num_layers > 1
+        has_dropout = (
+            isinstance(layer, nn.RNNBase)
+            and layer.training
+            and layer.dropout
+            and layer.num_layers > 1
+        )
         if has_dropout and torch.backends.cudnn.is_acceptable(next(layer.parameters())):
             return (
                 f"cuDNN draws the dropout of `{name}` from a state that cannot be put back, so a side pass would "
@@ -85,7 +97,11 @@ def _device_in_use() -> torch.device:
     """A loader's worker cannot use the GPU of the process that it was forked from."""
     if torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps") if torch.backends.mps.is_available() and get_worker_info() is None else _CPU
+    return (
+        torch.device("mps")
+        if torch.backends.mps.is_available() and get_worker_info() is None
+        else _CPU
+    )
 
 
 class Streams:
@@ -103,7 +119,11 @@ class Streams:
 
     def save(self) -> list[Any]:
         """Where every stream stands."""
-        on_device = None if self._device == _CPU else torch.get_device_module(self._device).get_rng_state(self._device)
+        on_device = (
+            None
+            if self._device == _CPU
+            else torch.get_device_module(self._device).get_rng_state(self._device)
+        )
         return [on_device, *map(get_state, self._generators())]
 
     def load(self, states: list[Any]) -> None:
@@ -125,7 +145,9 @@ class Streams:
             else:
                 generator.seed(own % 2**32)
         if self._device.type != "cpu":
-            state = torch.Generator(self._device).manual_seed(derive_seed(seed, "device")).get_state()
+            state = (
+                torch.Generator(self._device).manual_seed(derive_seed(seed, "device")).get_state()
+            )
             torch.get_device_module(self._device).set_rng_state(state, self._device)
 
     @contextmanager

@@ -22,14 +22,18 @@ from lightning_cmi._state.iterators import BOUND_BUILTINS, is_iterator, parts_of
 from lightning_cmi._state.places import MISSING, Place
 from lightning_cmi._state.randomness import GENERATOR_TYPES, get_state, set_state
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.device, torch.dtype, torch.Size, nn.Parameter})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, torch.device, torch.dtype, torch.Size, nn.Parameter}
+)
 _OPAQUE = (type, types.ModuleType, enum.Enum, logging.Logger, random.SystemRandom, nn.Parameter)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
 _CONTAINERS = (dict, list, set, deque, tuple)
 _GLOBAL_GENERATORS = {id(torch.default_generator), id(random._inst), id(np.random.mtrand._rand)}
 _DEPTH = 6  # links followed from the nearest module
 _LONG = 256  # of a longer container, only the containers directly in it are restored with it
-_LARGE = 2**20  # larger tensors are copied again only when their version moves, and larger arrays never
+_LARGE = (
+    2**20
+)  # larger tensors are copied again only when their version moves, and larger arrays never
 _large_copies = WeakIdKeyDictionary()
 
 
@@ -44,7 +48,9 @@ class Snapshot:
     and arrays, which suits objects that hold a data set.
     """
 
-    def __init__(self, roots: Iterable[Any], skip: tuple[type, ...] = (), contents: bool = True) -> None:
+    def __init__(
+        self, roots: Iterable[Any], skip: tuple[type, ...] = (), contents: bool = True
+    ) -> None:
         self._contents, self._visitors = contents, _visitors(skip)
         self._seen: set[int] = set()
         self._later: list[tuple[Any, int]] = []
@@ -71,9 +77,13 @@ class Snapshot:
 
     def changed_entries(self) -> Iterator[tuple[dict[Any, Any], Any, Any, Any]]:
         """Each attribute or dictionary item that has been set since: its dictionary, key, old value and new value."""
-        empty: list[Any] = [(container, {}) for container in self._empty if isinstance(container, dict)]
+        empty: list[Any] = [
+            (container, {}) for container in self._empty if isinstance(container, dict)
+        ]
         for entries, saved in self._dicts + empty:
-            changed = [key for key, value in entries.items() if value is not saved.get(key, MISSING)]
+            changed = [
+                key for key, value in entries.items() if value is not saved.get(key, MISSING)
+            ]
             yield from ((entries, key, saved.get(key, MISSING), entries[key]) for key in changed)
 
     def restore(self) -> None:
@@ -116,18 +126,33 @@ class Snapshot:
             self._visit([value], depth)
         if self._iterators is not None:
             memo: dict[int, Any] = {}
-            found = [(p, x, stand_in(x, memo, functools.partial(_refuse, p.name))) for p, x in self._everything()]
+            found = [
+                (p, x, stand_in(x, memo, functools.partial(_refuse, p.name)))
+                for p, x in self._everything()
+            ]
             self._iterators = [(place, copy) for place, value, copy in found if copy is not value]
 
     def _everything(self) -> Iterator[tuple[Place, Any]]:
         yield from self._places
-        short = [(container, saved) for container, saved in self._dicts + self._containers if len(saved) <= _LONG]
-        names = {id(value): key for _, saved in short if isinstance(saved, dict) for key, value in saved.items()}
+        short = [
+            (container, saved)
+            for container, saved in self._dicts + self._containers
+            if len(saved) <= _LONG
+        ]
+        names = {
+            id(value): key
+            for _, saved in short
+            if isinstance(saved, dict)
+            for key, value in saved.items()
+        }
         for container, saved in (entry for entry in short if not isinstance(entry[0], set)):
             outer = names.get(id(container))
             for key, value in saved.items() if isinstance(saved, dict) else enumerate(saved):
                 if type(value) not in _ATOMS and not isinstance(value, dict | nn.Module):
-                    yield Place(container, key, f"{outer}[{key!r}]" if outer else str(key), True), value
+                    yield (
+                        Place(container, key, f"{outer}[{key!r}]" if outer else str(key), True),
+                        value,
+                    )
 
     def _visit(self, values: Iterable[Any], depth: int) -> None:
         seen, visitors = self._seen, self._visitors
@@ -141,7 +166,10 @@ class Snapshot:
         self._dicts.append((attributes, attributes.copy()))
         self._visit(map(attributes.__getitem__, _own_names(tuple(attributes))), _DEPTH)
         if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
-            hooks = [*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values()]
+            hooks = [
+                *attributes["_forward_hooks"].values(),
+                *attributes["_forward_pre_hooks"].values(),
+            ]
             self._later += [(hook, _DEPTH) for hook in hooks]
         if found := places.of_class(type(module)):
             self._keep_places(found, _DEPTH)
@@ -152,7 +180,9 @@ class Snapshot:
         if type(value) is dict:
             self._dicts.append((value, value.copy()))
         else:
-            self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            self._containers.append(
+                (value, dict(value) if isinstance(value, dict) else list(value))
+            )
         return self._visit_items(value.values() if isinstance(value, dict) else value, depth)
 
     def _visit_items(self, items: Any, depth: int) -> None:
@@ -163,7 +193,12 @@ class Snapshot:
 
     def _visit_tensor(self, tensor: Tensor, depth: int) -> None:
         # Training cannot write in place to any of these.
-        if not self._contents or tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+        if (
+            not self._contents
+            or tensor.requires_grad
+            or tensor.layout != torch.strided
+            or tensor.is_nested
+        ):
             return
         if tensor.is_inference() or 0 in tensor.stride():
             return
@@ -177,7 +212,12 @@ class Snapshot:
         self._tensors.append((tensor, saved, tensor._version))
 
     def _visit_array(self, array: np.ndarray, depth: int) -> None:
-        if self._contents and array.flags.writeable and array.size <= _LARGE and not isinstance(array, np.memmap):
+        if (
+            self._contents
+            and array.flags.writeable
+            and array.size <= _LARGE
+            and not isinstance(array, np.memmap)
+        ):
             self._arrays.append((array, array.copy()))
 
     def _visit_iterator(self, iterator: Any, depth: int) -> None:
@@ -206,7 +246,10 @@ def _visitors(skip: tuple[type, ...]) -> Callable[[type], Callable[[Snapshot, An
     """From a type to the function that visits its instances. The first row that fits decides."""
     table: list[tuple[Any, Callable[[Snapshot, Any, int], Any]]] = [
         (nn.Module, Snapshot._visit_module),
-        (DataLoader if DataLoader in skip else (), lambda self, x, depth: self._later.append((x.generator, 0))),
+        (
+            DataLoader if DataLoader in skip else (),
+            lambda self, x, depth: self._later.append((x.generator, 0)),
+        ),
         (_OPAQUE + skip, lambda self, x, depth: None),
         (tuple, Snapshot._visit_items),
         (_CONTAINERS, Snapshot._visit_container),
@@ -215,7 +258,10 @@ def _visitors(skip: tuple[type, ...]) -> Callable[[type], Callable[[Snapshot, An
         (GENERATOR_TYPES, lambda self, x, depth: self._generators.append((x, get_state(x)))),
         (types.MethodType, lambda self, x, depth: self._visit([x.__self__], depth)),
         (BOUND_BUILTINS, lambda self, x, depth: self._later.append((x.__self__, depth))),
-        (functools.partial, lambda self, x, depth: self._visit([x.func, x.args, x.keywords], depth)),
+        (
+            functools.partial,
+            lambda self, x, depth: self._visit([x.func, x.args, x.keywords], depth),
+        ),
         (types.FunctionType, Snapshot._visit_function),
     ]
 
@@ -242,7 +288,9 @@ def _refuse(name: str) -> NoReturn:
 def _same_items(container: Any, saved: Any) -> bool:
     if len(container) != len(saved) or not all(map(operator.is_, container, saved)):
         return False
-    return not isinstance(container, dict) or all(map(operator.is_, container.values(), saved.values()))
+    return not isinstance(container, dict) or all(
+        map(operator.is_, container.values(), saved.values())
+    )
 
 
 def _refill(container: Any, saved: Any) -> None:

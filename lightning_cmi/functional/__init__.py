@@ -1,6 +1,11 @@
 """The mathematics, as pure functions of tensors."""
 
-from lightning_cmi.functional._bounds import li_bound, negrea_bound, total_variation_bound, trajectory_cmi_bound
+from lightning_cmi.functional._bounds import (
+    li_bound,
+    negrea_bound,
+    total_variation_bound,
+    trajectory_cmi_bound,
+)
 from lightning_cmi.functional._closed_forms import (
     cmi_bound,
     cmi_k_bound,

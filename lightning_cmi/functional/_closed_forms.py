@@ -58,9 +58,15 @@ def cmi_k_bound(information: Numbers, n: Numbers, k: Numbers) -> Tensor:
     tensor([0.2423, 0.1481, 0.1065], dtype=torch.float64)
     """
     k = _float64("k", k)
-    _require((k >= 3) & (k == k.floor()), k, "k must be a whole number of at least 3 (use cmi_bound for k = 2)")
+    _require(
+        (k >= 3) & (k == k.floor()),
+        k,
+        "k must be a whole number of at least 3 (use cmi_bound for k = 2)",
+    )
     variance = (1 + (7 - (8 + 16 / k) / k) / k) / (4 - 8 / k)
-    return variance * _inverse_bennett(_in_range("information", information) / (_count("n", n) * variance))
+    return variance * _inverse_bennett(
+        _in_range("information", information) / (_count("n", n) * variance)
+    )
 
 
 def fano_error(information: Numbers, n: Numbers, k: Numbers = 2) -> Tensor:
@@ -144,7 +150,9 @@ def _inverse_bennett(a: Tensor) -> Tensor:
     # Near 0 the equation cancels, so use the solution's series in s = √(2a). Both ways are good to 1e-13 at the switch.
     switch, overflow = 2e-4, 1e300
     s = (2 * a.clamp(max=switch)).sqrt()
-    series = s * (1 + s * (1 / 6 + s * (-1 / 72 + s * (1 / 270 + s * (-23 / 17280 + s * 19 / 34020)))))
+    series = s * (
+        1 + s * (1 / 6 + s * (-1 / 72 + s * (1 / 270 + s * (-23 / 17280 + s * 19 / 34020))))
+    )
 
     # The left side is convex and Bernstein's inequality gives a start above the root, so Newton's steps descend to it.
     target = a.clamp(switch, overflow)
@@ -154,14 +162,18 @@ def _inverse_bennett(a: Tensor) -> Tensor:
     return torch.where(a < switch, series, y).masked_fill(a > overflow, math.inf)
 
 
-def _path_length(lipschitz: Numbers, steps: int | None, lr: Numbers, beta: Numbers, *discount: Tensor) -> Tensor:
+def _path_length(
+    lipschitz: Numbers, steps: int | None, lr: Numbers, beta: Numbers, *discount: Tensor
+) -> Tensor:
     """L √(Σ βη), summed over steps, with each term times its discount if there is one."""
     factors = [_in_range("lr", lr, finite=True), _in_range("beta", beta, finite=True), *discount]
     shapes = {tuple(factor.shape) for factor in factors if factor.ndim}
     if steps is not None:
         shapes.add((int(_count("steps", steps, least=0)),))
     if not shapes:
-        raise ValueError("The number of steps is unknown: pass steps=, or give lr or beta one value per step.")
+        raise ValueError(
+            "The number of steps is unknown: pass steps=, or give lr or beta one value per step."
+        )
     shape, *others = shapes
     if others or len(shape) > 1:
         raise ValueError(
@@ -183,7 +195,11 @@ def _in_range(name: str, value: Numbers, *, most: float = math.inf, finite: bool
 
 def _count(name: str, value: Numbers, *, least: int = 1) -> Tensor:
     value = _float64(name, value)
-    _require((value >= least) & (value % 1 == 0), value, f"{name} must be a whole number of at least {least}")
+    _require(
+        (value >= least) & (value % 1 == 0),
+        value,
+        f"{name} must be a whole number of at least {least}",
+    )
     return value
 
 
@@ -191,7 +207,9 @@ def _float64(name: str, value: Numbers) -> Tensor:
     try:
         return torch.as_tensor(off_mps(value), dtype=torch.float64)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a number, a list of numbers or a tensor; got {value!r:.60}.") from error
+        raise TypeError(
+            f"{name} must be a number, a list of numbers or a tensor; got {value!r:.60}."
+        ) from error
 
 
 def _require(valid: Tensor, value: Tensor, rule: str) -> None:

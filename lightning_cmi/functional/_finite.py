@@ -20,7 +20,9 @@ MAX_SIZE = 10**7
 Table = Tensor | Sequence[Any]
 
 
-def exact_information(distribution: Table, learner: Table, loss: Table, *, k: int = 2) -> dict[str, Tensor]:
+def exact_information(
+    distribution: Table, learner: Table, loss: Table, *, k: int = 2
+) -> dict[str, Tensor]:
     """Compute a small finite learner's expected gap, its information, and the bounds that need the whole joint law.
 
     The n training examples are independent draws from ``distribution``. The learner may be random and may depend on
@@ -58,7 +60,9 @@ def exact_information(distribution: Table, learner: Table, loss: Table, *, k: in
     joint = samples.view(*learner.shape[:-1], 1) * learner
     marginal = joint.flatten(end_dim=-2).sum(0)
 
-    trained_on = sum(joint.movedim(i, 0).reshape(len(loss), -1, len(marginal)).sum(1) for i in range(n)) / n
+    trained_on = (
+        sum(joint.movedim(i, 0).reshape(len(loss), -1, len(marginal)).sum(1) for i in range(n)) / n
+    )
     gap = ((distribution.outer(marginal) - trained_on) * loss).sum()
     iomi = samples @ _divergence(learner.flatten(end_dim=-2), marginal)
 
@@ -71,7 +75,9 @@ def exact_information(distribution: Table, learner: Table, loss: Table, *, k: in
     return {"gap": gap, "iomi": iomi, "cmi": cmi, **subsets}
 
 
-def _supersamples(distribution: Tensor, learner: Tensor, marginal: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def _supersamples(
+    distribution: Tensor, learner: Tensor, marginal: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """The possible columns; and per supersample, its probability and the KL of the output's law from the marginal."""
     columns = _histograms(len(distribution), k)
     # The multinomial law, whose factor k! the softmax restores.
@@ -83,7 +89,9 @@ def _supersamples(distribution: Tensor, learner: Tensor, marginal: Tensor, k: in
     return columns, _product(probability, n), _divergence(law.reshape(-1, len(marginal)), marginal)
 
 
-def _subset_results(pairs: Tensor, probability: Tensor, divergence: Tensor, n: int) -> dict[str, Tensor]:
+def _subset_results(
+    pairs: Tensor, probability: Tensor, divergence: Tensor, n: int
+) -> dict[str, Tensor]:
     """Theorems 3.1, 3.2 and 3.4, from the one table of divergences.
 
     Being told that a pair's member is z gives the output the same law as if the pair were (z, z). So the information
@@ -91,7 +99,9 @@ def _subset_results(pairs: Tensor, probability: Tensor, divergence: Tensor, n: i
     """
     examples = torch.arange(pairs.shape[1]).repeat(len(pairs))
     candidates = examples.repeat_interleave(pairs.flatten().long()).view(-1, 2)
-    first, second = pairs.argmax(0)[candidates].unbind(1)  # The rows of (z, z), for each of a pair's two candidates.
+    first, second = pairs.argmax(0)[candidates].unbind(
+        1
+    )  # The rows of (z, z), for each of a pair's two candidates.
 
     def reveal(table: Tensor, i: int) -> Tensor:
         table = table.view(len(pairs) ** i, len(pairs), -1)
@@ -148,16 +158,22 @@ def _divergence(p: Tensor, q: Tensor) -> Tensor:
     return (p * log_ratio - difference).sum(-1).clamp(min=0)
 
 
-def _checked(distribution: Table, learner: Table, loss: Table, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def _checked(
+    distribution: Table, learner: Table, loss: Table, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Check shapes and size before touching any value; return float64 tables whose probabilities sum to 1."""
     if not (k >= 2 and k % 1 == 0):
-        raise ValueError(f"k must be a whole number of at least 2; got {k}. As k grows, 'cmi' tends to 'iomi'.")
+        raise ValueError(
+            f"k must be a whole number of at least 2; got {k}. As k grows, 'cmi' tends to 'iomi'."
+        )
     distribution, learner, loss = (
         table.detach() if isinstance(table, Tensor) else torch.as_tensor(table, dtype=torch.float64)
         for table in (distribution, learner, loss)
     )
     if distribution.ndim != 1 or not len(distribution):
-        raise ValueError(f"distribution must have shape (Z,), one entry per example; got {tuple(distribution.shape)}.")
+        raise ValueError(
+            f"distribution must have shape (Z,), one entry per example; got {tuple(distribution.shape)}."
+        )
     examples, n = len(distribution), learner.ndim - 1
     if set(learner.shape[:-1]) != {examples} or not learner.shape[-1]:
         raise ValueError(
@@ -166,7 +182,9 @@ def _checked(distribution: Table, learner: Table, loss: Table, k: int) -> tuple[
         )
     outputs = learner.shape[-1]
     if loss.shape != (examples, outputs):
-        raise ValueError(f"loss must have shape (examples, outputs) = {examples, outputs}; got {tuple(loss.shape)}.")
+        raise ValueError(
+            f"loss must have shape (examples, outputs) = {examples, outputs}; got {tuple(loss.shape)}."
+        )
     size = math.comb(int(k) + examples - 1, examples - 1) ** n * max(outputs, examples, n)
     if size > MAX_SIZE:
         raise UnsupportedSetupError(
@@ -176,7 +194,9 @@ def _checked(distribution: Table, learner: Table, loss: Table, k: int) -> tuple[
         )
     loss = loss.cpu().double()
     if not ((loss >= 0) & (loss <= 1)).all():
-        raise ValueError(f"loss must lie in [0, 1], but runs from {loss.min():g} to {loss.max():g}. Rescale it.")
+        raise ValueError(
+            f"loss must lie in [0, 1], but runs from {loss.min():g} to {loss.max():g}. Rescale it."
+        )
     return _normalised("distribution", distribution), _normalised("learner", learner), loss
 
 

@@ -56,7 +56,9 @@ def sharing_increment(before: Tensor, after: Tensor) -> Tensor:
     each pair had noise of its own.
     """
     # Near ±1, t' - t loses its digits in float32. The equal tanh((after - before)/2)(1 - tt') keeps them.
-    half_gap = after.sigmoid() * (-before).sigmoid() + (-after).sigmoid() * before.sigmoid()  # (1 - tt')/2
+    half_gap = (
+        after.sigmoid() * (-before).sigmoid() + (-after).sigmoid() * before.sigmoid()
+    )  # (1 - tt')/2
     chance = ((after - before) / 2).tanh() * 2 * half_gap * before.sign()
     return torch.stack([chance.sum().square(), chance.dot(chance)])
 
@@ -105,7 +107,9 @@ def _quantile(z: float, added: float, count: int, squares: float, cubes: float) 
     skewness = 2 * cubes / (total * (total + 1) * (total + 2)) / std**3
     step = z / 6 - skewness / 36
     bend = skewness * step
-    return centre + std * 2 * step * (3 + 3 * bend + bend**2)  # std · 2 ((1 + bend)³ - 1) / skewness
+    return centre + std * 2 * step * (
+        3 + 3 * bend + bend**2
+    )  # std · 2 ((1 + bend)³ - 1) / skewness
 
 
 def standard_error(values: Tensor) -> Tensor:

@@ -34,7 +34,9 @@ def leave_one_out_bound(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0
     return member_risks(llr, loss, control).mean(-1)
 
 
-def control_increment(squared_shift: Tensor, noise_product: Tensor, llr: Tensor, variance: Tensor) -> Tensor:
+def control_increment(
+    squared_shift: Tensor, noise_product: Tensor, llr: Tensor, variance: Tensor
+) -> Tensor:
     """H: what one step with known batches adds to the control variate. Its mean is 0.
 
     ``llr`` and ``variance``, the sum of ‖δ‖², are as they stood before the step. With R = variance + ‖δ‖² and

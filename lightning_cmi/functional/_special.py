@@ -25,6 +25,8 @@ def log_ndtr(z: Tensor) -> Tensor:
         return torch.special.log_ndtr(z)
     distance = -z.clamp_max(_TAIL_START)
     points = (torch.arange(_NUM_POINTS, dtype=z.dtype, device=z.device) + 0.5) * _STEP
-    heights = (-points.square() / 2).exp() / (1 + (points / distance[..., None]).square())  # (*z.shape, points)
+    heights = (-points.square() / 2).exp() / (
+        1 + (points / distance[..., None]).square()
+    )  # (*z.shape, points)
     tail = (heights.sum(-1) * _STEP / math.pi).log() - distance.log() - distance.square() / 2
     return torch.where(z < _TAIL_START, tail, torch.special.ndtr(z.clamp_min(_TAIL_START)).log())

@@ -63,7 +63,9 @@ def kl_increment(squared_shift: Tensor, llr: Tensor, decision: str = "bayes") ->
 def kl_grid_increment(squared_shift: Tensor, llr: Tensor, scales: Tensor) -> Tensor:
     """``kl_increment`` for each θ(x/a) that CMI-OPT tries, as (pairs, families × scales)."""
     scaled = llr[:, None] / scales
-    errors = torch.cat([erfc(scaled).div_(2), scaled.mul_(-2).sigmoid_()], 1)  # θ(-x/a), as in OPT_FAMILIES
+    errors = torch.cat(
+        [erfc(scaled).div_(2), scaled.mul_(-2).sigmoid_()], 1
+    )  # θ(-x/a), as in OPT_FAMILIES
     return errors.square_().mul_(squared_shift[:, None] / 2)
 
 

@@ -64,11 +64,18 @@ def supersample_bounds(
         (1.1774, 1.0)
     """
     means, levels = pair_means(masks, losses, predictions, lam=lam)
-    return {name: values.mean() for name, values in bounds_by_supersample(means, levels, lam).items()}
+    return {
+        name: values.mean() for name, values in bounds_by_supersample(means, levels, lam).items()
+    }
 
 
 def pair_means(
-    masks: Tensor, losses: Tensor, predictions: Tensor | None, *, lam: float | None = None, permute: bool = False
+    masks: Tensor,
+    losses: Tensor,
+    predictions: Tensor | None,
+    *,
+    lam: float | None = None,
+    permute: bool = False,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Check the input. Return the means over pairs that the bounds are made of, and the levels of the loss.
 
@@ -76,7 +83,9 @@ def pair_means(
     """
     masks, losses, predictions = checks.as_tensors(masks, losses, predictions)
     if masks.ndim != 3 or not masks.numel():
-        raise ValueError(f"`masks` must have shape (k1, k2, n), none of them 0, but has shape {tuple(masks.shape)}.")
+        raise ValueError(
+            f"`masks` must have shape (k1, k2, n), none of them 0, but has shape {tuple(masks.shape)}."
+        )
     checks.check_shapes(masks, losses, predictions)
     k1, k2, n = masks.shape
     checks.check_runs(k2)
@@ -95,9 +104,13 @@ def pair_means(
         loss_counts = count_both(mask, level, len(levels))
         part = {"run_loss": training_loss(mask, loss).sum(1), **loss_sums(loss_counts, levels)}
         if permute:
-            mask = mask.gather(-1, torch.rand(mask.shape, generator=generator).argsort().to(mask.device))
+            mask = mask.gather(
+                -1, torch.rand(mask.shape, generator=generator).argsort().to(mask.device)
+            )
             loss_counts = count_both(mask, level, len(levels))
-        label_counts = None if predictions is None else _count_labels(mask, level, predictions[:, :, pairs])
+        label_counts = (
+            None if predictions is None else _count_labels(mask, level, predictions[:, :, pairs])
+        )
         for name, value in {**part, **information_sums(loss_counts, levels, label_counts)}.items():
             sums[name] = sums[name] + value
     means = {name: value / n for name, value in sums.items()}

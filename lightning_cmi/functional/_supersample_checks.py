@@ -23,7 +23,9 @@ def check_lam(lam: float | None, levels: Tensor | None = None) -> None:
     if lam is not None and not 0 < lam <= 1:
         raise ValueError(f"`lam` must lie in (0, 1], but is {lam}.")
     if lam is not None and levels is not None and not is_binary(levels):
-        raise ValueError("The variance and sharpness bounds hold for the 0-1 loss only. Leave `lam` out.")
+        raise ValueError(
+            "The variance and sharpness bounds hold for the 0-1 loss only. Leave `lam` out."
+        )
 
 
 def is_binary(values: Tensor) -> bool:
@@ -45,14 +47,18 @@ def as_mask(masks: Tensor) -> Tensor:
     """Return ``masks`` as integers."""
     if not is_binary(masks):
         value = masks[(masks != 0) & (masks != 1)][0].item()
-        raise ValueError(f"A mask must be 0 or 1, the column that was trained on, but one is {value}.")
+        raise ValueError(
+            f"A mask must be 0 or 1, the column that was trained on, but one is {value}."
+        )
     return masks.long()
 
 
 def as_labels(values: Tensor, source: str = "`predictions`", remedy: str = "") -> Tensor:
     """Return class labels as integers."""
     if values.is_floating_point() and not (values.frac() == 0).all():
-        raise ValueError(f"{source} must be class labels (whole numbers), not scores or probabilities.{remedy}")
+        raise ValueError(
+            f"{source} must be class labels (whole numbers), not scores or probabilities.{remedy}"
+        )
     return values.long()
 
 
@@ -83,7 +89,9 @@ def not_determined() -> ValueError:
     )
 
 
-def as_tensors(masks: object, losses: object, predictions: object) -> tuple[Tensor, Tensor, Tensor | None]:
+def as_tensors(
+    masks: object, losses: object, predictions: object
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Accept tensors, arrays and nested lists alike."""
     return (
         torch.as_tensor(off_mps(masks)).detach(),

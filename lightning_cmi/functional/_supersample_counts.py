@@ -13,18 +13,24 @@ def count(masks: Tensor, symbols: Tensor, size: int) -> Tensor:
     """How often each mask met each symbol in ``range(size)``: (..., runs) becomes (..., 2, size)."""
     cells = masks * size + symbols
     counts = cells.new_zeros((*cells.shape[:-1], 2 * size))
-    return counts.scatter_add_(-1, cells, cells.new_ones(()).expand_as(cells)).unflatten(-1, (2, size))
+    return counts.scatter_add_(-1, cells, cells.new_ones(()).expand_as(cells)).unflatten(
+        -1, (2, size)
+    )
 
 
 def count_both(masks: Tensor, symbols: Tensor, size: int) -> Tensor:
     """The same for a pair's two symbols: masks (..., runs) and symbols (..., runs, 2) give (..., 2, size, size)."""
-    return count(masks, symbols[..., 0] * size + symbols[..., 1], size * size).unflatten(-1, (size, size))
+    return count(masks, symbols[..., 0] * size + symbols[..., 1], size * size).unflatten(
+        -1, (size, size)
+    )
 
 
 def ranks(values: Tensor) -> Tensor:
     """Number the distinct values along the last axis from 0, so that any alphabet fits a table as wide as the runs."""
     ordered, order = values.sort()
-    return torch.empty_like(order).scatter_(-1, order, (ordered.diff(prepend=ordered[..., :1]) != 0).cumsum(-1))
+    return torch.empty_like(order).scatter_(
+        -1, order, (ordered.diff(prepend=ordered[..., :1]) != 0).cumsum(-1)
+    )
 
 
 def information(counts: Tensor) -> Tensor:
@@ -32,11 +38,15 @@ def information(counts: Tensor) -> Tensor:
     counts = counts.double()
     total = counts.sum((-2, -1), keepdim=True)
     # A ratio of whole numbers is exactly 1 under independence, so no rounding error reaches the square roots.
-    ratio = counts * total / (counts.sum(-1, keepdim=True) * counts.sum(-2, keepdim=True)).clamp(min=1)
+    ratio = (
+        counts * total / (counts.sum(-1, keepdim=True) * counts.sum(-2, keepdim=True)).clamp(min=1)
+    )
     return (torch.xlogy(counts, ratio).sum((-2, -1)) / total[..., 0, 0]).clamp(0, math.log(2))
 
 
-def information_sums(losses: Tensor, levels: Tensor, predictions: Tensor | None) -> dict[str, Tensor]:
+def information_sums(
+    losses: Tensor, levels: Tensor, predictions: Tensor | None
+) -> dict[str, Tensor]:
     """Sum each pair's information terms, for each supersample.
 
     Args:
@@ -45,7 +55,9 @@ def information_sums(losses: Tensor, levels: Tensor, predictions: Tensor | None)
         predictions: Counts by (supersample, pair, mask, both predicted labels as one symbol).
     """
     gaps, order = (levels[None] - levels[:, None]).flatten().sort()
-    group = torch.empty_like(order).scatter_(0, order, (gaps.diff(prepend=gaps[:1]) > TOLERANCE).cumsum(0))
+    group = torch.empty_like(order).scatter_(
+        0, order, (gaps.diff(prepend=gaps[:1]) > TOLERANCE).cumsum(0)
+    )
     by_difference = losses.new_zeros((*losses.shape[:3], int(group.max()) + 1))
     by_difference.index_add_(-1, group, losses.flatten(-2))
     # Row 0 pools all runs. Row i + 1 leaves supersample i out, for the jackknife.

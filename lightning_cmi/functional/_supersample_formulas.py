@@ -9,10 +9,14 @@ from torch import Tensor
 from lightning_cmi.functional._supersample_checks import is_binary
 
 
-def bounds_by_supersample(means: dict[str, Tensor], levels: Tensor, lam: float | None) -> dict[str, Tensor]:
+def bounds_by_supersample(
+    means: dict[str, Tensor], levels: Tensor, lam: float | None
+) -> dict[str, Tensor]:
     """Turn means over pairs into one value of each bound per supersample; their mean is the bound."""
     train, single = means["train_loss"], means["single_information"]
-    bounds: dict[str, Tensor] = {name: means[name] for name in ("f_cmi", "e_cmi", "ld_cmi") if name in means}
+    bounds: dict[str, Tensor] = {
+        name: means[name] for name in ("f_cmi", "e_cmi", "ld_cmi") if name in means
+    }
     bounds["ld_cmi_pooled"] = _pseudo_values(means["ld_cmi_pooled"])
     bounds["single_loss"] = means["single_loss"]
     bounds["binary_kl"] = binary_kl(train, means["joint_information"])
@@ -22,8 +26,13 @@ def bounds_by_supersample(means: dict[str, Tensor], levels: Tensor, lam: float |
         bounds["interpolating"] = _pseudo_values(means["interpolating"])
     if lam is not None:
         # The constraint makes C₁ that of `weighted` divided by λ².
-        for name, moment in (("variance", "squared_run_loss"), ("sharpness", "squared_example_loss")):
-            bounds[name] = weighted((train - means[moment]).clamp(min=0) / lam**2 + means[moment], single)
+        for name, moment in (
+            ("variance", "squared_run_loss"),
+            ("sharpness", "squared_example_loss"),
+        ):
+            bounds[name] = weighted(
+                (train - means[moment]).clamp(min=0) / lam**2 + means[moment], single
+            )
     return bounds
 
 
@@ -33,7 +42,11 @@ def binary_kl(train: Tensor, information: Tensor) -> Tensor:
     def excess(risk: Tensor) -> Tensor:
         shift = (risk - train) / 2
         divergence = -torch.special.xlog1py(train, shift / train.clamp(min=1e-300))
-        return divergence - torch.special.xlog1py(1 - train, -shift / (1 - train).clamp(min=1e-300)) - information
+        return (
+            divergence
+            - torch.special.xlog1py(1 - train, -shift / (1 - train).clamp(min=1e-300))
+            - information
+        )
 
     return torch.where(information > 0, _root(excess, train, torch.ones_like(train)) - train, 0)
 
@@ -46,7 +59,9 @@ def weighted(train: Tensor, information: Tensor) -> Tensor:
         return train * (t * t.exp() / (1 - t.expm1()) + (-t.expm1()).log1p()) - 2 * information
 
     t = _root(slope, torch.zeros_like(train), torch.full_like(train, math.log(2) - 1e-14))
-    return torch.where(information > 0, train * (-(-t.expm1()).log1p() / t - 1) + 2 * information / t, 0)
+    return torch.where(
+        information > 0, train * (-(-t.expm1()).log1p() / t - 1) + 2 * information / t, 0
+    )
 
 
 def _root(rising: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
@@ -61,4 +76,8 @@ def _root(rising: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tens
 def _pseudo_values(pooled: Tensor) -> Tensor:
     """Values whose mean is ``pooled[0]`` and whose standard error is the jackknife's, from the rest of ``pooled``."""
     estimate, left_out = pooled[:1], pooled[1:]
-    return estimate if len(left_out) == 1 else estimate + (len(left_out) - 1) * (left_out.mean() - left_out)
+    return (
+        estimate
+        if len(left_out) == 1
+        else estimate + (len(left_out) - 1) * (left_out.mean() - left_out)
+    )

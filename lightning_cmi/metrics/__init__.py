@@ -4,4 +4,12 @@ from lightning_cmi.metrics._leave_one_out import LeaveOneOut
 from lightning_cmi.metrics._pairs import CMI, Li, Negrea, OptimizedCMI, TotalVariation
 from lightning_cmi.metrics._supersample import SupersampleBounds
 
-__all__ = ["CMI", "LeaveOneOut", "Li", "Negrea", "OptimizedCMI", "SupersampleBounds", "TotalVariation"]
+__all__ = [
+    "CMI",
+    "LeaveOneOut",
+    "Li",
+    "Negrea",
+    "OptimizedCMI",
+    "SupersampleBounds",
+    "TotalVariation",
+]

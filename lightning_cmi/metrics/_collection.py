@@ -11,7 +11,14 @@ from torchmetrics import Metric, MetricCollection
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.tensors import off_mps, transfer, wide_dtype
 from lightning_cmi.metrics._diagnostics import GradientSizes, Occurrences
-from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, has_diverged, interval_keys, widening
+from lightning_cmi.metrics._keyed import (
+    Key,
+    KeyedMetric,
+    Sums,
+    has_diverged,
+    interval_keys,
+    widening,
+)
 from lightning_cmi.metrics._leave_one_out import HiddenLeaveOneOut, LeaveOneOut
 from lightning_cmi.metrics._own import SEPARABLE_TERMS, load_own_state, named_terms, own_state
 from lightning_cmi.metrics._pairs import (
@@ -30,7 +37,14 @@ def pair_metrics(run: Run) -> list[KeyedMetric]:
     """Those of ``CMIBound``. The first holds the ``llr`` of the run's test."""
     count, hidden = len(run.member), run.settings["hide_batches"]
     first = HiddenTotalVariation if hidden else TotalVariation
-    rest: tuple[Any, ...] = (Negrea, Li, OptimizedCMI, GradientSizes, Occurrences, *[KnownTotalVariation] * hidden)
+    rest: tuple[Any, ...] = (
+        Negrea,
+        Li,
+        OptimizedCMI,
+        GradientSizes,
+        Occurrences,
+        *[KnownTotalVariation] * hidden,
+    )
     ours = [first(count), CMI(count, run.settings["decision"]), *(make(count) for make in rest)]
     leader, *others = [metric for metric in ours[hidden:] if isinstance(metric, LlrMetric)]
     for metric in others:
@@ -54,9 +68,13 @@ class Reading(NamedTuple):
 class RunMetrics(MetricCollection):
     """Our metrics, each under its first key, and the user's ``own``, which may ask for the ``offered`` terms."""
 
-    def __init__(self, own: Mapping[str, Metric] | None = None, offered: Sequence[str] = ()) -> None:
+    def __init__(
+        self, own: Mapping[str, Metric] | None = None, offered: Sequence[str] = ()
+    ) -> None:
         super().__init__({}, compute_groups=False)
-        self._own = {key: (metric, named_terms(metric, offered)) for key, metric in (own or {}).items()}
+        self._own = {
+            key: (metric, named_terms(metric, offered)) for key, metric in (own or {}).items()
+        }
         self._ours: list[tuple[KeyedMetric, list[str]]] = []
         self._unsaved: list[str] = []
         self.updates = self._restarted_at = 0
@@ -64,9 +82,16 @@ class RunMetrics(MetricCollection):
 
     def restart(self, ours: Sequence[KeyedMetric], state: Mapping[str, Any] | None = None) -> None:
         """Take these metrics as ours, with the sums of a stored ``state`` if there is one."""
-        taken = {name for metric in ours for key in metric.keys for name in (key.name, *interval_keys(key.name))}
+        taken = {
+            name
+            for metric in ours
+            for key in metric.keys
+            for name in (key.name, *interval_keys(key.name))
+        }
         if clash := taken & self._own.keys():
-            raise ValueError(f"`metrics` has the key `{clash.pop()}`, which is one of ours. Choose another.")
+            raise ValueError(
+                f"`metrics` has the key `{clash.pop()}`, which is one of ours. Choose another."
+            )
         for metric in ours:
             metric.sync_on_compute = metric._to_sync = False
             metric._of_run = tuple(ours)
@@ -80,9 +105,18 @@ class RunMetrics(MetricCollection):
         self._ours = [(metric, named_terms(metric)) for metric in ours]
         self.updates = self._restarted_at = state["run"]["updates"] if state else 0
         saved = state["metrics"] if state else {}
-        self._unsaved = [k for k, (x, _) in self._own.items() if state and not load_own_state(x, saved.get(k, {}))]
+        self._unsaved = [
+            k
+            for k, (x, _) in self._own.items()
+            if state and not load_own_state(x, saved.get(k, {}))
+        ]
         self._modules.clear()
-        self._modules.update({metric.keys[0].name if metric.keys else type(metric).__name__: metric for metric in ours})
+        self._modules.update(
+            {
+                metric.keys[0].name if metric.keys else type(metric).__name__: metric
+                for metric in ours
+            }
+        )
         self._modules.update({key: metric for key, (metric, _) in self._own.items()})
 
     def update(self, **terms: Any) -> None:  # type: ignore[override]
@@ -90,13 +124,20 @@ class RunMetrics(MetricCollection):
         for metric, names in self._ours if terms else ():
             metric.update(*(terms[name] for name in names))
         for own, names in self._own.values():
-            own.update(**{name: terms[name].clone() if terms else torch.zeros_like(self.llr) for name in names})
+            own.update(
+                **{
+                    name: terms[name].clone() if terms else torch.zeros_like(self.llr)
+                    for name in names
+                }
+            )
         self.updates += 1
 
     def compute(self) -> dict[str, Tensor]:
         """The value of every logged key, as float64 scalars on the CPU."""
         if not self._ours:
-            raise RuntimeError("These metrics have not seen any training yet. Call `trainer.fit` first.")
+            raise RuntimeError(
+                "These metrics have not seen any training yet. Call `trainer.fit` first."
+            )
         values = {}
         for key, sums, factor in self.readings():
             values[key.name] = key.combine(key.values(sums))
@@ -105,12 +146,19 @@ class RunMetrics(MetricCollection):
         left_out = [*self._unsaved, *self.undefined()] if self._own else []
         for name, (metric, _) in self._own.items():
             if name not in left_out:
-                values.update({k: x * (math.nan if self.diverged else 1) for k, x in _scalars(name, metric.compute())})
+                values.update(
+                    {
+                        k: x * (math.nan if self.diverged else 1)
+                        for k, x in _scalars(name, metric.compute())
+                    }
+                )
         return values
 
     def reset(self) -> None:
         """Emptied sums would read too low, with nothing to show it."""
-        raise TypeError("These metrics cover the whole run, and cannot be reset. Use a new callback for a new model.")
+        raise TypeError(
+            "These metrics cover the whole run, and cannot be reset. Use a new callback for a new model."
+        )
 
     def sums(self) -> list[Sums]:
         """Those of each of our metrics, on the host. Once one has diverged, all are NaN."""
@@ -122,7 +170,9 @@ class RunMetrics(MetricCollection):
         found, undefined = self.sums(), self.undefined()
         for (metric, _), sums in zip(self._ours, found, strict=True):
             factor = widening(sums, found)
-            yield from (Reading(key, sums, factor) for key in metric.keys if key.name not in undefined)
+            yield from (
+                Reading(key, sums, factor) for key in metric.keys if key.name not in undefined
+            )
 
     @property
     def declared(self) -> list[Key]:
@@ -132,7 +182,10 @@ class RunMetrics(MetricCollection):
     @property
     def names(self) -> set[str]:
         """Every key that may be logged."""
-        return {*self._own, *(name for key in self.declared for name in (key.name, *interval_keys(key.name)))}
+        return {
+            *self._own,
+            *(name for key in self.declared for name in (key.name, *interval_keys(key.name))),
+        }
 
     @property
     def llr(self) -> Tensor:
@@ -146,8 +199,15 @@ class RunMetrics(MetricCollection):
 
     def needing_separable(self) -> list[str]:
         """The keys that need each member's own gradient."""
-        ours = [key.name for metric, names in self._ours if set(names) & set(SEPARABLE_TERMS) for key in metric.keys]
-        return ours + [key for key, (x, _) in self._own.items() if set(named_terms(x)) & set(SEPARABLE_TERMS)]
+        ours = [
+            key.name
+            for metric, names in self._ours
+            if set(names) & set(SEPARABLE_TERMS)
+            for key in metric.keys
+        ]
+        return ours + [
+            key for key, (x, _) in self._own.items() if set(named_terms(x)) & set(SEPARABLE_TERMS)
+        ]
 
     def undefined(self) -> list[str]:
         """Those keys, once a step was not separable. It waits for the device."""
@@ -164,7 +224,9 @@ class RunMetrics(MetricCollection):
         for key, (metric, _) in self._own.items():
             if not self._ours and metric.update_called:
                 return f"`{key}` has been updated before, and would add this run to that. Give each callback a new one."
-            if count < asked and any(asked in getattr(state, "shape", ()) for state in own_state(metric).values()):
+            if count < asked and any(
+                asked in getattr(state, "shape", ()) for state in own_state(metric).values()
+            ):
                 return f"`{key}` is made for {asked} pairs, but the data allows {count}. Give both `num_pairs={count}`."
         return None
 
@@ -186,7 +248,9 @@ class RunMetrics(MetricCollection):
         """Move the sums. The user's are copied, since spawned processes would otherwise add to the same memory."""
 
         def moved(state: Tensor) -> Tensor:
-            return transfer(state, device, wide_dtype(device) if state.dtype == torch.float64 else state.dtype)
+            return transfer(
+                state, device, wide_dtype(device) if state.dtype == torch.float64 else state.dtype
+            )
 
         for metric, _ in self._ours:
             metric.to(device)
@@ -195,20 +259,34 @@ class RunMetrics(MetricCollection):
 
     def stored(self) -> dict[str, Any]:
         """The ``sums`` and ``metrics`` of a callback's state: copies on the host."""
-        sums = {stored: getattr(x, name).cpu().double().clone() for x, _ in self._ours for name, stored in _stored(x)}
-        own = {key: own_state(metric) for key, (metric, _) in self._own.items() if key not in self._unsaved}
+        sums = {
+            stored: getattr(x, name).cpu().double().clone()
+            for x, _ in self._ours
+            for name, stored in _stored(x)
+        }
+        own = {
+            key: own_state(metric)
+            for key, (metric, _) in self._own.items()
+            if key not in self._unsaved
+        }
         return {"sums": sums, "metrics": own}
 
 
 def _stored(metric: KeyedMetric) -> list[tuple[str, str]]:
-    return [(name, stored) for name in metric._defaults if (stored := metric._stored_as.get(name, name))]
+    return [
+        (name, stored) for name in metric._defaults if (stored := metric._stored_as.get(name, name))
+    ]
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Mapping):
         for part, inner in value.items():
             yield from _scalars(f"{name}/{part}", inner)
-    elif (tensor := torch.as_tensor(off_mps(value), dtype=torch.float64, device="cpu")).numel() == 1:
+    elif (
+        tensor := torch.as_tensor(off_mps(value), dtype=torch.float64, device="cpu")
+    ).numel() == 1:
         yield name, tensor.detach().reshape(())
     else:
-        raise ValueError(f"`{name}` computes shape {tuple(tensor.shape)}. Return one number, or a dict of numbers.")
+        raise ValueError(
+            f"`{name}` computes shape {tuple(tensor.shape)}. Return one number, or a dict of numbers."
+        )

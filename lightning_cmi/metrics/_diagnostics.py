@@ -12,17 +12,33 @@ from lightning_cmi.metrics._pairs import PairMetric, SeparableMetric
 class Occurrences(PairMetric):
     """How often each member was trained on, and how many steps were not separable."""
 
-    keys = (Key("diagnostics/members_trained", "Members", lambda s: s.occurrences.sign(), torch.sum, pooled=False),)
+    keys = (
+        Key(
+            "diagnostics/members_trained",
+            "Members",
+            lambda s: s.occurrences.sign(),
+            torch.sum,
+            pooled=False,
+        ),
+    )
     _per_pair = _counts = ("occurrences", "inseparable")
     occurrences: Tensor
     inseparable: Tensor
 
     def update(self, occurrences: Tensor, inseparable: Tensor) -> None:
-        self.occurrences, self.inseparable = self.occurrences + occurrences, self.inseparable + inseparable
+        self.occurrences, self.inseparable = (
+            self.occurrences + occurrences,
+            self.inseparable + inseparable,
+        )
 
 
 def _latest(row: int, name: str) -> Key:
-    return Key(f"diagnostics/{name}", name.replace("_", " "), lambda s: s.latest[row, s.occurrences > 0], pooled=False)
+    return Key(
+        f"diagnostics/{name}",
+        name.replace("_", " "),
+        lambda s: s.latest[row, s.occurrences > 0],
+        pooled=False,
+    )
 
 
 class GradientSizes(SeparableMetric):
@@ -48,5 +64,10 @@ class GradientSizes(SeparableMetric):
         training_set_incoherence: Tensor,
         two_sample_incoherence: Tensor,
     ) -> None:
-        step = torch.stack([squared_gradient_norm, training_set_incoherence, two_sample_incoherence])
-        self.latest, self.occurrences = torch.where(occurrences > 0, step, self.latest), self.occurrences + occurrences
+        step = torch.stack(
+            [squared_gradient_norm, training_set_incoherence, two_sample_incoherence]
+        )
+        self.latest, self.occurrences = (
+            torch.where(occurrences > 0, step, self.latest),
+            self.occurrences + occurrences,
+        )

@@ -121,21 +121,37 @@ class KeyedMetric(Metric):
         return self.keys[0].combine(self.keys[0].values(self._sums()))
 
     def _add_sum(self, name: str, *shape: int, start: float = 0.0) -> None:
-        self.add_state(name, torch.full(shape, start, dtype=torch.float64), dist_reduce_fx=_join, persistent=True)
+        self.add_state(
+            name,
+            torch.full(shape, start, dtype=torch.float64),
+            dist_reduce_fx=_join,
+            persistent=True,
+        )
 
     def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
         """One pair that has diverged spoils all, also where a formula would clamp it or leave it out."""
         states = {name: getattr(self, name) for name in self._defaults}
         sums = {name: state.cpu().double() for name, state in states.items()} if on_host else states
-        is_sound = torch.stack([state.isfinite().all() for state in sums.values()]).all() & (not diverged)
-        return Sums(**{k: x if k in self._counts else torch.where(is_sound, x, math.nan) for k, x in sums.items()})
+        is_sound = torch.stack([state.isfinite().all() for state in sums.values()]).all() & (
+            not diverged
+        )
+        return Sums(
+            **{
+                k: x if k in self._counts else torch.where(is_sound, x, math.nan)
+                for k, x in sums.items()
+            }
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
         """Follow a model to its device, but not to its dtype."""
         device = fn(torch.zeros((), dtype=torch.float32, device=self.device)).device
-        return super()._apply(lambda tensor: transfer(tensor, device, wide_dtype(device)), exclude_state)
+        return super()._apply(
+            lambda tensor: transfer(tensor, device, wide_dtype(device)), exclude_state
+        )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         """Torchmetrics would take any shape from any device, and keep the value that it computed last."""
         if any(prefix + name in state_dict for name in self._defaults):
             for name in self._newer:

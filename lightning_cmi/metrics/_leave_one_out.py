@@ -56,7 +56,13 @@ RISK = _RiskKey(
 )
 _TRAIN = Key("risk/train", "Members' training error", lambda s: s.loss, ceiling=1.0, row=10)
 _HELD_OUT = Key("risk/held_out", "Held-out error", lambda s: s.held_out, ceiling=1.0, row=11)
-RISK_TV = Key("risk/tv", "Total variation, member left out", lambda s: membership_advantage(s.llr), ceiling=1.0, row=13)
+RISK_TV = Key(
+    "risk/tv",
+    "Total variation, member left out",
+    lambda s: membership_advantage(s.llr),
+    ceiling=1.0,
+    row=13,
+)
 #: The keys that are errors, and so share a chart.
 ERRORS = (RISK, _TRAIN, _HELD_OUT)
 
@@ -73,7 +79,9 @@ class LeftOutMetric(PairMetric):
     held_out: Tensor
 
     def __init__(self, num_members: int, **kwargs: Any) -> None:
-        super().__init__(count_setting("num_members", num_members), compute_with_cache=False, **kwargs)
+        super().__init__(
+            count_setting("num_members", num_members), compute_with_cache=False, **kwargs
+        )
         self._add_sum("squared_control", 1)
         self._add_sum("loss", self.num_pairs, start=_UNKNOWN)
         self._add_sum("held_out", 1, start=_UNKNOWN)
@@ -93,13 +101,19 @@ class LeftOutMetric(PairMetric):
 
     def _set_held_out(self, mean: Tensor | None) -> None:
         """A NaN among the validation examples leaves this key out, and must not spoil the bound."""
-        self.held_out = self.llr.new_full((1,), _UNKNOWN if mean is None or mean.isnan() else float(mean))
+        self.held_out = self.llr.new_full(
+            (1,), _UNKNOWN if mean is None or mean.isnan() else float(mean)
+        )
 
     def _forget_loss(self) -> None:
         self.loss = torch.full_like(self.loss, _UNKNOWN)
 
     def _add(self, increment: Tensor, variance: Tensor, control: Tensor) -> None:
-        self.llr, self.variance, self.control = self.llr + increment, self.variance + variance, self.control + control
+        self.llr, self.variance, self.control = (
+            self.llr + increment,
+            self.variance + variance,
+            self.control + control,
+        )
         self.squared_control = self.squared_control + control.mean().square()
         self._forget_loss()
 
@@ -132,12 +146,19 @@ class LeaveOneOut(LeftOutMetric):
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
         """Add one step: ‖δ‖² and ⟨ε, δ⟩ per member."""
-        terms = self._term("squared_shift", squared_shift), self._term("noise_product", noise_product)
-        self._add(llr_increment(*terms), terms[0], control_increment(*terms, self.llr, self.variance))
+        terms = (
+            self._term("squared_shift", squared_shift),
+            self._term("noise_product", noise_product),
+        )
+        self._add(
+            llr_increment(*terms), terms[0], control_increment(*terms, self.llr, self.variance)
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """One step alone has no value, since that needs the loss after it."""
-        raise TypeError("LeaveOneOut cannot be called. Use `update`, then `set_loss` and `compute`.")
+        raise TypeError(
+            "LeaveOneOut cannot be called. Use `update`, then `set_loss` and `compute`."
+        )
 
 
 class HiddenLeaveOneOut(LeftOutMetric):

@@ -72,11 +72,19 @@ class PairMetric(KeyedMetric):
 
         ax = plt.subplots()[1] if ax is None else ax
         shown = self.compute() if val is None else val
-        values = shown.reshape(-1).tolist() if isinstance(shown, Tensor) else [float(value) for value in shown]
-        (line,) = ax.plot(values, marker="o" if len(values) <= 30 else None, label=self.keys[0].name)
+        values = (
+            shown.reshape(-1).tolist()
+            if isinstance(shown, Tensor)
+            else [float(value) for value in shown]
+        )
+        (line,) = ax.plot(
+            values, marker="o" if len(values) <= 30 else None, label=self.keys[0].name
+        )
         if val is None:
             ax.vlines(0, *self.interval().tolist(), color=line.get_color())
-        ax.xaxis.set_major_locator(plt.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        ax.xaxis.set_major_locator(
+            plt.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+        )
         ax.xaxis.set_visible(len(values) > 1)
         ax.update_datalim([(0, 0)])
         ax.autoscale_view()
@@ -105,7 +113,11 @@ class LlrMetric(PairMetric):
 
     def _add_to_llr(self, increment: Tensor) -> None:
         llr = self.llr + increment
-        self.sharing = self._leaders[0].sharing if self._leaders else self.sharing + sharing_increment(self.llr, llr)
+        self.sharing = (
+            self._leaders[0].sharing
+            if self._leaders
+            else self.sharing + sharing_increment(self.llr, llr)
+        )
         self.llr = llr
 
 
@@ -119,8 +131,20 @@ class TotalVariation(LlrMetric):
     """
 
     keys: Sequence[Key] = (
-        Key("bound/tv", "Total variation", lambda s: exposure(s.llr), ceiling=1.0, source="total variation", row=8),
-        Key("diagnostics/information", "Information", lambda s: information(s.llr), ceiling=math.log(2)),
+        Key(
+            "bound/tv",
+            "Total variation",
+            lambda s: exposure(s.llr),
+            ceiling=1.0,
+            source="total variation",
+            row=8,
+        ),
+        Key(
+            "diagnostics/information",
+            "Information",
+            lambda s: information(s.llr),
+            ceiling=math.log(2),
+        ),
     )
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
@@ -142,7 +166,11 @@ class HiddenTotalVariation(LlrMetric):
 class KnownTotalVariation(TotalVariation):
     """What ``bound/tv`` would be if the batches were not hidden."""
 
-    keys = (replace(TotalVariation.keys[0], name="diagnostics/tv_known_batches", pooled=False, row=None),)
+    keys = (
+        replace(
+            TotalVariation.keys[0], name="diagnostics/tv_known_batches", pooled=False, row=None
+        ),
+    )
 
 
 class _DiscountedMetric(LlrMetric):
@@ -178,7 +206,12 @@ class CMI(_DiscountedMetric):
             row=6,
         ),
         Key("pathwise/cmi", "CMI, {}", lambda s: (2 * s.kl).sqrt(), row=3),
-        Key("diagnostics/squared_decision_error", "Squared error of the test", lambda s: s.error**2, pooled=False),
+        Key(
+            "diagnostics/squared_decision_error",
+            "Squared error of the test",
+            lambda s: s.error**2,
+            pooled=False,
+        ),
     )
     _per_pair = ("llr", "kl")
 
@@ -187,7 +220,9 @@ class CMI(_DiscountedMetric):
         self.decision = check_decision(decision)
         # Only its name matters. Without it a MetricCollection would take two decisions for one metric, since their
         # sums agree after the first step, and one decision's saved sums would load into another.
-        self.add_state(f"decision_{decision}", torch.zeros(1), dist_reduce_fx="sum", persistent=True)
+        self.add_state(
+            f"decision_{decision}", torch.zeros(1), dist_reduce_fx="sum", persistent=True
+        )
         self._stored_as = {f"decision_{decision}": None}
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
@@ -212,7 +247,9 @@ class OptimizedCMI(_DiscountedMetric):
         super().__init__(num_pairs, **kwargs)
         self._add_sum("kl", self.num_pairs, len(OPT_FAMILIES) * len(OPT_SCALES))
         self.scales: Tensor
-        self.register_buffer("scales", torch.tensor(OPT_SCALES, dtype=torch.float64), persistent=False)
+        self.register_buffer(
+            "scales", torch.tensor(OPT_SCALES, dtype=torch.float64), persistent=False
+        )
 
     @property
     def keys(self) -> Sequence[Key]:  # type: ignore[override]
@@ -232,7 +269,9 @@ class SeparableMetric(PairMetric):
     """Needs each member's own gradient. In a callback it is NaN once a step of the run had none to give."""
 
     def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
-        counts = [vars(other)["inseparable"] for other in self._of_run if "inseparable" in other._counts]
+        counts = [
+            vars(other)["inseparable"] for other in self._of_run if "inseparable" in other._counts
+        ]
         return super()._sums(on_host, diverged or any(count.any() for count in counts))
 
 
@@ -243,7 +282,17 @@ class Li(SeparableMetric):
     2.0
     """
 
-    keys = (Key("bound/li", "Li et al.", lambda s: s.li, li_bound, source="Li et al. 2020", row=2, needs_runs=True),)
+    keys = (
+        Key(
+            "bound/li",
+            "Li et al.",
+            lambda s: s.li,
+            li_bound,
+            source="Li et al. 2020",
+            row=2,
+            needs_runs=True,
+        ),
+    )
     _per_pair = ("li",)
     li: Tensor
 
@@ -269,11 +318,19 @@ class Negrea(SeparableMetric):
             row=5,
             needs_runs=True,
         ),
-        Key("pathwise/negrea", "Negrea et al.", lambda s: (s.negrea / 2).sqrt(), row=1, needs_runs=True),
+        Key(
+            "pathwise/negrea",
+            "Negrea et al.",
+            lambda s: (s.negrea / 2).sqrt(),
+            row=1,
+            needs_runs=True,
+        ),
     )
     _per_pair = ("negrea",)
     negrea: Tensor
 
     def update(self, squared_incoherence: Tensor) -> None:
         """Add one step: ‖(η/σ) w (g_member - mean gradient of the step's other examples)‖² per pair."""
-        self.negrea = self.negrea.add(self._term("squared_incoherence", squared_incoherence), alpha=0.5)
+        self.negrea = self.negrea.add(
+            self._term("squared_incoherence", squared_incoherence), alpha=0.5
+        )

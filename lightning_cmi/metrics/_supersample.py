@@ -78,22 +78,35 @@ class SupersampleBounds(Metric):
         for name, shape in (
             ("loss_counts", (self.k1, self.n, 2, size, size)),  # by mask and the two losses
             ("label_counts", (self.k1, self.n, 2, classes, classes)),  # by mask and the two labels
-            ("label_levels", (self.k1, self.n, 2, classes, size)),  # by column, its label and its loss
+            (
+                "label_levels",
+                (self.k1, self.n, 2, classes, size),
+            ),  # by column, its label and its loss
         ):
             self.add_state(name, torch.zeros(shape, dtype=torch.int32), dist_reduce_fx="sum")
         # Squared numbers of errors: whole numbers add up to the same in any order.
-        self.add_state("squared_run_loss", torch.zeros(self.k1, dtype=torch.int64), dist_reduce_fx="sum")
+        self.add_state(
+            "squared_run_loss", torch.zeros(self.k1, dtype=torch.int64), dist_reduce_fx="sum"
+        )
 
-    def update(self, supersample: int, mask: Tensor, losses: Tensor, predictions: Tensor | None = None) -> None:
+    def update(
+        self, supersample: int, mask: Tensor, losses: Tensor, predictions: Tensor | None = None
+    ) -> None:
         """Add one run on the given supersample (0 to k1 - 1): its mask (n,), losses (n, 2) and predictions (n, 2)."""
         mask, losses, predictions = checks.as_tensors(mask, losses, predictions)
         if not 0 <= supersample < self.k1:
-            raise ValueError(f"`supersample` must be from 0 to {self.k1 - 1}, but is {supersample}.")
+            raise ValueError(
+                f"`supersample` must be from 0 to {self.k1 - 1}, but is {supersample}."
+            )
         if mask.shape != (self.n,):
-            raise ValueError(f"`mask` must have shape ({self.n},), but has shape {tuple(mask.shape)}.")
+            raise ValueError(
+                f"`mask` must have shape ({self.n},), but has shape {tuple(mask.shape)}."
+            )
         checks.check_shapes(mask, losses, predictions)
         mask = checks.as_mask(mask).to(self.device)
-        distance, level = (losses.to(self.device).double()[..., None] - self._levels()).abs().min(-1)
+        distance, level = (
+            (losses.to(self.device).double()[..., None] - self._levels()).abs().min(-1)
+        )
         if not (known := distance <= TOLERANCE).all():
             raise ValueError(
                 f"Losses must be among the `levels` {self.levels}, but one is {losses[~known.cpu()][0].item():g}."
@@ -103,12 +116,21 @@ class SupersampleBounds(Metric):
         if predictions is not None:
             labels = checks.as_labels(predictions).to(self.device)
             if labels.min() < 0 or labels.max() >= self.num_classes:
-                raise ValueError(f"`predictions` must be from 0 to {self.num_classes - 1}, given `num_classes`.")
-            self.label_counts[supersample] += count_both(mask[:, None], labels[:, None], self.num_classes)
-            pairs, columns = torch.arange(self.n, device=self.device)[:, None], torch.arange(2, device=self.device)
+                raise ValueError(
+                    f"`predictions` must be from 0 to {self.num_classes - 1}, given `num_classes`."
+                )
+            self.label_counts[supersample] += count_both(
+                mask[:, None], labels[:, None], self.num_classes
+            )
+            pairs, columns = (
+                torch.arange(self.n, device=self.device)[:, None],
+                torch.arange(2, device=self.device),
+            )
             self.label_levels[supersample, pairs, columns, labels, level] += 1
         self.loss_counts[supersample] += count_both(mask[:, None], level[:, None], len(self.levels))
-        self.squared_run_loss[supersample] += training_loss(mask, self._levels()[level]).sum().long().square()
+        self.squared_run_loss[supersample] += (
+            training_loss(mask, self._levels()[level]).sum().long().square()
+        )
 
     def compute(self) -> dict[str, Tensor]:
         """Return each bound that applies. Every supersample needs at least 5 runs."""
@@ -118,10 +140,16 @@ class SupersampleBounds(Metric):
             raise checks.not_determined()
         levels = self._levels()
         labels = self.label_counts.flatten(-2) if self.num_classes else None
-        sums = {**loss_sums(self.loss_counts, levels), **information_sums(self.loss_counts, levels, labels)}
+        sums = {
+            **loss_sums(self.loss_counts, levels),
+            **information_sums(self.loss_counts, levels, labels),
+        }
         means = {name: value / self.n for name, value in sums.items()}
         means["squared_run_loss"] = self.squared_run_loss.double() / runs / self.n**2
-        return {name: values.mean() for name, values in bounds_by_supersample(means, levels, self.lam).items()}
+        return {
+            name: values.mean()
+            for name, values in bounds_by_supersample(means, levels, self.lam).items()
+        }
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         """The same as ``update``: one run has no bounds of its own to return."""
@@ -132,7 +160,9 @@ class SupersampleBounds(Metric):
         if isinstance(incoming_state, SupersampleBounds):
             for name in ("k1", "n", "levels", "num_classes"):
                 if (ours := getattr(self, name)) != (theirs := getattr(incoming_state, name)):
-                    raise ValueError(f"Cannot merge metrics that differ in `{name}`: {ours} and {theirs}.")
+                    raise ValueError(
+                        f"Cannot merge metrics that differ in `{name}`: {ours} and {theirs}."
+                    )
         super().merge_state(incoming_state)
         self._computed = None  # torchmetrics would return the value from before the merge
 

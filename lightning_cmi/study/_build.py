@@ -34,16 +34,22 @@ def build_trainer(design: Design, module: Any) -> Any:
     lightning = namespace(type(module))
     recipe = copy.deepcopy(design.trainer)
     if isinstance(recipe, Mapping):
-        trainer = lightning.Trainer(**{"devices": 1, "logger": False, "enable_checkpointing": False, **recipe})
+        trainer = lightning.Trainer(
+            **{"devices": 1, "logger": False, "enable_checkpointing": False, **recipe}
+        )
     elif not isinstance(trainer := recipe(), lightning.Trainer):
-        raise TypeError(f"`trainer` must build a {lightning.__name__}.Trainer, but built {type(trainer)}.")
+        raise TypeError(
+            f"`trainer` must build a {lightning.__name__}.Trainer, but built {type(trainer)}."
+        )
     if trainer.world_size > 1:
         raise UnsupportedSetupError(
             f"The Trainer uses {trainer.world_size} devices, but a study trains each run on one. Set `devices=1`, "
             "and give the other devices to the executor's workers."
         )
     displays = (lightning.callbacks.ProgressBar, lightning.callbacks.ModelSummary)
-    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, displays)]
+    trainer.callbacks = [
+        callback for callback in trainer.callbacks if not isinstance(callback, displays)
+    ]
     return trainer
 
 
@@ -51,7 +57,11 @@ def build_datasets(design: Design) -> tuple[Any, Any]:
     """The data for training and for evaluation, built once per process."""
     if design.token not in _built:
         dataset = _dataset("dataset", design.dataset, design.seed)
-        plain = dataset if design.eval_dataset is None else _dataset("eval_dataset", design.eval_dataset, design.seed)
+        plain = (
+            dataset
+            if design.eval_dataset is None
+            else _dataset("eval_dataset", design.eval_dataset, design.seed)
+        )
         if len(plain) != len(dataset):
             raise ValueError(
                 f"`eval_dataset` has {len(plain)} examples and `dataset` has {len(dataset)}. They must hold the same "
@@ -66,7 +76,9 @@ def _dataset(name: str, source: Any, seed: int) -> Any:
     if isinstance(source, type) or (callable(source) and not hasattr(source, "__getitem__")):
         pl.seed_everything(seed, verbose=False)  # made-up data must be the same in every worker
         source = source()
-    if isinstance(source, IterableDataset) or not (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
+    if isinstance(source, IterableDataset) or not (
+        hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    ):
         raise TypeError(
             f"`{name}` must be a map-style dataset (with __getitem__ and __len__) or a function that builds one, "
             f"not a {type(source).__name__}."
@@ -82,7 +94,11 @@ def training_loader(design: Design, dataset: Any, indices: np.ndarray) -> DataLo
 def evaluation_loader(design: Design, dataset: Any, indices: np.ndarray) -> DataLoader:
     """Pairs (batch, number of examples in it) of the given examples, in order."""
     collate = partial(_with_size, design.loader.get("collate_fn") or default_collate)
-    return DataLoader(Subset(dataset, indices.tolist()), batch_size=design.loader["batch_size"], collate_fn=collate)
+    return DataLoader(
+        Subset(dataset, indices.tolist()),
+        batch_size=design.loader["batch_size"],
+        collate_fn=collate,
+    )
 
 
 def _with_size(collate: Callable[[list[Any]], Any], examples: list[Any]) -> tuple[Any, int]:

@@ -27,7 +27,12 @@ class Draws:
 
     def examples(self, key: RunKey, available: int) -> np.ndarray:
         """The supersample: 2n distinct indices into the dataset, shaped (n, 2)."""
-        return self._stream(0, key.n, key.supersample).permutation(available)[: 2 * key.n].reshape(key.n, 2).copy()
+        return (
+            self._stream(0, key.n, key.supersample)
+            .permutation(available)[: 2 * key.n]
+            .reshape(key.n, 2)
+            .copy()
+        )
 
     def mask(self, key: RunKey) -> np.ndarray:
         """For each pair, the column that the run trains on."""
@@ -39,7 +44,9 @@ class Draws:
 
     def _stream(self, *path: int) -> np.random.RandomState:
         # NumPy freezes the output of RandomState, unlike that of Generator, so a study resumes under any version.
-        return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(self.seed, spawn_key=path)))
+        return np.random.RandomState(
+            np.random.MT19937(np.random.SeedSequence(self.seed, spawn_key=path))
+        )
 
 
 @dataclass(frozen=True)

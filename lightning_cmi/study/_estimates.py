@@ -23,7 +23,9 @@ def estimate(n: int, block: list[list[Run]], lam: float | None) -> Iterator[Row]
     last = {int(run.epochs[-1]) for run in runs}
     end = last.pop() if len(last) == 1 else None
     shared = set.intersection(*(set(run.epochs[:-1].tolist()) for run in runs)) - {end}
-    moments = [(epoch, [run.epochs.tolist().index(epoch) for run in runs]) for epoch in sorted(shared)]
+    moments = [
+        (epoch, [run.epochs.tolist().index(epoch) for run in runs]) for epoch in sorted(shared)
+    ]
     k1, k2 = len(block), len(block[0])
 
     def stack(arrays: list[Any]) -> torch.Tensor:
@@ -35,7 +37,9 @@ def estimate(n: int, block: list[list[Run]], lam: float | None) -> Iterator[Row]
         losses = stack([run.losses[i] for run, i in at])
         labels = [run.predictions[i] for run, i in at if run.predictions is not None]
         values = _supersample_values(masks, losses, stack(labels) if labels else None, lam)
-        values += [(*live, None) for live in pooled_bounds([run.live[i] for run, i in at if run.live])]
+        values += [
+            (*live, None) for live in pooled_bounds([run.live[i] for run, i in at if run.live])
+        ]
         for value in values:
             yield dict(zip(COLUMNS, (n, epoch, positions[0] == -1, k1, k2, *value), strict=True))
 
@@ -57,7 +61,9 @@ def _supersample_values(
     ]
 
 
-def _interval(values: torch.Tensor, least: float, most: float) -> tuple[float, float | None, float | None]:
+def _interval(
+    values: torch.Tensor, least: float, most: float
+) -> tuple[float, float | None, float | None]:
     """The mean over supersamples, and Student's 95% interval for it if there are at least two."""
     mean = values.mean().item()
     if len(values) == 1:

@@ -19,7 +19,9 @@ REMEDY = (
 
 def default_workers() -> int:
     """One worker where runs would share a GPU, else one per core, up to 8 since each holds its own torch and data."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return 1 if torch.accelerator.is_available() else min(cores, 8)
 
 
@@ -59,10 +61,14 @@ class LocalProcesses(ThreadPoolExecutor):
         try:
             message = pickle.dumps(job)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise TypeError(f"The study cannot be sent to a worker process: {error}. {REMEDY}") from error
+            raise TypeError(
+                f"The study cannot be sent to a worker process: {error}. {REMEDY}"
+            ) from error
         thread = threading.get_ident()
         if thread not in self._pools:
-            self._pools[thread] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_parent)
+            self._pools[thread] = ProcessPoolExecutor(
+                1, multiprocessing.get_context("spawn"), _exit_with_parent
+            )
         try:
             return self._pools[thread].submit(_call, message).result()
         except BrokenProcessPool:
@@ -77,7 +83,9 @@ def _call(message: bytes) -> Any:
     try:
         fn, args, kwargs = pickle.loads(message)  # written a moment ago by this process's parent
     except (AttributeError, ImportError) as error:
-        raise TypeError(f"A worker process cannot import a part of the study: {error}. {REMEDY}") from error
+        raise TypeError(
+            f"A worker process cannot import a part of the study: {error}. {REMEDY}"
+        ) from error
     return fn(*args, **kwargs)
 
 

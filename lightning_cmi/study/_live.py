@@ -16,7 +16,9 @@ from lightning_cmi.metrics._keyed import interval_keys
 def _find(trainer: Any) -> CMIBound | None:
     found = [callback for callback in trainer.callbacks if isinstance(callback, CMIBound)]
     if len(found) > 1:
-        raise ValueError(f"The Trainer has {len(found)} CMIBound callbacks, but a study reports on one. Keep one.")
+        raise ValueError(
+            f"The Trainer has {len(found)} CMIBound callbacks, but a study reports on one. Keep one."
+        )
     return found[0] if found else None
 
 
@@ -30,7 +32,13 @@ def live_settings(trainer: Any) -> dict[str, Any]:
     """The arguments of the Trainer's `CMIBound`, if it has one."""
     if (x := _find(trainer)) is None:
         return {}
-    return {"twins": x._twins, "num_pairs": x._num_pairs, "engine": x._engine, "seed": x._given_seed, **x._settings}
+    return {
+        "twins": x._twins,
+        "num_pairs": x._num_pairs,
+        "engine": x._engine,
+        "seed": x._given_seed,
+        **x._settings,
+    }
 
 
 def live_state(trainer: Any) -> str | None:
@@ -42,6 +50,8 @@ def live_state(trainer: Any) -> str | None:
 
 def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:
     """(key, value, low, high) of each live bound, pooled over these runs, which are of one setting."""
-    pooled = pool([one for state in states for one in load_runs(json.loads(state))]) if states else {}
+    pooled = (
+        pool([one for state in states for one in load_runs(json.loads(state))]) if states else {}
+    )
     keys = [key for key in pooled if key.startswith("bound/")]
     return [(key, pooled[key], *(pooled[end] for end in interval_keys(key))) for key in keys]

@@ -37,11 +37,15 @@ class Report:
         sizes = sorted({row["n"] for row in self.rows})
         if n not in sizes and (n is not None or len(sizes) > 1):
             raise ValueError(f"Choose `n` among {sizes}.")
-        return {row["key"]: row["value"] for row in self.rows if row["final"] and n in (None, row["n"])}
+        return {
+            row["key"]: row["value"] for row in self.rows if row["final"] and n in (None, row["n"])
+        }
 
     def __repr__(self) -> str:
         parts = []
-        for n, group in itertools.groupby((row for row in self.rows if row["final"]), lambda row: row["n"]):
+        for n, group in itertools.groupby(
+            (row for row in self.rows if row["final"]), lambda row: row["n"]
+        ):
             rows = list(group)
             when = "final models" if rows[0]["epoch"] is None else f"epoch {rows[0]['epoch']}"
             lines = [
@@ -60,7 +64,11 @@ class Report:
         write_csv(path, COLUMNS, ([row[name] for name in COLUMNS] for row in self.rows))
 
     def write_figure(
-        self, path: str | os.PathLike[str], *, against: str | None = None, bounds: Sequence[str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        against: str | None = None,
+        bounds: Sequence[str] | None = None,
     ) -> None:
         """Draw the gap and some bounds, with intervals and floors. This needs matplotlib.
 
@@ -95,7 +103,11 @@ def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> 
         damaged += [run for run in found.values() if isinstance(run, str)]
         block = _complete_block([[sound.get(key) for key in repeats] for repeats in keys])
         if missing := plan["k1"] * plan["k2"] - len(sound):
-            used = f"Reported on {len(block)} x {len(block[0])} runs" if block else "Too few are left to report on"
+            used = (
+                f"Reported on {len(block)} x {len(block[0])} runs"
+                if block
+                else "Too few are left to report on"
+            )
             notes.append(
                 f"n = {n}: {missing} of {plan['k1']} x {plan['k2']} runs are unfinished, failed or damaged. {used}. "
                 "Start the study again to complete it."

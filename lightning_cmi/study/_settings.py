@@ -30,7 +30,12 @@ TRAINER_SETTINGS = (
     "gradient_clip_algorithm",
 )
 SPEED_ONLY = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
-INCIDENTAL = ("dirpath", "training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices")
+INCIDENTAL = (
+    "dirpath",
+    "training",
+    "prepare_data_per_node",
+    "allow_zero_length_dataloader_with_multiple_devices",
+)
 LIBRARIES = ("builtins", "abc", "torch", "lightning_cmi", *LIGHTNING_PACKAGES)
 SAMPLED_EXAMPLES = 256
 
@@ -46,15 +51,28 @@ def describe(design: Design, optimizers: dict[str, Any]) -> dict[str, Any]:
         "every_n_epochs": design.every_n_epochs,
         "predict": design.predict,
         "loss": design.loss,
-        "loader": {"shuffle": True, **{key: value for key, value in design.loader.items() if key not in SPEED_ONLY}},
+        "loader": {
+            "shuffle": True,
+            **{key: value for key, value in design.loader.items() if key not in SPEED_ONLY},
+        },
         "dataset": _data(dataset, design.seed),
         "eval_dataset": _data(eval_dataset, design.seed),
-        "module": {**_attributes(module), "hparams": dict(module.hparams), "code": _methods(type(module))},
+        "module": {
+            **_attributes(module),
+            "hparams": dict(module.hparams),
+            "code": _methods(type(module)),
+        },
         "module.layers": {name: _layer(layer) for name, layer in module.named_modules() if name},
-        "module.frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+        "module.frozen": [
+            name for name, parameter in module.named_parameters() if not parameter.requires_grad
+        ],
         "trainer": {name: getattr(trainer, name) for name in TRAINER_SETTINGS},
-        "trainer.limit_train_batches": str(trainer.limit_train_batches),  # 1 is one batch, and 1.0 is all
-        "trainer.callbacks": {str(i): _attributes(callback) for i, callback in enumerate(trainer.callbacks)},
+        "trainer.limit_train_batches": str(
+            trainer.limit_train_batches
+        ),  # 1 is one batch, and 1.0 is all
+        "trainer.callbacks": {
+            str(i): _attributes(callback) for i, callback in enumerate(trainer.callbacks)
+        },
         "CMIBound": live_settings(trainer),
         **optimizers,
     }
@@ -65,7 +83,9 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[s
     """One line for each setting that differs."""
     lines = []
     for name in {**stored, **current}:
-        before, now = (json.dumps(side[name]) if name in side else "absent" for side in (stored, current))
+        before, now = (
+            json.dumps(side[name]) if name in side else "absent" for side in (stored, current)
+        )
         if before != now:
             lines.append(f"{name}: {before} in the folder, {now} now")
     return lines
@@ -98,7 +118,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"array of shape {tuple(value.shape)}"
     if isinstance(value, functools.partial):
-        return [_plain(value.func), _plain(value.args), _plain(dict(sorted(value.keywords.items())))]
+        return [
+            _plain(value.func),
+            _plain(value.args),
+            _plain(dict(sorted(value.keywords.items()))),
+        ]
     if inspect.isfunction(value):
         return f"{value.__name__} {_code(value)}".strip()
     return value.__name__ if isinstance(value, type) else type(value).__name__
@@ -108,13 +132,17 @@ def _attributes(instance: Any) -> dict[str, Any]:
     simple = {
         name: value
         for name, value in vars(instance).items()
-        if not name.startswith("_") and name not in INCIDENTAL and isinstance(value, bool | int | float | str | tuple)
+        if not name.startswith("_")
+        and name not in INCIDENTAL
+        and isinstance(value, bool | int | float | str | tuple)
     }
     return {"class": type(instance).__name__, **simple}
 
 
 def _layer(layer: torch.nn.Module) -> str:
-    return " ".join([f"{type(layer).__name__}({layer.extra_repr()})", *_methods(type(layer)).values()])
+    return " ".join(
+        [f"{type(layer).__name__}({layer.extra_repr()})", *_methods(type(layer)).values()]
+    )
 
 
 def _methods(cls: type) -> dict[str, str]:
@@ -130,7 +158,9 @@ def _code(function: Any) -> str:
     """A digest of the user's function that ignores comments and layout; empty where Python has no source for it."""
     if str(function.__module__).partition(".")[0] in LIBRARIES:
         return ""
-    if function.__name__ == "<lambda>":  # its source is the whole line, which may also hold k1 and k2
+    if (
+        function.__name__ == "<lambda>"
+    ):  # its source is the whole line, which may also hold k1 and k2
         code = function.__code__
         source = repr([code.co_code, code.co_names, _plain(code.co_consts)])
     else:

@@ -45,7 +45,11 @@ class Manifest:
 
     @classmethod
     def new(cls, plan: Plan, settings: dict[str, Any]) -> "Manifest":
-        return cls(plan, settings, hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12])
+        return cls(
+            plan,
+            settings,
+            hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12],
+        )
 
 
 class Folder:
@@ -58,7 +62,9 @@ class Folder:
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
             raise FileNotFoundError(f"{self.path} is not a study folder: it has no study.json.")
-        stored = STUDY.read(read_json(self.manifest, "Restore it, or use another folder."), self.manifest)
+        stored = STUDY.read(
+            read_json(self.manifest, "Restore it, or use another folder."), self.manifest
+        )
         return Manifest(stored["plan"], stored["settings"], stored.get("origin"))
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -67,7 +73,9 @@ class Folder:
     def has_runs(self) -> bool:
         return any((self.path / "runs").glob("*.npz"))
 
-    def read_runs(self, manifest: Manifest, keys: Iterable[RunKey]) -> Iterator[tuple[RunKey, Run | str]]:
+    def read_runs(
+        self, manifest: Manifest, keys: Iterable[RunKey]
+    ) -> Iterator[tuple[RunKey, Run | str]]:
         """Each of these runs that has a file. For a damaged one, a sentence on it stands in its place."""
         draws, supersamples = Draws(manifest.settings["seed"]), {}
         for key in keys:
@@ -75,8 +83,15 @@ class Folder:
                 continue
             if key[:2] not in supersamples:
                 supersamples[key[:2]] = draws.examples(key, manifest.settings["dataset.length"])
-            promised = {"examples": supersamples[key[:2]], "mask": draws.mask(key), **_marks(manifest, key)}
-            has_labels = manifest.settings.get("predict") is not None or manifest.settings.get("loss") is None
+            promised = {
+                "examples": supersamples[key[:2]],
+                "mask": draws.mask(key),
+                **_marks(manifest, key),
+            }
+            has_labels = (
+                manifest.settings.get("predict") is not None
+                or manifest.settings.get("loss") is None
+            )
             try:
                 with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                     run: Run | str = _checked_run(dict(archive), promised, has_labels)
@@ -85,8 +100,12 @@ class Folder:
             yield key, run
 
     def write_run(self, manifest: Manifest, key: RunKey, run: Run) -> None:
-        arrays: dict[str, Any] = {name: value for name, value in vars(run).items() if isinstance(value, np.ndarray)}
-        arrays["json"] = np.frombuffer(json.dumps({"live": run.live, "warnings": run.warnings}).encode(), np.uint8)
+        arrays: dict[str, Any] = {
+            name: value for name, value in vars(run).items() if isinstance(value, np.ndarray)
+        }
+        arrays["json"] = np.frombuffer(
+            json.dumps({"live": run.live, "warnings": run.warnings}).encode(), np.uint8
+        )
         buffer = io.BytesIO()
         np.savez_compressed(buffer, **arrays, **_marks(manifest, key))
         write_file(self._run_file(key), buffer.getvalue())
@@ -104,21 +123,36 @@ class Folder:
 
 def _marks(manifest: Manifest, key: RunKey) -> dict[str, Any]:
     """What a file says of itself, since short masks agree by chance, and studies of one seed have the same."""
-    return {"key": np.array(key)} | ({"origin": np.array(manifest.origin)} if manifest.origin else {})
+    return {"key": np.array(key)} | (
+        {"origin": np.array(manifest.origin)} if manifest.origin else {}
+    )
 
 
-def _checked_run(arrays: dict[str, np.ndarray], promised: dict[str, np.ndarray], has_labels: bool) -> Run:
+def _checked_run(
+    arrays: dict[str, np.ndarray], promised: dict[str, np.ndarray], has_labels: bool
+) -> Run:
     """A ValueError says what is wrong. Older files lack the marks."""
 
     def array(kinds: str, shape: tuple[int, ...]) -> Kind:
-        return Kind(f"numbers of shape {shape}", lambda x: x.dtype.kind in kinds and x.shape == shape)
+        return Kind(
+            f"numbers of shape {shape}", lambda x: x.dtype.kind in kinds and x.shape == shape
+        )
 
     n, evaluations = len(promised["mask"]), max(np.size(arrays.get("epochs", 0)), 1)
-    kinds = {"examples": array("iu", (n, 2)), "mask": array("iu", (n,)), "epochs": array("iu", (evaluations,))}
+    kinds = {
+        "examples": array("iu", (n, 2)),
+        "mask": array("iu", (n,)),
+        "epochs": array("iu", (evaluations,)),
+    }
     if not all(np.array_equal(arrays.get(name, value), value) for name, value in promised.items()):
         raise ValueError("It holds another run than its name promises.")
-    kinds |= {"losses": array("f", (evaluations, n, 2)), "json": Kind("bytes", lambda x: x.dtype == np.uint8)}
-    require(arrays, kinds | ({"predictions": array("iu", (evaluations, n, 2))} if has_labels else {}))
+    kinds |= {
+        "losses": array("f", (evaluations, n, 2)),
+        "json": Kind("bytes", lambda x: x.dtype == np.uint8),
+    }
+    require(
+        arrays, kinds | ({"predictions": array("iu", (evaluations, n, 2))} if has_labels else {})
+    )
     if not ((arrays["losses"] >= 0) & (arrays["losses"] <= 1)).all():
         raise ValueError("Some `losses` lie outside [0, 1].")
     if (np.diff(arrays["epochs"], prepend=0) < 0).any():
@@ -129,6 +163,8 @@ def _checked_run(arrays: dict[str, np.ndarray], promised: dict[str, np.ndarray],
         raise ValueError("`live` does not have one state for each evaluation.")
     for state in texts["live"]:
         CMI_BOUND.read(json.loads(state))
-    examples, mask, epochs, losses = (arrays[name] for name in ("examples", "mask", "epochs", "losses"))
+    examples, mask, epochs, losses = (
+        arrays[name] for name in ("examples", "mask", "epochs", "losses")
+    )
     labels = arrays["predictions"] if has_labels else None
     return Run(examples, mask, epochs, losses, labels, texts["live"], texts["warnings"])

@@ -83,7 +83,9 @@ class Study:
                 "not an instance."
             )
         if not (isinstance(trainer, Mapping) or callable(trainer)):
-            raise TypeError("`trainer` must be a dict of the Trainer's arguments, or a function that builds a Trainer.")
+            raise TypeError(
+                "`trainer` must be a dict of the Trainer's arguments, or a function that builds a Trainer."
+            )
         if (whole_seed := seed_setting(seed)) is None or not 0 <= whole_seed < 2**32:
             raise ValueError(f"`seed` is {seed!r}. Set it to a whole number from 0 to 2**32 - 1.")
         self._design = Design(
@@ -94,12 +96,18 @@ class Study:
             loader=_loader_arguments(loader),
             predict=predict,
             loss=loss,
-            every_n_epochs=None if every_n_epochs is None else count_setting("every_n_epochs", every_n_epochs),
+            every_n_epochs=None
+            if every_n_epochs is None
+            else count_setting("every_n_epochs", every_n_epochs),
             seed=whole_seed,
         )
 
     def run(
-        self, folder: str | os.PathLike[str], *, executor: Executor | None = None, max_workers: int | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        executor: Executor | None = None,
+        max_workers: int | None = None,
     ) -> Report:
         """Train the runs that ``folder`` lacks, write its curves for TensorBoard, and return its report.
 
@@ -115,18 +123,34 @@ class Study:
         """
         store = Folder(folder)
         with _executor(executor, max_workers) as engine:
-            manifest = self._open(store, engine.submit(rehearse, self._design, self._sizes).result())
-            keys = [RunKey(n, i, j) for i in range(self._k1) for j in range(self._k2) for n in self._sizes]
+            manifest = self._open(
+                store, engine.submit(rehearse, self._design, self._sizes).result()
+            )
+            keys = [
+                RunKey(n, i, j)
+                for i in range(self._k1)
+                for j in range(self._k2)
+                for n in self._sizes
+            ]
             missing = _missing(store, manifest, keys)
             failures = []
             with (
-                tqdm(total=len(keys), initial=len(keys) - len(missing), desc="Study", unit="run", smoothing=0) as bar,
+                tqdm(
+                    total=len(keys),
+                    initial=len(keys) - len(missing),
+                    desc="Study",
+                    unit="run",
+                    smoothing=0,
+                ) as bar,
                 contextlib.closing(self._finished(engine, missing)) as finished,
             ):
                 for key, future in finished:
                     try:
                         run = future.result()
-                    except (Exception, SystemExit) as error:  # Lightning exits when a worker is sent SIGTERM
+                    except (
+                        Exception,
+                        SystemExit,
+                    ) as error:  # Lightning exits when a worker is sent SIGTERM
                         store.write_failure(key, "".join(traceback.format_exception(error)))
                         failures.append(f"{key}: {type(error).__name__}: {error}")
                         bar.set_postfix(failed=len(failures))
@@ -157,7 +181,9 @@ class Study:
         store.write_manifest(manifest)
         return manifest
 
-    def _finished(self, engine: Executor, keys: list[RunKey]) -> Generator[tuple[RunKey, Future[Run]], None, None]:
+    def _finished(
+        self, engine: Executor, keys: list[RunKey]
+    ) -> Generator[tuple[RunKey, Future[Run]], None, None]:
         """Yield each run as it ends. Runs that have not started are withdrawn if the caller stops listening."""
         pending: dict[Future[Run], RunKey] = {}
         try:
@@ -190,20 +216,32 @@ def _missing(store: Folder, manifest: Manifest, keys: list[RunKey]) -> list[RunK
 
 def _loader_arguments(loader: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(loader, Mapping) or "batch_size" not in loader:
-        raise TypeError('`loader` must be a dict of the DataLoader\'s arguments, such as {"batch_size": 128}.')
-    if fixed := [name for name in ("dataset", "sampler", "batch_sampler", "generator") if name in loader]:
-        raise ValueError(f"`loader` cannot set {fixed[0]}: the study draws each run's examples and their order.")
+        raise TypeError(
+            '`loader` must be a dict of the DataLoader\'s arguments, such as {"batch_size": 128}.'
+        )
+    if fixed := [
+        name for name in ("dataset", "sampler", "batch_sampler", "generator") if name in loader
+    ]:
+        raise ValueError(
+            f"`loader` cannot set {fixed[0]}: the study draws each run's examples and their order."
+        )
     return {**loader, "batch_size": count_setting("batch_size", loader["batch_size"])}
 
 
-def _executor(executor: Executor | None, max_workers: int | None) -> contextlib.AbstractContextManager[Executor]:
+def _executor(
+    executor: Executor | None, max_workers: int | None
+) -> contextlib.AbstractContextManager[Executor]:
     if executor is not None and max_workers is not None:
-        raise ValueError("`max_workers` sizes the default executor. Give it or `executor`, not both.")
+        raise ValueError(
+            "`max_workers` sizes the default executor. Give it or `executor`, not both."
+        )
     if executor is not None:
         return contextlib.nullcontext(executor)
     if max_workers == 0:
         return InProcess()
-    return LocalProcesses(default_workers() if max_workers is None else count_setting("max_workers", max_workers))
+    return LocalProcesses(
+        default_workers() if max_workers is None else count_setting("max_workers", max_workers)
+    )
 
 
 def _listed(lines: list[str]) -> str:

@@ -32,10 +32,17 @@ def _write_events(rows: Iterable[Row], notes: list[str], folder: str) -> None:
             group, _, name = row["key"].rpartition("/")
             # Final models of differing ages belong on no curve.
             group = ("final_" if row["epoch"] is None else "") + (group or "supersample")
-            for suffix, column in (("", "value"), ("_low", "low"), ("_high", "high"), ("_floor", "floor")):
+            for suffix, column in (
+                ("", "value"),
+                ("_low", "low"),
+                ("_high", "high"),
+                ("_floor", "floor"),
+            ):
                 if row[column] is not None:
                     writer.add_scalar(f"{group}{suffix}/{name}", row[column], row["epoch"] or 0)
         overlay = ["^supersample/(?!train_loss|held_out_loss)", "^bound/(cmi|tv)$"]
         writer.add_custom_scalars({"Study": {"Bounds and gap": ["Multiline", overlay]}})
         for step, note in enumerate(notes):
-            writer.add_text("notes", "    " + " ".join(note.split()), step)  # indented, so not read as Markdown
+            writer.add_text(
+                "notes", "    " + " ".join(note.split()), step
+            )  # indented, so not read as Markdown

@@ -15,7 +15,13 @@ from pytorch_lightning.utilities.seed import isolate_rng
 
 from lightning_cmi._base.errors import AssumptionWarning
 from lightning_cmi._lightning.namespaces import Callback
-from lightning_cmi.study._build import build_datasets, build_module, build_trainer, evaluation_loader, training_loader
+from lightning_cmi.study._build import (
+    build_datasets,
+    build_module,
+    build_trainer,
+    evaluation_loader,
+    training_loader,
+)
 from lightning_cmi.study._design import Design, RunKey
 from lightning_cmi.study._evaluate import evaluate
 from lightning_cmi.study._live import live_state, supply_twins
@@ -48,7 +54,9 @@ def train(design: Design, key: RunKey) -> Run:
 
         _fit(design, key, _Recorder(record, design.every_n_epochs))
     if not epochs:
-        raise ValueError("The Trainer ended without training. Check `max_epochs`, `max_steps` and `drop_last`.")
+        raise ValueError(
+            "The Trainer ended without training. Check `max_epochs`, `max_steps` and `drop_last`."
+        )
     return Run(
         examples=examples,
         mask=design.mask(key),
@@ -56,7 +64,9 @@ def train(design: Design, key: RunKey) -> Run:
         losses=np.stack(losses),
         predictions=np.stack(predictions) if predictions else None,
         live=live,
-        warnings=sorted({str(warning.message) for warning in caught if warning.category is AssumptionWarning}),
+        warnings=sorted(
+            {str(warning.message) for warning in caught if warning.category is AssumptionWarning}
+        ),
     )
 
 
@@ -70,7 +80,9 @@ def rehearse(design: Design, sizes: list[int]) -> dict[str, Any]:
                 f"Lower n to at most {len(dataset) // 2}."
             )
         _check_fresh_objects(design)
-        loader = evaluation_loader(design, eval_dataset, np.arange(min(len(dataset), REHEARSAL_EXAMPLES)))
+        loader = evaluation_loader(
+            design, eval_dataset, np.arange(min(len(dataset), REHEARSAL_EXAMPLES))
+        )
         rehearsal = _Rehearsal(lambda trainer, module: evaluate(design, trainer, module, loader))
         with contextlib.suppress(_Rehearsed):
             _fit(design, RunKey(min(sizes), 0, 0), rehearsal)
@@ -84,14 +96,21 @@ def rehearse(design: Design, sizes: list[int]) -> dict[str, Any]:
 def _check_fresh_objects(design: Design) -> None:
     modules = build_module(design), build_module(design)
     trainers = [build_trainer(design, module) for module in modules]
-    weights = [{id(parameter) for parameter in module.parameters() if parameter.requires_grad} for module in modules]
+    weights = [
+        {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+        for module in modules
+    ]
     if weights[0] & weights[1]:
         raise ValueError(
             "`module` gave the same trainable parameters twice, so each run would go on from the one before. "
             "Build the whole network inside it, or use copy.deepcopy."
         )
-    if trainers[0] is trainers[1] or set(map(id, trainers[0].callbacks)) & set(map(id, trainers[1].callbacks)):
-        raise ValueError("`trainer` gave the same Trainer or callback twice. Build them anew inside it on each call.")
+    if trainers[0] is trainers[1] or set(map(id, trainers[0].callbacks)) & set(
+        map(id, trainers[1].callbacks)
+    ):
+        raise ValueError(
+            "`trainer` gave the same Trainer or callback twice. Build them anew inside it on each call."
+        )
 
 
 def _fit(design: Design, key: RunKey, callback: Callback) -> None:

@@ -15,10 +15,17 @@ from tests.helpers.setups import Setup, fit
     ],
 )
 def test_a_count_past_its_limit_is_refused_at_once(make, name):
-    with pytest.raises(ValueError, match=f"`{name}` is '1e9', which is past its limit. Set it to at most 1"):
+    with pytest.raises(
+        ValueError, match=f"`{name}` is '1e9', which is past its limit. Set it to at most 1"
+    ):
         make(**{name: "1e9"})
 
 
 def test_a_huge_number_of_pairs_or_twins_means_all_of_them():
-    fit(Setup(), callback := CMIBound(num_pairs=10**9), callbacks=[GradientDispersion(num_twins=10**9)], max_steps=1)
+    fit(
+        Setup(),
+        callback := CMIBound(num_pairs=10**9),
+        callbacks=[GradientDispersion(num_twins=10**9)],
+        max_steps=1,
+    )
     assert len(callback.pairs()["llr"]) == 8

@@ -66,7 +66,9 @@ def test_a_link_and_the_permissions_stay(tmp_path):
     (real := tmp_path / "real").touch(0o600)
     (link := tmp_path / "link").symlink_to(real)
     write_file(link, b"new")
-    assert link.is_symlink() and real.read_bytes() == b"new" and real.stat().st_mode & 0o777 == 0o600
+    assert (
+        link.is_symlink() and real.read_bytes() == b"new" and real.stat().st_mode & 0o777 == 0o600
+    )
 
 
 def test_a_device_is_written_to_and_not_replaced():
@@ -83,7 +85,9 @@ def test_a_logger_folder_with_two_colons_gets_both_states(tmp_path):
 
 def test_a_continued_fit_on_a_full_disk_leaves_the_earlier_state(tmp_path, fill_disk):
     module, train, held_out = SETUP.build()
-    trainer = SETUP.make_trainer([callback := CMIBound(held_out)], logger=pl.loggers.CSVLogger(tmp_path, "", "run"))
+    trainer = SETUP.make_trainer(
+        [callback := CMIBound(held_out)], logger=pl.loggers.CSVLogger(tmp_path, "", "run")
+    )
     trainer.fit(module, SETUP.make_loader(train))
     before = pool_runs([tmp_path / "run"])
     fill_disk()
@@ -93,10 +97,14 @@ def test_a_continued_fit_on_a_full_disk_leaves_the_earlier_state(tmp_path, fill_
     assert pool_runs([tmp_path / "run"]) == before != pool_runs([callback])
 
 
-@pytest.mark.parametrize("option", ["--csv=a.csv", "--latex=a.tex", "--figure=a.svg", "--tradeoff=a.svg"])
+@pytest.mark.parametrize(
+    "option", ["--csv=a.csv", "--latex=a.tex", "--figure=a.svg", "--tradeoff=a.svg"]
+)
 def test_a_table_on_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch, fill_disk, option):
     monkeypatch.chdir(tmp_path)
-    fit(SETUP, LeaveOneOutBound(loss=bounded_loss), logger=pl.loggers.CSVLogger(tmp_path, "", "run"))
+    fit(
+        SETUP, LeaveOneOutBound(loss=bounded_loss), logger=pl.loggers.CSVLogger(tmp_path, "", "run")
+    )
     Path(option.partition("=")[2]).write_bytes(b"good")
     before = contents(tmp_path)
     fill_disk()
@@ -132,18 +140,28 @@ def raising(error):
 
 @pytest.mark.parametrize(
     ("module", "reason"),
-    [(Refused, "No space left"), (raising(TypeError("no pickle")), "no pickle"), (raising(KeyError()), "above")],
+    [
+        (Refused, "No space left"),
+        (raising(TypeError("no pickle")), "no pickle"),
+        (raising(KeyError()), "above"),
+    ],
 )
 def test_a_rescue_that_fails_does_not_hide_the_refusal(tmp_path, fill_disk, module, reason):
     fill_disk()
     callbacks = [CMIBound(), LeaveOneOutBound(loss=bounded_loss)]
-    with pytest.raises(UnsupportedSetupError, match=rf"(?s)net\.0\.bias.*could not be saved.*{reason}"):
+    with pytest.raises(
+        UnsupportedSetupError, match=rf"(?s)net\.0\.bias.*could not be saved.*{reason}"
+    ):
         fit(Setup(module=module), None, callbacks=callbacks, default_root_dir=tmp_path)
     assert contents(tmp_path) == {} and [callback._fit for callback in callbacks] == [None, None]
 
 
 def test_a_rescue_goes_where_its_message_says(tmp_path):
-    with pytest.raises(UnsupportedSetupError, match=r"ckpt_path='.*Net::wide/version_0/stopped-step=2\.ckpt'"):
-        fit(Setup(module=Refused), CMIBound(), logger=pl.loggers.CSVLogger(tmp_path, "Net::wide", 0))
+    with pytest.raises(
+        UnsupportedSetupError, match=r"ckpt_path='.*Net::wide/version_0/stopped-step=2\.ckpt'"
+    ):
+        fit(
+            Setup(module=Refused), CMIBound(), logger=pl.loggers.CSVLogger(tmp_path, "Net::wide", 0)
+        )
     path = f"{tmp_path}/Net::wide/version_0/stopped-step=2.ckpt"
     assert fit(Setup(), None, ckpt_path=path).global_step > 2

@@ -34,25 +34,35 @@ def assert_holds(found, expected, *, other_intervals):
     assert expected and expected.keys() - found.keys() == set()
     for key, value in expected.items():
         if other_intervals and key == "interval":
-            assert found[key][0] <= found["value"] <= found[key][1] and found[key][0] < found[key][1]
+            assert (
+                found[key][0] <= found["value"] <= found[key][1] and found[key][0] < found[key][1]
+            )
         elif other_intervals and (end := re.search("_(low|high)(?=/)", key)):
             reach = found[key] - found[key.replace(end[0], "")]
             assert reach > 0 if end[1] == "high" else reach < 0, key
         else:
-            np.testing.assert_allclose(np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key)
+            np.testing.assert_allclose(
+                np.array(found[key], float), np.array(value, float), 1e-9, 1e-13, err_msg=key
+            )
 
 
-@pytest.mark.filterwarnings("ignore:.*will be overridden by", "ignore:Be aware that when using", *USUAL_WARNINGS)
+@pytest.mark.filterwarnings(
+    "ignore:.*will be overridden by", "ignore:Be aware that when using", *USUAL_WARNINGS
+)
 @pytest.mark.parametrize("action", ["open", "resume"])
 @pytest.mark.parametrize("name", VALUES)
 def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
     source = STORED / name
-    if source.suffix == ".yaml" and Version(pl.__version__) < Version(source.read_text().split("==")[1].split()[0]):
+    if source.suffix == ".yaml" and Version(pl.__version__) < Version(
+        source.read_text().split("==")[1].split()[0]
+    ):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
     has_trained = action == "resume" or source.suffix == ".yaml"  # to open a config is to run it
     found = getattr(KINDS[source.name], action)(path)
-    assert_holds(found, VALUES[name][action], other_intervals=has_trained and name.startswith("8451400/"))
+    assert_holds(
+        found, VALUES[name][action], other_intervals=has_trained and name.startswith("8451400/")
+    )
 
 
 def test_every_kind_is_stored():
@@ -67,7 +77,9 @@ def state_as_json(make):
 def test_a_state_as_json_opens(make):
     stored, callback = state_as_json(make), make()
     callback.load_state_dict(stored["state"])
-    values = {key: float(value) for key, value in callback.compute().items() if key in stored["values"]}
+    values = {
+        key: float(value) for key, value in callback.compute().items() if key in stored["values"]
+    }
     assert values == pytest.approx(stored["values"], rel=1e-12)
 
 
@@ -78,5 +90,9 @@ def test_a_new_run_is_known_to_share_a_stored_runs_pairs_and_data(offset, is_sam
     callback = CMIBound(num_pairs=3, seed=0)
     trainer = pl.Trainer(**QUIET, max_epochs=2, callbacks=[callback])
     trainer.fit(Setup().build(seed=1)[0], DataLoader(data[:12], 5), DataLoader(data[12:]))
-    assert callback.pairs()["member"].tolist() == [6, 4, 1] and callback.pairs()["twin"].tolist() == [0, 1, 2]
-    assert ("bound/cmi_per_pair" in pool_runs([state_as_json(CMIBound)["state"], callback])) == is_same
+    assert callback.pairs()["member"].tolist() == [6, 4, 1] and callback.pairs()[
+        "twin"
+    ].tolist() == [0, 1, 2]
+    assert (
+        "bound/cmi_per_pair" in pool_runs([state_as_json(CMIBound)["state"], callback])
+    ) == is_same

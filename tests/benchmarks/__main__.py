@@ -12,7 +12,9 @@ RIVALLED = {"pairs-mlp": mlp, "pairs-cnn": cnn}
 def main():
     everything = ["noise", *WORKLOADS, "optimizer"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(everything)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(everything)} (default: all)"
+    )
     names = parser.parse_args().names or everything
     if unknown := set(names) - set(everything):
         parser.error(f"unknown: {', '.join(unknown)}")
@@ -22,7 +24,9 @@ def main():
     for name in names:
         if name == "optimizer":
             drawing, adding = per_pair.optimizer_ratios()
-            print(f"optimizer       {drawing:.3f} times SGD plus drawing the noise, {adding:.3f} with adding it too")
+            print(
+                f"optimizer       {drawing:.3f} times SGD plus drawing the noise, {adding:.3f} with adding it too"
+            )
             continue
         found = compare("mlp", watched=False) if name == "noise" else compare(name)
         extra = found.watched - found.plain
@@ -31,9 +35,12 @@ def main():
             f"   extra {extra * 1e3:.1f} ms   extra peak memory {found.memory:.0f} MB",
             flush=True,
         )
-        for rival, (seconds, chunk) in per_pair.rivals(RIVALLED[name]).items() if name in RIVALLED else ():
+        for rival, (seconds, chunk) in (
+            per_pair.rivals(RIVALLED[name]).items() if name in RIVALLED else ()
+        ):
             print(
-                f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, {seconds / extra:.1f} times ours", flush=True
+                f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, {seconds / extra:.1f} times ours",
+                flush=True,
             )
 
 

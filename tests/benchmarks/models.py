@@ -8,7 +8,13 @@ from torch.utils.data import Dataset, TensorDataset
 
 
 def mlp(width=500):
-    layers = [nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)]
+    layers = [
+        nn.Linear(784, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, 10),
+    ]
     return nn.Sequential(nn.Flatten(), *layers)
 
 
@@ -17,16 +23,29 @@ def cnn(dropout=0.0):
     first = [nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
     second = [nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(
-        *first, *second, nn.Flatten(), *drop, nn.Linear(3136, 128), nn.ReLU(), *drop, nn.Linear(128, 10)
+        *first,
+        *second,
+        nn.Flatten(),
+        *drop,
+        nn.Linear(3136, 128),
+        nn.ReLU(),
+        *drop,
+        nn.Linear(128, 10),
     )
 
 
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens, self.places = nn.Embedding(5000, 128), nn.Parameter(0.02 * torch.randn(1, 32, 128))
+        self.tokens, self.places = (
+            nn.Embedding(5000, 128),
+            nn.Parameter(0.02 * torch.randn(1, 32, 128)),
+        )
         layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0.1, batch_first=True)
-        self.encoder, self.head = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(128, 10)
+        self.encoder, self.head = (
+            nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
+            nn.Linear(128, 10),
+        )
 
     def forward(self, x):
         return self.head(self.encoder(self.tokens(x) + self.places).mean(1))
@@ -36,8 +55,12 @@ class Residual(nn.Module):
     def __init__(self, before, after):
         super().__init__()
         stride = after // before
-        self.body = nn.Sequential(*normed(before, after, 3, stride), nn.ReLU(), *normed(after, after, 3, 1))
-        self.skip = nn.Identity() if stride == 1 else nn.Sequential(*normed(before, after, 1, stride))
+        self.body = nn.Sequential(
+            *normed(before, after, 3, stride), nn.ReLU(), *normed(after, after, 3, 1)
+        )
+        self.skip = (
+            nn.Identity() if stride == 1 else nn.Sequential(*normed(before, after, 1, stride))
+        )
 
     def forward(self, x):
         return F.relu(self.body(x) + self.skip(x))
@@ -50,7 +73,12 @@ def normed(before, after, size, stride):
 def resnet():
     blocks = [Residual(16, 16), Residual(16, 32), Residual(32, 64)]
     return nn.Sequential(
-        *normed(3, 16, 3, 1), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+        *normed(3, 16, 3, 1),
+        nn.ReLU(),
+        *blocks,
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, 10),
     )
 
 
@@ -79,8 +107,13 @@ class VisionTransformer(nn.Module):
     def __init__(self):
         super().__init__()
         self.patches, self.dropout = nn.Conv2d(1, 96, 4, 4), nn.Dropout(0.1)
-        self.token, self.places = nn.Parameter(torch.zeros(1, 1, 96)), nn.Parameter(0.02 * torch.randn(1, 50, 96))
-        layer = nn.TransformerEncoderLayer(96, 3, 192, 0.1, "gelu", batch_first=True, norm_first=True)
+        self.token, self.places = (
+            nn.Parameter(torch.zeros(1, 1, 96)),
+            nn.Parameter(0.02 * torch.randn(1, 50, 96)),
+        )
+        layer = nn.TransformerEncoderLayer(
+            96, 3, 192, 0.1, "gelu", batch_first=True, norm_first=True
+        )
         self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(96), enable_nested_tensor=False)
         self.head = nn.Linear(96, 10)
 
@@ -92,7 +125,12 @@ class VisionTransformer(nn.Module):
 def bert():
     from transformers import BertConfig, BertForSequenceClassification
 
-    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 512}
+    sizes = {
+        "hidden_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "intermediate_size": 512,
+    }
     return BertForSequenceClassification(
         BertConfig(vocab_size=5000, max_position_embeddings=64, num_labels=10, **sizes)
     )
@@ -102,12 +140,19 @@ def gpt2(vocabulary=2000, positions=64):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": positions}
-    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, bos_token_id=1, eos_token_id=1, use_cache=False, **sizes))
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=vocabulary, bos_token_id=1, eos_token_id=1, use_cache=False, **sizes)
+    )
 
 
 def sentences(count, shortest=8, longest=48):
-    return [(torch.randint(1, 2000, (n,)), n % 10) for n in torch.randint(shortest, longest + 1, (count,)).tolist()]
+    return [
+        (torch.randint(1, 2000, (n,)), n % 10)
+        for n in torch.randint(shortest, longest + 1, (count,)).tolist()
+    ]
 
 
 def pad(examples):
-    return pad_sequence([x for x, _ in examples], batch_first=True), torch.tensor([y for _, y in examples])
+    return pad_sequence([x for x, _ in examples], batch_first=True), torch.tensor(
+        [y for _, y in examples]
+    )

@@ -16,7 +16,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def with_vmap(net):
     params = {name: p.detach() for name, p in net.named_parameters()}
-    each = vmap(grad(lambda p, x, y: F.cross_entropy(functional_call(net, p, x[None]), y[None])), (None, 0, 0))
+    each = vmap(
+        grad(lambda p, x, y: F.cross_entropy(functional_call(net, p, x[None]), y[None])),
+        (None, 0, 0),
+    )
     return lambda x, y: list(each(params, x, y).values())
 
 
@@ -36,7 +39,10 @@ def seconds(gradients, members, twins, vectors, chunk):
     start = now()
     for first in range(0, len(members), chunk):
         both = gradients(
-            *map(torch.cat, zip(members[first : first + chunk], twins[first : first + chunk], strict=True))
+            *map(
+                torch.cat,
+                zip(members[first : first + chunk], twins[first : first + chunk], strict=True),
+            )
         )
         for rows, (noise, whole) in zip(both, vectors, strict=True):
             member, twin = rows.flatten(1).chunk(2)
@@ -54,10 +60,19 @@ def rivals(make_net):
     results = {}
     for name, make in (("vmap(grad)", with_vmap), ("Opacus", with_opacus)):
         net = make_net().to(DEVICE)
-        vectors, gradients = [torch.randn(2, p.numel(), device=DEVICE) for p in net.parameters()], make(net)
-        times = {chunk: seconds(gradients, members, twins, vectors, chunk) for chunk in (1, 2, 4, 8, 16, 64, 256)}
+        vectors, gradients = (
+            [torch.randn(2, p.numel(), device=DEVICE) for p in net.parameters()],
+            make(net),
+        )
+        times = {
+            chunk: seconds(gradients, members, twins, vectors, chunk)
+            for chunk in (1, 2, 4, 8, 16, 64, 256)
+        }
         best = min(times, key=times.get)
-        results[name] = (sum(seconds(gradients, members, twins, vectors, best) for _ in range(3)) / 3, best)
+        results[name] = (
+            sum(seconds(gradients, members, twins, vectors, best) for _ in range(3)) / 3,
+            best,
+        )
     return results
 
 

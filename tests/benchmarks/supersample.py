@@ -27,7 +27,9 @@ def measure(n):
         start = time.process_time()
         supersample_bounds(masks, losses, predictions, lam=0.5)
         seconds.append(time.process_time() - start)
-    return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
+    return min(seconds), resource.getrusage(
+        resource.RUSAGE_SELF
+    ).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
 
 
 if __name__ == "__main__":
@@ -37,4 +39,6 @@ if __name__ == "__main__":
             results.append(pool.submit(measure, n).result())
         print(f"n = {n:7,}: {results[-1][0]:5.2f} s of one core, peak {results[-1][1]:.2f} GB")
     (seconds, memory), (more_seconds, more_memory) = results
-    print(f"ten times n: {more_seconds / seconds:.1f} times the time, {more_memory / memory:.1f} times the memory")
+    print(
+        f"ten times n: {more_seconds / seconds:.1f} times the time, {more_memory / memory:.1f} times the memory"
+    )

@@ -52,10 +52,19 @@ def train(name, watched, pipe):
     module, loader, held_out = workload.build()
     callbacks = [Turns(pipe, workload.warm_up, workload.turn)]
     callbacks += [workload.watcher(held_out)] * watched
-    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    quiet = {
+        "enable_progress_bar": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+    }
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
-            callbacks=callbacks, max_steps=10**6, devices=1, default_root_dir=folder, **quiet, **workload.trainer
+            callbacks=callbacks,
+            max_steps=10**6,
+            devices=1,
+            default_root_dir=folder,
+            **quiet,
+            **workload.trainer,
         )
         trainer.fit(module, loader)
 
@@ -76,7 +85,9 @@ def compare(name, watched=True):
     if len(found) == 1:
         return found[0]
     plain, other, _, memory = np.array([astuple(one) for one in found]).T
-    return Comparison(plain.mean(), other.mean(), (other / plain).std(ddof=1) / len(found) ** 0.5, memory.mean())
+    return Comparison(
+        plain.mean(), other.mean(), (other / plain).std(ddof=1) / len(found) ** 0.5, memory.mean()
+    )
 
 
 def _one_pair(name, watched):

@@ -85,16 +85,24 @@ class Workload:
         torch.manual_seed(0)
         train, held_out = self.data(self.size), self.data(2560)
         if self.poisson:
-            loader = DataLoader(train, batch_sampler=PoissonSampler(self.size, self.batch_size / self.size))
-        elif self.size == self.batch_size <= 2560:  # one long epoch, since every epoch ends with a report
+            loader = DataLoader(
+                train, batch_sampler=PoissonSampler(self.size, self.batch_size / self.size)
+            )
+        elif (
+            self.size == self.batch_size <= 2560
+        ):  # one long epoch, since every epoch ends with a report
             loader = DataLoader(train, batch_sampler=[list(range(self.size))] * 1000)
         else:
-            loader = DataLoader(train, self.batch_size, shuffle=self.batch_size < self.size, collate_fn=self.collate)
+            loader = DataLoader(
+                train, self.batch_size, shuffle=self.batch_size < self.size, collate_fn=self.collate
+            )
         return self.module(self.net()), loader, held_out
 
 
 MLP, CNN = Workload(mlp, 128, 320, 8, warm_up=90, repeats=4), Workload(cnn, 128, 200, 2)
-BERT = Workload(models.bert, 32, 300, 4, models.sentences, warm_up=60, module=TextClassifier, collate=models.pad)
+BERT = Workload(
+    models.bert, 32, 300, 4, models.sentences, warm_up=60, module=TextClassifier, collate=models.pad
+)
 ORDINARY = {
     "bert": BERT,
     "gpt2": replace(BERT, net=models.gpt2, module=LanguageModel),
@@ -105,13 +113,22 @@ WORKLOADS = {
     "mlp": MLP,
     "cnn": CNN,
     "cnn-extras": replace(
-        CNN, net=partial(cnn, 0.25), data=models.Shifted, module=WithMetric, trainer={"gradient_clip_val": 0.5}
+        CNN,
+        net=partial(cnn, 0.25),
+        data=models.Shifted,
+        module=WithMetric,
+        trainer={"gradient_clip_val": 0.5},
     ),
-    "cnn-weighted": replace(CNN, module=partial(Classifier, class_weights=torch.linspace(0.5, 2, 10))),
+    "cnn-weighted": replace(
+        CNN, module=partial(Classifier, class_weights=torch.linspace(0.5, 2, 10))
+    ),
     "cnn-bf16": replace(CNN, steps=40, warm_up=22, trainer={"precision": "bf16-mixed"}),
     "transformer": Workload(models.Transformer, 64, 240, 2, models.texts, warm_up=36),
     **ORDINARY,
-    **{f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20) for name, one in ORDINARY.items()},
+    **{
+        f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20)
+        for name, one in ORDINARY.items()
+    },
     # For its memory: every example of the batch is a member.
     "gpt2-long": replace(
         ORDINARY["gpt2"],
@@ -123,14 +140,20 @@ WORKLOADS = {
         turn=1,
         warm_up=3,
     ),
-    "resnet": Workload(models.resnet, 64, 300, 2, partial(images, shape=(3, 32, 32)), size=50_000, warm_up=70),
-    "mlp-hidden": Workload(mlp, 128, 200, 4, poisson=True, watcher=partial(CMIBound, hide_batches=True)),
+    "resnet": Workload(
+        models.resnet, 64, 300, 2, partial(images, shape=(3, 32, 32)), size=50_000, warm_up=70
+    ),
+    "mlp-hidden": Workload(
+        mlp, 128, 200, 4, poisson=True, watcher=partial(CMIBound, hide_batches=True)
+    ),
     "cnn-opacus": WithOpacus(Workload(cnn, 128, 60, 1, warm_up=22)),
     "mlp-left-out": replace(MLP, watcher=left_out),
     "cnn-left-out": replace(CNN, watcher=left_out),
     # Every example is a member here, so the extra time is the engine's work on that many pairs.
     "pairs-mlp": Workload(mlp, 256, 240, 2, size=256, warm_up=17),
     "pairs-cnn": Workload(cnn, 256, 12, 1, size=256, warm_up=3),
-    "pairs-mlp-2560": Workload(mlp, 2560, 12, 1, size=2560, warm_up=3, watcher=partial(CMIBound, num_pairs=2560)),
+    "pairs-mlp-2560": Workload(
+        mlp, 2560, 12, 1, size=2560, warm_up=3, watcher=partial(CMIBound, num_pairs=2560)
+    ),
     "pairs-mlp-wide": Workload(partial(mlp, 2180), 256, 12, 1, size=256, warm_up=3),
 }

@@ -35,14 +35,20 @@ def test_full_batch_resume_is_bit_identical(setup, make, tmp_path):
     whole, resumed = make(), make()
     expected = fit(setup, whole, max_epochs=7).lightning_module.state_dict()
     path = saved(setup, make(), tmp_path, max_epochs=3)
-    assert_same(fit(setup, resumed, ckpt_path=path, max_epochs=7).lightning_module.state_dict(), expected)
+    assert_same(
+        fit(setup, resumed, ckpt_path=path, max_epochs=7).lightning_module.state_dict(), expected
+    )
     assert_same(resumed.state_dict()["sums"], whole.state_dict()["sums"])
     assert_same(resumed.compute(), whole.compute())
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
-    setup = replace(HIDDEN, net=FULL_BATCH.net, loader=lambda data: {**HIDDEN.loader(data), "num_workers": workers})
+    setup = replace(
+        HIDDEN,
+        net=FULL_BATCH.net,
+        loader=lambda data: {**HIDDEN.loader(data), "num_workers": workers},
+    )
     whole, resumed = CMIBound(hide_batches=True), CMIBound(hide_batches=True)
     fit(setup, whole, max_epochs=3)
     path = saved(setup, CMIBound(hide_batches=True), tmp_path, max_epochs=2)
@@ -58,7 +64,9 @@ def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
         fit(replace(setup, loader=at_third_epoch), resumed, ckpt_path=path, max_epochs=3)
     else:
         fit(setup, resumed, ckpt_path=path, max_epochs=3)
-    if workers and pl.__version__.startswith("2.5.0"):  # it starts the workers twice, and drops what the first fetched
+    if workers and pl.__version__.startswith(
+        "2.5.0"
+    ):  # it starts the workers twice, and drops what the first fetched
         assert resumed.state_dict()["run"]["draws"] == 8 and whole.state_dict()["run"]["draws"] == 6
     else:
         assert_same(resumed.pairs(), whole.pairs())
@@ -67,14 +75,20 @@ def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
 def test_resume_in_the_middle_of_an_epoch(tmp_path):
     setup, resumed = Setup(size=22), CMIBound(num_pairs=6)
     checkpoint = ModelCheckpoint(tmp_path, "middle", every_n_train_steps=7)
-    fit(setup, CMIBound(num_pairs=6), callbacks=[checkpoint], enable_checkpointing=True, max_steps=7)
+    fit(
+        setup, CMIBound(num_pairs=6), callbacks=[checkpoint], enable_checkpointing=True, max_steps=7
+    )
     with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
-        expected = fit(setup, None, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3).lightning_module.state_dict()
+        expected = fit(
+            setup, None, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3
+        ).lightning_module.state_dict()
         trainer = fit(setup, resumed, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3)
         recording, _ = record(setup, max_steps=7)
         record(setup, recording, ckpt_path=tmp_path / "middle.ckpt", max_epochs=3)
     assert_same(trainer.lightning_module.state_dict(), expected)
-    assert compare(setup, resumed, recording) > 0 and len(recording.steps) == trainer.global_step > 7
+    assert (
+        compare(setup, resumed, recording) > 0 and len(recording.steps) == trainer.global_step > 7
+    )
 
 
 class Kill(pl.Callback):
@@ -84,8 +98,16 @@ class Kill(pl.Callback):
 
 
 def fit_until_killed(folder):
-    checkpoint = ModelCheckpoint(folder, "killed", every_n_train_steps=2, enable_version_counter=False)
-    fit(FULL_BATCH, CMIBound(), callbacks=[Kill(), checkpoint], enable_checkpointing=True, max_epochs=8)
+    checkpoint = ModelCheckpoint(
+        folder, "killed", every_n_train_steps=2, enable_version_counter=False
+    )
+    fit(
+        FULL_BATCH,
+        CMIBound(),
+        callbacks=[Kill(), checkpoint],
+        enable_checkpointing=True,
+        max_epochs=8,
+    )
 
 
 def test_a_killed_run_resumes_with_the_right_sums(tmp_path):
@@ -101,9 +123,15 @@ def test_a_killed_run_resumes_with_the_right_sums(tmp_path):
 
 def test_the_users_checkpoint_loads_as_weights_only(tmp_path):
     path = saved(
-        replace(HIDDEN, optimizer=staircases), CMIBound(hide_batches=True), tmp_path, callbacks=[GradientDispersion()]
+        replace(HIDDEN, optimizer=staircases),
+        CMIBound(hide_batches=True),
+        tmp_path,
+        callbacks=[GradientDispersion()],
     )
-    assert set(torch.load(path, weights_only=True)["callbacks"]) == {"CMIBound", "GradientDispersion"}
+    assert set(torch.load(path, weights_only=True)["callbacks"]) == {
+        "CMIBound",
+        "GradientDispersion",
+    }
     assert Module.load_from_checkpoint(path, setup=HIDDEN).net[0].weight.shape == (6, 4)
 
 

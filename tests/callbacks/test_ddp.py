@@ -37,8 +37,13 @@ def test_ddp_spawn_brings_the_sums_home(forkserver):
     """In full batch, two processes train as one does, so the sums must agree with one process's."""
     results = []
     for options in ({}, {"strategy": "ddp_spawn", "devices": 2}):
-        module, callback = Picklable(), CMIBound(num_pairs=8, seed=0, metrics={"mine": Divergence(8)})
-        trainer = pl.Trainer(**QUIET, **options, callbacks=[callback], max_epochs=3, precision="64-true")
+        module, callback = (
+            Picklable(),
+            CMIBound(num_pairs=8, seed=0, metrics={"mine": Divergence(8)}),
+        )
+        trainer = pl.Trainer(
+            **QUIET, **options, callbacks=[callback], max_epochs=3, precision="64-true"
+        )
         trainer.fit(module, DataLoader(module.train_set, 12), DataLoader(module.held_out))
         assert trainer.callback_metrics["bound/tv"] == pytest.approx(callback.compute()["bound/tv"])
         results.append(callback.compute())

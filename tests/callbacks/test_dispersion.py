@@ -27,9 +27,21 @@ def offsets(setup, steps):
     inputs = inputs.to(next(oracle.net.parameters()))
     for step in steps:
         applied, (window,) = oracle.gradient(step), step[1]
-        count = len(window) if setup.reduce is torch.mean else sum(len(parcel.indices) for parcel in window)
-        mean = torch.autograd.grad(cross_entropies(oracle.net, (inputs, labels)).mean(), oracle.net.parameters())
-        yield step, {name: g - c * count / step[3] for (name, g), c in zip(applied.items(), mean, strict=True)}
+        count = (
+            len(window)
+            if setup.reduce is torch.mean
+            else sum(len(parcel.indices) for parcel in window)
+        )
+        mean = torch.autograd.grad(
+            cross_entropies(oracle.net, (inputs, labels)).mean(), oracle.net.parameters()
+        )
+        yield (
+            step,
+            {
+                name: g - c * count / step[3]
+                for (name, g), c in zip(applied.items(), mean, strict=True)
+            },
+        )
 
 
 @pytest.mark.parametrize(
@@ -46,11 +58,15 @@ def test_bounds_match_the_formulas_and_training_is_untouched(setup):
     torch.testing.assert_close(footprint(fit(setup, callback)), expected, rtol=0, atol=0)
     terms, d = [Oracle(setup, []).scaled(*item) for item in offsets(setup, recording.steps)], 51
     values = callback.compute()
-    assert values["bound/dispersion"] == pytest.approx(math.sqrt(d / 48 * sum(math.log(1 + x / d) for x in terms)))
+    assert values["bound/dispersion"] == pytest.approx(
+        math.sqrt(d / 48 * sum(math.log(1 + x / d) for x in terms))
+    )
     assert values["bound/domain_adaptation"] == pytest.approx(math.sqrt(sum(terms) / 48) + 0.2)
 
 
-@pytest.mark.parametrize("setup", [SGD, replace(SGD, reduce=torch.sum, loader=lambda data: {"batch_size": 12})])
+@pytest.mark.parametrize(
+    "setup", [SGD, replace(SGD, reduce=torch.sum, loader=lambda data: {"batch_size": 12})]
+)
 def test_sgd_diagnostic_and_the_exact_trace(setup):
     recording, expected = record(setup)
     callback = GradientDispersion(num_probes=600, seed=0)
@@ -59,14 +75,23 @@ def test_sgd_diagnostic_and_the_exact_trace(setup):
     net, (inputs, labels) = trainer.lightning_module.net, setup.build()[1].tensors
 
     def loss(params):
-        return cross_entropies(lambda x: functional_call(net, params, x), (inputs.double(), labels)).mean()
+        return cross_entropies(
+            lambda x: functional_call(net, params, x), (inputs.double(), labels)
+        ).mean()
 
     blocks = hessian(loss)(net.state_dict())
-    trace = sum(float(blocks[name][name].reshape(p.numel(), -1).trace()) for name, p in net.named_parameters())
+    trace = sum(
+        float(blocks[name][name].reshape(p.numel(), -1).trace())
+        for name, p in net.named_parameters()
+    )
     values = trainer.callback_metrics
-    assert values["diagnostics/hessian_trace"] == pytest.approx(trace, rel=0.1)  # about 4 standard errors
+    assert values["diagnostics/hessian_trace"] == pytest.approx(
+        trace, rel=0.1
+    )  # about 4 standard errors
     total = sum(
-        0.3**2 * float(x.square().sum()) for _, offset in offsets(setup, recording.steps) for x in offset.values()
+        0.3**2 * float(x.square().sum())
+        for _, offset in offsets(setup, recording.steps)
+        for x in offset.values()
     )
     cube = 0.25 * len(recording.steps) / 12 * total * float(values["diagnostics/hessian_trace"])
     assert values["diagnostics/trajectory_flatness"] == pytest.approx(1.5 * cube ** (1 / 3))
@@ -85,7 +110,11 @@ def test_beside_cmi_bound(order):
 @pytest.mark.parametrize(
     ("message", "setup", "options"),
     [
-        ("without momentum", Setup(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)), {}),
+        (
+            "without momentum",
+            Setup(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)),
+            {},
+        ),
         ("Adam", Setup(optimizer=lambda net: torch.optim.Adam(net.parameters())), {}),
         ("needs noise", SGD, {"domain_kl": 0.1}),
     ],
@@ -102,7 +131,9 @@ def dispersion_of(setup, seed=0):
 
 def test_a_constant_in_a_summed_loss_changes_nothing():
     summed = replace(SGD, reduce=torch.sum)
-    torch.testing.assert_close(dispersion_of(replace(summed, penalty=lambda net: 100.0)), dispersion_of(summed))
+    torch.testing.assert_close(
+        dispersion_of(replace(summed, penalty=lambda net: 100.0)), dispersion_of(summed)
+    )
 
 
 def test_batches_that_are_laid_out_time_first():
@@ -111,7 +142,9 @@ def test_batches_that_are_laid_out_time_first():
         return inputs.T, labels[None]
 
     summed = Setup(reduce=torch.sum)
-    turned = replace(summed, collate=transposed, losses=lambda net, b: cross_entropies(net, (b[0].T, b[1][0])))
+    turned = replace(
+        summed, collate=transposed, losses=lambda net, b: cross_entropies(net, (b[0].T, b[1][0]))
+    )
     torch.testing.assert_close(dispersion_of(turned), dispersion_of(summed))
 
 
@@ -138,7 +171,9 @@ def test_a_step_that_fails_on_the_side():
             return [1.0, 0.5][self.current_epoch] * super().training_step(batch, batch_idx)
 
     with pytest.warns(UserWarning, match="leaves out the flatness.*IndexError"):
-        assert list(dispersion_of(replace(SGD, module=ByEpoch))) == ["diagnostics/gradient_dispersion"]
+        assert list(dispersion_of(replace(SGD, module=ByEpoch))) == [
+            "diagnostics/gradient_dispersion"
+        ]
 
 
 def with_scaler(setup, scale):
@@ -155,17 +190,27 @@ def test_sgd_under_a_grad_scaler_counts_the_applied_steps(reduce, scale, fused):
     plain = with_scaler(replace(SGD, reduce=reduce), scale)
     steps = record(plain)[0].steps
     assert 2 < len(steps) < 15
-    setup = replace(plain, optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.3, fused=fused))
+    setup = replace(
+        plain, optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.3, fused=fused)
+    )
     fit(setup, callback := GradientDispersion(num_probes=2, seed=0))
-    expected = [sum(float(x.square().sum()) for x in offset.values()) for _, offset in offsets(plain, steps)]
+    expected = [
+        sum(float(x.square().sum()) for x in offset.values()) for _, offset in offsets(plain, steps)
+    ]
     sums = callback.state_dict()["sums"]
     assert sums["steps"] == len(steps)
-    assert sums["total"] == pytest.approx(0.3**2 * sum(expected), rel=5e-3)  # float16 has three digits
-    assert callback.compute()["diagnostics/gradient_dispersion"] == pytest.approx(expected[-1], rel=5e-3)
+    assert sums["total"] == pytest.approx(
+        0.3**2 * sum(expected), rel=5e-3
+    )  # float16 has three digits
+    assert callback.compute()["diagnostics/gradient_dispersion"] == pytest.approx(
+        expected[-1], rel=5e-3
+    )
     assert callback.compute()["diagnostics/hessian_trace"].isfinite()
 
 
-@pytest.mark.parametrize("length", [{}, {"max_epochs": 1, "limit_train_batches": 1}], ids=["first steps", "last step"])
+@pytest.mark.parametrize(
+    "length", [{}, {"max_epochs": 1, "limit_train_batches": 1}], ids=["first steps", "last step"]
+)
 def test_a_bound_warns_of_skipped_steps(length):
     setup, callback = with_scaler(Setup(), 2.0**21), GradientDispersion(seed=0)
     with pytest.warns(AssumptionWarning, match="not applied"):

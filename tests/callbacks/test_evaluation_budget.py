@@ -14,7 +14,9 @@ from tests.helpers.setups import Setup, fit
 
 #: 16 steps. An evaluation takes the 12 members and 8 held-out examples, as much as half of 10 steps.
 SETUP = Setup(size=16, loader=lambda data: {"batch_size": 4}, trainer={"max_epochs": 4})
-pytestmark = pytest.mark.filterwarnings("ignore:.*watches `risk/bound`", "ignore:.*number of training batches")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*watches `risk/bound`", "ignore:.*number of training batches"
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +40,23 @@ def logged(folder, callbacks=(), setup=SETUP, **options):
 
 def test_values_are_logged_rarely_and_are_exact_for_their_step(exact, tmp_path, monkeypatch):
     evaluations, measure = [], MemberLosses.measure
-    monkeypatch.setattr(MemberLosses, "measure", lambda self: evaluations.append(self) or measure(self))
+    monkeypatch.setattr(
+        MemberLosses, "measure", lambda self: evaluations.append(self) or measure(self)
+    )
     assert logged(tmp_path) == {step: exact[step] for step in (1, 11, 16)}
     assert len(evaluations) == 4  # one checks the set-up
 
 
 def test_the_last_step_is_logged_when_a_run_stops_after_its_report(exact, tmp_path):
-    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    stop = LambdaCallback(
+        on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True)
+    )
     assert logged(tmp_path, [stop]) == {step: exact[step] for step in (1, 4)}
 
 
-@pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 3}, {"save_on_train_epoch_end": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"every_n_train_steps": 3}, {"save_on_train_epoch_end": True}]
+)
 def test_a_checkpoint_ranks_by_current_values(options, exact, tmp_path):
     checkpoint = ModelCheckpoint(tmp_path, "{step}", monitor="risk/bound", save_top_k=-1, **options)
     values = logged(tmp_path, [checkpoint], enable_checkpointing=True)
@@ -67,7 +75,10 @@ def test_a_plateau_scheduler_sees_each_epochs_value(exact, tmp_path):
     def with_scheduler(net):
         optimizer = SETUP.optimizer(net)
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "risk/bound"}}
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "monitor": "risk/bound"},
+        }
 
     found = logged(tmp_path, setup=replace(SETUP, optimizer=with_scheduler))
     assert found == {step: exact[step] for step in (1, 4, 8, 12, 16)}

@@ -48,14 +48,18 @@ def test_linear_loss_llr_is_normal_and_tv_is_known():
     callback, s = orthogonal(600, 4, 1.5, decision="half"), 1.5
     llr, tv = callback.pairs()["llr"], callback.compute()["bound/tv"]
     assert stats.kstest(llr, stats.norm(s**2 / 2, s).cdf).pvalue > 0.01
-    assert tv == pytest.approx(2 * stats.norm.cdf(s / 2) - 1, abs=3 * float((llr / 2).tanh().abs().std()) / 600**0.5)
+    assert tv == pytest.approx(
+        2 * stats.norm.cdf(s / 2) - 1, abs=3 * float((llr / 2).tanh().abs().std()) / 600**0.5
+    )
     assert callback.pairs()["kl"].numpy() == pytest.approx(s**2 / 8, rel=1e-12)
 
 
 def test_linear_loss_kl_tends_to_the_channel_capacity():
     s = 2.0
     kl = orthogonal(400, 60, s).pairs()["kl"]
-    loss = integrate.quad(lambda x: stats.norm.pdf(x, s**2 / 2, s) * np.logaddexp(0, -x), -30, 30)[0]
+    loss = integrate.quad(lambda x: stats.norm.pdf(x, s**2 / 2, s) * np.logaddexp(0, -x), -30, 30)[
+        0
+    ]
     assert kl.mean() == pytest.approx(math.log(2) - loss, abs=3 * float(kl.std()) / 400**0.5)
 
 
@@ -68,7 +72,10 @@ def test_constants():
     """z = ±1, loss -wz, one step from 0. In units of √(βη)/n the gap is 0.282, and Negrea's bound is 0.354."""
     n, lr, beta = 400, 0.1, 0.5
     signs = torch.tensor([1.0, -1.0]).repeat(n // 2)[:, None]
-    values, unit = train(signs, signs.clone(), 1, lr, beta, seed=0)[0].compute(), math.sqrt(beta * lr) / n
+    values, unit = (
+        train(signs, signs.clone(), 1, lr, beta, seed=0)[0].compute(),
+        math.sqrt(beta * lr) / n,
+    )
     # The true gap: the training error of sign(w) is (1 - mean(z) sign(w))/2, and the population's is ½.
     means = 2 * np.arange(n + 1) / n - 1
     agreement = 2 * stats.norm.cdf(lr * means / math.sqrt(2 * lr / beta)) - 1
@@ -76,12 +83,16 @@ def test_constants():
     assert gap / unit == pytest.approx(0.282, abs=1e-3)
     assert values["bound/negrea"] / unit == pytest.approx(0.354, abs=2e-3)
     assert values["bound/li"] / unit == pytest.approx(math.sqrt(2))
-    assert values["bound/cmi"] / unit == pytest.approx(0.5, abs=0.04)  # half of the twins differ from their member
+    assert values["bound/cmi"] / unit == pytest.approx(
+        0.5, abs=0.04
+    )  # half of the twins differ from their member
 
 
 def test_float32_matches_float64_sums_on_a_large_model():
     def net():
-        return nn.Sequential(nn.Linear(700, 500), nn.ReLU(), nn.Linear(500, 500), nn.ReLU(), nn.Linear(500, 3))
+        return nn.Sequential(
+            nn.Linear(700, 500), nn.ReLU(), nn.Linear(500, 500), nn.ReLU(), nn.Linear(500, 3)
+        )
 
     setup = Setup(
         net,
@@ -96,8 +107,12 @@ def test_float32_matches_float64_sums_on_a_large_model():
     steps = record(setup)[0].steps
     setup.trainer["precision"] = "64-true"
     pairs, oracle = callback.pairs(), Oracle(setup, steps)
-    llr, kl = torch.tensor([oracle.sums(int(m), int(t)) for m, t in zip(pairs["member"], pairs["twin"], strict=True)]).T
-    torch.testing.assert_close((pairs["llr"], pairs["kl"]), (llr.double(), kl.double()), rtol=1e-3, atol=0)
+    llr, kl = torch.tensor(
+        [oracle.sums(int(m), int(t)) for m, t in zip(pairs["member"], pairs["twin"], strict=True)]
+    ).T
+    torch.testing.assert_close(
+        (pairs["llr"], pairs["kl"]), (llr.double(), kl.double()), rtol=1e-3, atol=0
+    )
 
 
 def test_hidden_batches_under_dropout_give_a_calibrated_test():

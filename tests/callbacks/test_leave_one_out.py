@@ -42,12 +42,20 @@ CASES = {
     "left empty, accumulated": replace(SINGLES, trainer={"accumulate_grad_batches": 2}),
     "left empty, with a penalty": replace(SINGLES, penalty=l2),
     "left empty, with a penalty, replayed": by("replay", replace(SINGLES, penalty=l2)),
-    "hidden at rate 1": replace(HIDDEN, size=8, loader=lambda data: {"batch_sampler": PoissonSampler(8, 1)}),
+    "hidden at rate 1": replace(
+        HIDDEN, size=8, loader=lambda data: {"batch_sampler": PoissonSampler(8, 1)}
+    ),
     **named(MODELS, "conv", "tied", "gru with dropout"),
     **named(DATA, "with replacement", "with replacement, accumulated"),
     **named(LOSSES, "sum", "penalty", "penalty and accumulation", "contrastive", "side effects"),
     **named(LOSSES, "class-weighted mean", "mean over tokens"),
-    **named(TRAINERS, "accumulation with a short last window", "clipping by norm", "clipping by value", "groups"),
+    **named(
+        TRAINERS,
+        "accumulation with a short last window",
+        "clipping by norm",
+        "clipping by value",
+        "groups",
+    ),
     **named(TRAINERS, "noisy Adam", "noisy Adam with clipping", "float32"),
     **{name: setup for name, setup in TRAINERS.items() if name.startswith("hidden")},
 }
@@ -74,7 +82,9 @@ def test_a_second_fit_continues():
     check(Setup(), fits=2)
 
 
-@pytest.mark.parametrize("setup", [FULL_BATCH, replace(HIDDEN, net=FULL_BATCH.net)], ids=["known", "hidden"])
+@pytest.mark.parametrize(
+    "setup", [FULL_BATCH, replace(HIDDEN, net=FULL_BATCH.net)], ids=["known", "hidden"]
+)
 def test_a_checkpoint_continues(setup, tmp_path):
     path, first, resumed = tmp_path / "saved.ckpt", watcher(setup), watcher(setup, seed=None)
     recording, _ = record(setup, max_epochs=2)
@@ -110,6 +120,8 @@ def test_lightning_cli_gives_what_python_gives(pl, tmp_path, monkeypatch):
         trainer_defaults=QUIET,
         save_config_callback=None,
     )
-    expected = namespaces.fit(pl, [LeaveOneOutBound(num_members=5, loss=halved_loss)]).callback_metrics
+    expected = namespaces.fit(
+        pl, [LeaveOneOutBound(num_members=5, loss=halved_loss)]
+    ).callback_metrics
     assert 0 < expected["risk/train"] < 0.5
     namespaces.assert_same(cli.trainer.callback_metrics, expected)

@@ -28,9 +28,14 @@ def test_the_collection_is_live_and_has_the_logged_keys():
     trainer = fit(Setup(), callback)
     assert isinstance(metrics, MetricCollection) and metrics is callback.metrics
     assert metrics.compute() == callback.compute() == trainer.callback_metrics
-    assert isinstance(metrics["bound/cmi"], CMI) and metrics["bound/cmi"].compute() == callback.compute()["bound/cmi"]
+    assert (
+        isinstance(metrics["bound/cmi"], CMI)
+        and metrics["bound/cmi"].compute() == callback.compute()["bound/cmi"]
+    )
     metrics["bound/li"].update(torch.ones(8))
-    assert callback.compute()["bound/li"] ** 2 == pytest.approx(trainer.callback_metrics["bound/li"] ** 2 + 4)
+    assert callback.compute()["bound/li"] ** 2 == pytest.approx(
+        trainer.callback_metrics["bound/li"] ** 2 + 4
+    )
 
 
 def test_reading_changes_nothing():
@@ -44,21 +49,25 @@ def test_reading_changes_nothing():
 
 
 def test_a_users_metric_gets_every_update_and_is_logged(tmp_path, said):
-    half = check(Setup(size=40, callback={"decision": "half"})).pairs()["kl"]  # a quarter of ½ Σ‖δ‖², by the oracle
+    half = check(Setup(size=40, callback={"decision": "half"})).pairs()[
+        "kl"
+    ]  # a quarter of ½ Σ‖δ‖², by the oracle
     trainer = fit(Setup(size=40), callback := with_own(), logger=CSVLogger(tmp_path))
     expected = (2 * half.mean()).sqrt().item()
     assert callback.metrics["bound/mine"].steps == trainer.global_step == 16
     with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
         logged = float(list(csv.DictReader(file))[-1]["bound/mine"])
-    assert [logged, trainer.callback_metrics["bound/mine"]] == pytest.approx([expected] * 2) and "bound/mine" in said[
-        -1
-    ]
+    assert [logged, trainer.callback_metrics["bound/mine"]] == pytest.approx(
+        [expected] * 2
+    ) and "bound/mine" in said[-1]
 
 
 def test_a_users_metric_is_checkpointed(tmp_path):
     fit(RESUMABLE, whole := with_own(), max_epochs=3)
     fit(RESUMABLE, with_own(), max_epochs=1).save_checkpoint(tmp_path / "saved.ckpt")
-    assert torch.load(tmp_path / "saved.ckpt", weights_only=True)["callbacks"]["CMIBound"]["metrics"]
+    assert torch.load(tmp_path / "saved.ckpt", weights_only=True)["callbacks"]["CMIBound"][
+        "metrics"
+    ]
     fit(RESUMABLE, resumed := with_own(), max_epochs=3, ckpt_path=tmp_path / "saved.ckpt")
     assert resumed.compute() == whole.compute() and resumed.metrics["bound/mine"].steps == 9
     late = CMIBound(num_pairs=4, seed=1, metrics={"bound/other": Divergence(4)})

@@ -36,7 +36,9 @@ class WithOwnState(CMIBound):
 
 def test_a_subclass_may_have_an_attribute_called_metrics():
     trainer = fit(Setup(), callback := WithHistory())
-    assert len(callback.metrics) == 2 and callback.metrics[-1] == trainer.callback_metrics["bound/tv"]
+    assert (
+        len(callback.metrics) == 2 and callback.metrics[-1] == trainer.callback_metrics["bound/tv"]
+    )
     with pytest.raises(AttributeError, match="cannot be replaced"):
         CMIBound().metrics = {}
 
@@ -68,7 +70,11 @@ def test_a_metric_that_lightning_resets_gets_a_warning(epochs):
             self.log("mine", self.mine)
 
     with pytest.warns(UserWarning) as caught:  # torchmetrics has a warning of its own
-        fit(Setup(module=LogsIt), CMIBound(num_pairs=4, metrics={"bound/mine": mine}), max_epochs=epochs)
+        fit(
+            Setup(module=LogsIt),
+            CMIBound(num_pairs=4, metrics={"bound/mine": mine}),
+            max_epochs=epochs,
+        )
     assert sum("`bound/mine` has been reset" in str(warning.message) for warning in caught) == 1
 
 
@@ -84,7 +90,11 @@ class Merging(nn.Linear):
 
     def __init__(self):
         super().__init__(6, 6)
-        self.weight.requires_grad, self.adapter, self.merged = False, nn.Parameter(torch.zeros(6, 6)), False
+        self.weight.requires_grad, self.adapter, self.merged = (
+            False,
+            nn.Parameter(torch.zeros(6, 6)),
+            False,
+        )
 
     def train(self, mode=True):
         if mode == self.merged:
@@ -107,7 +117,9 @@ class Freezing(nn.Linear):
 @pytest.mark.parametrize("layer", [Merging, Freezing])
 def test_what_eval_mode_does_to_parameters_is_undone(layer):
     setup = Setup(lambda: mlp(layer()), trainer={"limit_val_batches": 0})
-    found, expected = (footprint(fit(setup, x))["state"] for x in (LeaveOneOutBound(loss=bounded_loss), None))
+    found, expected = (
+        footprint(fit(setup, x))["state"] for x in (LeaveOneOutBound(loss=bounded_loss), None)
+    )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -116,11 +128,15 @@ def test_a_late_refusal_by_one_of_two_callbacks_saves_the_training(order, tmp_pa
     def loss(module, batch):
         return bounded_loss(module, batch) + 2 * (module.global_step > 1)
 
-    trainer = Setup().make_trainer([CMIBound(), LeaveOneOutBound(loss=loss)][::order], default_root_dir=tmp_path)
+    trainer = Setup().make_trainer(
+        [CMIBound(), LeaveOneOutBound(loss=loss)][::order], default_root_dir=tmp_path
+    )
     module, train, held_out = Setup().build()
     with pytest.raises(UnsupportedSetupError, match=r"(?s)must lie in.*not lost"):
         trainer.fit(module, *map(Setup().make_loader, (train, held_out)))
-    assert (tmp_path / "stopped-step=6.ckpt").exists() and "training_step" not in vars(trainer.strategy)
+    assert (tmp_path / "stopped-step=6.ckpt").exists() and "training_step" not in vars(
+        trainer.strategy
+    )
 
 
 def test_a_nan_in_the_validation_set_leaves_the_bound_alone():
@@ -129,10 +145,14 @@ def test_a_nan_in_the_validation_set_leaves_the_bound_alone():
     held_out.tensors[0][0] = torch.nan
     trainer = setup.make_trainer([callback := LeaveOneOutBound(loss=bounded_loss)])
     trainer.fit(module, *map(setup.make_loader, (train, held_out)))
-    assert callback.compute() == {key: x for key, x in clean.compute().items() if key != "risk/held_out"}
+    assert callback.compute() == {
+        key: x for key, x in clean.compute().items() if key != "risk/held_out"
+    }
 
 
 def test_averaged_weights_get_a_warning():
-    setup = replace(Setup(), trainer={"callbacks": lambda: [pl.callbacks.StochasticWeightAveraging(0.1, 1)]})
+    setup = replace(
+        Setup(), trainer={"callbacks": lambda: [pl.callbacks.StochasticWeightAveraging(0.1, 1)]}
+    )
     with pytest.warns(AssumptionWarning, match="StochasticWeightAveraging.*average"):
         fit(setup, LeaveOneOutBound(loss=bounded_loss))

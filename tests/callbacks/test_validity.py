@@ -27,14 +27,19 @@ CASES = {
 def test_the_bounds_stand_above_the_true_gap_and_the_identities_hold(name):
     results = study(CASES[name])
     assert violations(results) == []
-    assert 0.1 < estimate(results, "gap")[0] < estimate(results, "bound/tv")[0] < 0.8  # neither side is trivial
+    assert (
+        0.1 < estimate(results, "gap")[0] < estimate(results, "bound/tv")[0] < 0.8
+    )  # neither side is trivial
 
 
 @pytest.mark.parametrize(
     ("wrong", "caught"),
     [
         (lambda square, product: square / 2 + product, "Δ - Δ t"),  # the sign of the noise
-        (lambda square, product: square / 32 - product / 4, "bound/tv"),  # a shift four times too small
+        (
+            lambda square, product: square / 32 - product / 4,
+            "bound/tv",
+        ),  # a shift four times too small
         (lambda square, product: square - product, "t - t²"),  # the ½ left out
     ],
 )
@@ -70,7 +75,13 @@ def test_the_product_agrees_with_the_plain_simulation_on_the_same_draws(monkeypa
 
 def test_the_plain_simulation_gives_the_known_table():
     results = reference.simulate(300, data_sets=100, runs=12)
-    known = {"gap": 0.390, "bound/tv": 0.733, "bound/cmi_per_pair": 0.883, "bound/cmi": 0.883, "pathwise/cmi": 0.803}
+    known = {
+        "gap": 0.390,
+        "bound/tv": 0.733,
+        "bound/cmi_per_pair": 0.883,
+        "bound/cmi": 0.883,
+        "pathwise/cmi": 0.803,
+    }
     assert {key: estimate(results, key)[0] for key in results} == pytest.approx(known, abs=0.015)
 
 
@@ -78,6 +89,8 @@ def test_the_command_fails_on_a_violation(monkeypatch, capsys):
     monkeypatch.setattr(random_labels, "CASES", {"tiny": replace(SMALL, steps=1, data_sets=4)})
     random_labels.main([])
     assert "tiny | 4 × 1 | 0." in capsys.readouterr().out
-    monkeypatch.setattr(random_labels.Logistic, "mistakes", lambda self, x, y: torch.full_like(y, -9.0))
+    monkeypatch.setattr(
+        random_labels.Logistic, "mistakes", lambda self, x, y: torch.full_like(y, -9.0)
+    )
     with pytest.raises(SystemExit, match="tiny: bound/cmi"):
         random_labels.main([])

@@ -14,7 +14,15 @@ from tests.helpers.idx import write_idx
 
 def study(tmp_path, text, *overrides):
     (tmp_path / "study.yaml").write_bytes(text.encode())
-    main(["study", str(tmp_path / "study.yaml"), f"--folder={tmp_path / 'study'}", "--max_workers=0", *overrides])
+    main(
+        [
+            "study",
+            str(tmp_path / "study.yaml"),
+            f"--folder={tmp_path / 'study'}",
+            "--max_workers=0",
+            *overrides,
+        ]
+    )
 
 
 def test_a_file_as_windows_saves_it_gives_what_python_gives(undisturbed, tmp_path, capsys):
@@ -36,7 +44,12 @@ def test_functions_callbacks_and_overrides(tmp_path):
     text = toys.YAML.replace("loader:", callback) + "loss: tests.helpers.toys.wrong_label\n"
     study(tmp_path, text, "--k1=1", "--trainer.max_epochs=1", "--module.lr=0.5")
     settings = (tmp_path / "study/study.json").read_text()
-    for part in ("GradientAccumulationScheduler", "wrong_label", '"trainer.max_epochs": 1', '"module.lr": 0.5'):
+    for part in (
+        "GradientAccumulationScheduler",
+        "wrong_label",
+        '"trainer.max_epochs": 1',
+        '"module.lr": 0.5',
+    ):
         assert part in settings
 
 
@@ -62,10 +75,19 @@ def test_mistakes_in_the_file(tmp_path, old, new, message):
 
 
 def test_report(undisturbed, tmp_path, capsys):
-    outputs = [f"--csv={tmp_path / 'rows.csv'}", f"--figure={tmp_path / 'figure.png'}", "--against=n", "--lam=0.5"]
+    outputs = [
+        f"--csv={tmp_path / 'rows.csv'}",
+        f"--figure={tmp_path / 'figure.png'}",
+        "--against=n",
+        "--lam=0.5",
+    ]
     main(["report", str(undisturbed[0]), *outputs])
     assert "sharpness" in capsys.readouterr().out
-    assert (tmp_path / "rows.csv").read_text().startswith("n,epoch,final,k1,k2,key,value,low,high,floor")
+    assert (
+        (tmp_path / "rows.csv")
+        .read_text()
+        .startswith("n,epoch,final,k1,k2,key,value,low,high,floor")
+    )
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -84,10 +106,21 @@ def test_a_console_that_lacks_a_letter(finished, monkeypatch):
 
 
 def test_mnist_example(tmp_path):
-    write_idx(tmp_path / "train-images-idx3-ubyte", np.random.default_rng(0).integers(256, size=(30, 28, 28)))
+    write_idx(
+        tmp_path / "train-images-idx3-ubyte",
+        np.random.default_rng(0).integers(256, size=(30, 28, 28)),
+    )
     write_idx(tmp_path / "train-labels-idx1-ubyte", np.array([4, 9, 1] * 10))
     text = (Path(__file__).parents[2] / "examples/study/mnist.yaml").read_text()
-    study(tmp_path, text, f"--dataset.folder={tmp_path}", "--n=10", "--k1=1", "--k2=5", "--trainer.max_epochs=1")
+    study(
+        tmp_path,
+        text,
+        f"--dataset.folder={tmp_path}",
+        "--n=10",
+        "--k1=1",
+        "--k2=5",
+        "--trainer.max_epochs=1",
+    )
     assert '"dataset.length": 20' in (tmp_path / "study/study.json").read_text()
     assert "f_cmi" in read_report(tmp_path / "study").final()
 
@@ -107,14 +140,18 @@ def ascii_locale(monkeypatch):
         monkeypatch.setattr(os, name, in_ascii(getattr(os, name)))
 
 
-def test_an_accent_in_a_comment_under_an_ascii_locale(undisturbed, finished, tmp_path, ascii_locale):
+def test_an_accent_in_a_comment_under_an_ascii_locale(
+    undisturbed, finished, tmp_path, ascii_locale
+):
     text = "\ufeff# Étude\r\n" + toys.YAML.replace("k1: 2", "k1: 2  # répétitions")
     study(tmp_path, text, f"--folder={finished}")
     assert read_report(finished) == undisturbed[1]
 
 
 def test_a_folder_that_the_locale_cannot_spell_gets_a_remedy(tmp_path, ascii_locale):
-    (tmp_path / "study.yaml").write_bytes(f"{toys.YAML}folder: {tmp_path}/étude\nmax_workers: 0".encode())
+    (tmp_path / "study.yaml").write_bytes(
+        f"{toys.YAML}folder: {tmp_path}/étude\nmax_workers: 0".encode()
+    )
     with pytest.raises(SystemExit, match="PYTHONUTF8=1"):
         main(["study", str(tmp_path / "study.yaml")])
 

@@ -29,7 +29,10 @@ ONE_SIDED = "but the twins are not"
 
 
 def start(train, held_out, seed):
-    samples = (Sample.choose(Source(x, range(len(x))), 32, seed, role) for x, role in ((train, "a"), (held_out, "b")))
+    samples = (
+        Sample.choose(Source(x, range(len(x))), 32, seed, role)
+        for x, role in ((train, "a"), (held_out, "b"))
+    )
     return AugmentationCheck(*samples).start()
 
 
@@ -56,7 +59,9 @@ def test_examples_with_slots():
 
 def test_augmentation_that_only_training_shows_is_refused_when_a_member_occurs():
     setup = Setup(data=lambda count: Jittered(count, lambda *_: get_worker_info() is not None))
-    assert_refused(ONE_SIDED, replace(setup, loader=lambda data: {"batch_size": 12, "num_workers": 1}))
+    assert_refused(
+        ONE_SIDED, replace(setup, loader=lambda data: {"batch_size": 12, "num_workers": 1})
+    )
 
 
 def test_augmentation_that_starts_within_an_epoch_spoils_the_sums():
@@ -71,14 +76,20 @@ def test_augmentation_that_starts_within_an_epoch_spoils_the_sums():
         callback.compute()
 
 
-@pytest.mark.parametrize(("before", "message"), [(False, ONE_SIDED), (True, "but training examples are not")])
+@pytest.mark.parametrize(
+    ("before", "message"), [(False, ONE_SIDED), (True, "but training examples are not")]
+)
 def test_augmentation_that_is_switched_between_epochs(before, message):
     class Switch(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
             trainer.train_dataloader.dataset.when = lambda *_: not before
 
     with pytest.raises(UnsupportedSetupError, match=message):
-        fit(Setup(data=lambda count: Jittered(count, lambda *_: before)), CMIBound(), callbacks=[Switch()])
+        fit(
+            Setup(data=lambda count: Jittered(count, lambda *_: before)),
+            CMIBound(),
+            callbacks=[Switch()],
+        )
 
 
 def test_a_workers_rounding_is_no_augmentation():
@@ -86,7 +97,13 @@ def test_a_workers_rounding_is_no_augmentation():
         return 1e-7 * (get_worker_info() is not None)
 
     loader = {"batch_size": 12, "num_workers": 1, "persistent_workers": True}
-    check(Setup(data=lambda count: Jittered(count, noise=rounding), loader=lambda data: loader, tolerance=1e-4))
+    check(
+        Setup(
+            data=lambda count: Jittered(count, noise=rounding),
+            loader=lambda data: loader,
+            tolerance=1e-4,
+        )
+    )
 
 
 class Images(Dataset):
@@ -113,9 +130,16 @@ def test_twins_borrow_the_training_transform(make, said):
     for by_hand in (True, False):
         module, train, held_out = setup.build()
         plain = copy.copy(held_out)
-        plain.transform, callback = None, make(Subset(held_out, range(2, 8)) if by_hand else None, seed=0)
+        plain.transform, callback = (
+            None,
+            make(Subset(held_out, range(2, 8)) if by_hand else None, seed=0),
+        )
         trainer = setup.make_trainer([callback])
-        trainer.fit(module, setup.make_loader(train), DataLoader(Subset(Subset(plain, range(1, 8)), range(1, 7)), 4))
+        trainer.fit(
+            module,
+            setup.make_loader(train),
+            DataLoader(Subset(Subset(plain, range(1, 8)), range(1, 7)), 4),
+        )
         found.append((footprint(trainer), callback.compute()))
         assert any("training set's `transform`" in message for message in said) != by_hand
         assert plain.transform is None
@@ -129,7 +153,9 @@ def test_the_borrowed_transform_follows_the_training_sets():
 
 
 def test_a_transform_is_not_borrowed_if_it_is_only_part_of_the_augmentation():
-    assert_refused(ONE_SIDED, Setup(data=Images), train=DataLoader(Images(12, shake, flips=True), 4))
+    assert_refused(
+        ONE_SIDED, Setup(data=Images), train=DataLoader(Images(12, shake, flips=True), 4)
+    )
 
 
 def test_borrowing_does_not_hide_that_twins_are_training_examples():
@@ -151,7 +177,9 @@ class OwnGenerator:
 @pytest.mark.parametrize("make", [np.random.default_rng, random.Random])
 def test_a_transform_that_makes_its_generator_on_first_use(make):
     setup = Setup(data=lambda count: Images(count, OwnGenerator(make)))
-    torch.testing.assert_close(footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0
+    )
     source = Source(setup.data(4), range(4))
     one, again, other = (source.draw([0], seed)[0][0] for seed in (0, 0, 1))
     assert torch.equal(one, again) and not torch.equal(one, other)

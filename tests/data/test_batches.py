@@ -31,21 +31,36 @@ class Graph:
 
 
 def graphs(count):
-    return [Graph(torch.randn(2 + index % 3, 4).double(), torch.randint(3, (1,))) for index in range(count)]
+    return [
+        Graph(torch.randn(2 + index % 3, 4).double(), torch.randint(3, (1,)))
+        for index in range(count)
+    ]
 
 
 def join(examples):
     graph = torch.cat([torch.full((len(example.x),), row) for row, example in enumerate(examples)])
-    return Graph(torch.cat([example.x for example in examples]), torch.cat([x.y for x in examples]), graph)
+    return Graph(
+        torch.cat([example.x for example in examples]), torch.cat([x.y for x in examples]), graph
+    )
 
 
 def pooled(net, batch):
     nodes = net(batch.x)
-    return F.cross_entropy(nodes.new_zeros(len(batch.y), 3).index_add(0, batch.graph, nodes), batch.y, reduction="none")
+    return F.cross_entropy(
+        nodes.new_zeros(len(batch.y), 3).index_add(0, batch.graph, nodes), batch.y, reduction="none"
+    )
 
 
 def test_graphs():
-    check(Setup(data=graphs, collate=join, loss=lambda *x: pooled(*x).mean(), engine=None, baselines=None))
+    check(
+        Setup(
+            data=graphs,
+            collate=join,
+            loss=lambda *x: pooled(*x).mean(),
+            engine=None,
+            baselines=None,
+        )
+    )
 
 
 class StackedDicts(Stacked):
@@ -67,17 +82,25 @@ def from_dict(batch):
 def assert_same(setup, reference, make=CMIBound):
     """Training is untouched, and the values are those of a reference set-up."""
     callbacks = make(seed=0), make(seed=0)
-    torch.testing.assert_close(footprint(fit(setup, callbacks[0])), footprint(fit(setup, None)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        footprint(fit(setup, callbacks[0])), footprint(fit(setup, None)), rtol=0, atol=0
+    )
     fit(reference, callbacks[1])
     torch.testing.assert_close(*(callback.compute() for callback in callbacks))
 
 
 STACKED = {
     "tuples": Setup(data=Stacked, collate=as_is),
-    "as many examples as columns": Setup(data=Stacked, collate=as_is, loader=lambda data: {"batch_size": 2}),
-    "dicts in a subset": Setup(data=lambda count: Subset(StackedDicts(count), range(count)), collate=from_dict),
+    "as many examples as columns": Setup(
+        data=Stacked, collate=as_is, loader=lambda data: {"batch_size": 2}
+    ),
+    "dicts in a subset": Setup(
+        data=lambda count: Subset(StackedDicts(count), range(count)), collate=from_dict
+    ),
     "dataclasses": Setup(data=StackedObjects, collate=lambda x: (x["batch"].x, x["batch"].y)),
-    "plain twins": Setup(data=lambda count: Stacked(count) if count == 12 else vectors(count), collate=as_is),
+    "plain twins": Setup(
+        data=lambda count: Stacked(count) if count == 12 else vectors(count), collate=as_is
+    ),
 }
 
 
@@ -120,13 +143,18 @@ class Masking:
             self.process = os.getpid()
             self.generator = self.make(5 + (get_worker_info().id if get_worker_info() else 0))
         is_torch = isinstance(self.generator, torch.Generator)
-        draws = [torch.rand((), generator=self.generator) if is_torch else self.generator.random() for _ in examples]
+        draws = [
+            torch.rand((), generator=self.generator) if is_torch else self.generator.random()
+            for _ in examples
+        ]
         x, y = default_collate(examples)
         return x * torch.tensor(draws)[:, None], y
 
 
 def masked(make, is_lazy=True, **loader):
-    return Setup(loader=lambda data: {"batch_size": 5, "collate_fn": Masking(make, is_lazy), **loader})
+    return Setup(
+        loader=lambda data: {"batch_size": 5, "collate_fn": Masking(make, is_lazy), **loader}
+    )
 
 
 @pytest.mark.parametrize("kind", GENERATORS)
@@ -138,4 +166,6 @@ def test_a_collator_that_makes_its_generator_on_first_use(kind):
 def test_such_a_collator_in_workers(is_lazy):
     """The first three steps are each run again, and are the first and second batches of the workers."""
     setup = masked(GENERATORS["torch"], is_lazy, num_workers=2, persistent_workers=True)
-    torch.testing.assert_close(footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0
+    )

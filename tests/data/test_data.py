@@ -29,7 +29,11 @@ def test_members_come_from_the_samplers_subset():
 
 def test_empty_batch_takes_a_noisy_step():
     def collate(examples):
-        return default_collate(examples) if examples else [torch.zeros(0, 4), torch.zeros(0, dtype=torch.long)]
+        return (
+            default_collate(examples)
+            if examples
+            else [torch.zeros(0, 4), torch.zeros(0, dtype=torch.long)]
+        )
 
     batches = [[], [0, 1, 2, 3], [], [4, 5, 6, 7, 8, 9, 10, 11]]
     check(Setup(collate=collate, reduce=torch.sum, loader=lambda data: {"batch_sampler": batches}))
@@ -69,11 +73,20 @@ def test_the_members_own_augmentation_counts_and_twins_are_drawn_afresh():
         seen.put(batch[2].tolist())
         return -net(batch[2][:, None])[:, 0]
 
-    setup = Setup(lambda: nn.Linear(1, 1, bias=False), Augmented, losses, torch.sum, size=1, trainer={"max_epochs": 30})
+    setup = Setup(
+        lambda: nn.Linear(1, 1, bias=False),
+        Augmented,
+        losses,
+        torch.sum,
+        size=1,
+        trainer={"max_epochs": 30},
+    )
     recording, _ = record(setup)
     real = [step[1][0][0].examples[0][2] for step in recording.steps]
     module, train, held_out = setup.build()
     callback = CMIBound(held_out)
     setup.make_trainer([callback]).fit(module, setup.make_loader(train))
-    assert float(callback.state_dict()["sums"]["li"]) == pytest.approx(sum(15 * draw**2 / 2 for draw in real))
+    assert float(callback.state_dict()["sums"]["li"]) == pytest.approx(
+        sum(15 * draw**2 / 2 for draw in real)
+    )
     assert len({draw for _ in range(seen.qsize()) for draw in seen.get()} - set(real)) == 30

@@ -23,7 +23,9 @@ class Made(Dataset):
 
     def __getitem__(self, index):
         FETCHED.append(index)
-        return torch.tensor([0.1, 0.2, self.key(index) % 1000 / 1000, self.key(index) // 1000 / 1000]), index % 1
+        return torch.tensor(
+            [0.1, 0.2, self.key(index) % 1000 / 1000, self.key(index) // 1000 / 1000]
+        ), index % 1
 
 
 def whole(dataset):
@@ -33,7 +35,10 @@ def whole(dataset):
 def test_the_fetches_before_the_first_step_do_not_grow_with_the_data():
     counts = []
     for size in (5_000, 5_000, 500_000):
-        setup, (train, held_out) = Setup(), random_split(Made(size), [0.9, 0.1], torch.Generator().manual_seed(0))
+        setup, (train, held_out) = (
+            Setup(),
+            random_split(Made(size), [0.9, 0.1], torch.Generator().manual_seed(0)),
+        )
         FETCHED.clear()
         callback = CMIBound(held_out, num_pairs=32, seed=0)
         setup.make_trainer([callback], max_steps=1).fit(setup.build()[0], DataLoader(train, 8))
@@ -41,7 +46,9 @@ def test_the_fetches_before_the_first_step_do_not_grow_with_the_data():
     assert counts[0] == counts[1] and max(map(len, counts)) < 1000
 
 
-@pytest.mark.parametrize("key", [lambda i: i % 300_000, lambda i: i % 100_000, lambda i: i // 2, lambda i: i % 150])
+@pytest.mark.parametrize(
+    "key", [lambda i: i % 300_000, lambda i: i % 100_000, lambda i: i // 2, lambda i: i % 150]
+)
 def test_a_large_set_that_repeats(key):
     assert has_repeats(whole(Made(600_000, key)), 32)
 
@@ -51,7 +58,10 @@ def test_a_large_set_that_does_not():
 
 
 def test_twins_from_a_second_copy_with_another_split_are_found():
-    first, second = (random_split(Made(100_000), [0.9, 0.1], torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    first, second = (
+        random_split(Made(100_000), [0.9, 0.1], torch.Generator().manual_seed(seed))
+        for seed in (0, 1)
+    )
     assert "exact copy" in overlap(whole(first[0]), whole(second[1]), range(32))[0]
     same = Subset(Made(100_000), first[1].indices)
     assert overlap(whole(first[0]), whole(same), range(32)) == (None, None)

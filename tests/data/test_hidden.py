@@ -88,7 +88,9 @@ def hiding():
 @pytest.mark.parametrize("edit", TENSOR_EDITS)
 def test_an_edit_of_tensors_counts_from_the_next_step(edit):
     setup = replace(HIDDEN, data=TENSOR_EDITS[edit])
-    with mock.patch.object(KeptBatch, "stacked", autospec=True, side_effect=KeptBatch.stacked) as stacked:
+    with mock.patch.object(
+        KeptBatch, "stacked", autospec=True, side_effect=KeptBatch.stacked
+    ) as stacked:
         fit(setup, callback := hiding(), callbacks=[editing(edit)])
     assert stacked.call_count >= 6
     assert_exact(setup, callback, record(replace(setup, trainer=edited_by(edit)))[0], edit)
@@ -101,7 +103,10 @@ def test_an_edit_of_a_list_counts_from_the_next_step(edit):
     steps, members = record(replace(setup, trainer=edited_by(edit)))[0].steps, callback.members()
     oracles = LeftOutOracle(setup, steps[:3]), LeftOutOracle(setup, steps[3:])
     edit(oracles[1].train)
-    expected = [sum(x for oracle in oracles for x, _ in oracle.path(int(i), RATE)) for i in members["member"]]
+    expected = [
+        sum(x for oracle in oracles for x, _ in oracle.path(int(i), RATE))
+        for i in members["member"]
+    ]
     assert set(members["member"].tolist()) & set(EDITED)
     assert members["llr"].tolist() == pytest.approx(expected, abs=1e-7)
 
@@ -119,7 +124,9 @@ def test_an_edit_that_workers_have_not_seen_is_refused_and_one_between_epochs_is
         with_workers("on_train_batch_end", 1),
         with_workers("on_train_epoch_end", 2, persistent_workers=True),
     ):
-        with pytest.raises(UnsupportedSetupError, match=r"workers took their copies.*on_train_epoch_end"):
+        with pytest.raises(
+            UnsupportedSetupError, match=r"workers took their copies.*on_train_epoch_end"
+        ):
             fit(unseen, hiding())
     advised = with_workers("on_train_epoch_end", 2)
     fit(advised, callback := hiding())
@@ -140,11 +147,18 @@ def saved_after(steps, path, callback, setup):
         if trainer.global_step == steps:
             trainer.save_checkpoint(path)
 
-    fit(setup, callback, callbacks=[pl.callbacks.LambdaCallback(on_train_batch_end=save)], max_steps=steps)
+    fit(
+        setup,
+        callback,
+        callbacks=[pl.callbacks.LambdaCallback(on_train_batch_end=save)],
+        max_steps=steps,
+    )
     return path
 
 
-@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint", "ignore:Be aware that when using")
+@pytest.mark.filterwarnings(
+    "ignore:You're resuming from a checkpoint", "ignore:Be aware that when using"
+)
 def test_a_draw_that_comes_again_is_refused_and_both_remedies_are_exact(tmp_path):
     path = saved_after(3, tmp_path / "saved.ckpt", hiding(), sampled())
     with pytest.raises(UnsupportedSetupError, match=r"draw 2 again.*another `seed`") as caught:
@@ -155,7 +169,9 @@ def test_a_draw_that_comes_again_is_refused_and_both_remedies_are_exact(tmp_path
         trainer = fit(advised, callback := hiding(), ckpt_path=path)
         recording, _ = record(sampled(), max_steps=3)
         _, plain = record(advised, recording, ckpt_path=path)
-        torch.testing.assert_close(trainer.lightning_module.state_dict(), plain["state"], rtol=0, atol=0)
+        torch.testing.assert_close(
+            trainer.lightning_module.state_dict(), plain["state"], rtol=0, atol=0
+        )
         assert_exact(advised, callback, recording)
 
 

@@ -21,7 +21,9 @@ def run(setup, callback, others):
 
 
 def counting(hook):
-    return pl.callbacks.LambdaCallback(**{hook: lambda trainer, *_, **__: trainer.estimated_stepping_batches})
+    return pl.callbacks.LambdaCallback(
+        **{hook: lambda trainer, *_, **__: trainer.estimated_stepping_batches}
+    )
 
 
 class ShufflesAtOnce:
@@ -34,7 +36,9 @@ class ShufflesAtOnce:
         return iter(torch.randperm(12).split(4))
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 5, "shuffle": True}, {"batch_sampler": ShufflesAtOnce()}])
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 5, "shuffle": True}, {"batch_sampler": ShufflesAtOnce()}]
+)
 def test_a_loader_that_started_early_is_exact_and_untouched(options):
     setup = Setup(loader=lambda data: options)
     module, train, held_out = setup.build()
@@ -46,11 +50,15 @@ def test_a_loader_that_started_early_is_exact_and_untouched(options):
 
 
 def test_workers_that_started_early_are_refused_and_the_remedy_is_exact():
-    setup = Setup(loader=lambda data: {"batch_size": 5, "num_workers": 1}, trainer={"max_epochs": 1})
+    setup = Setup(
+        loader=lambda data: {"batch_size": 5, "num_workers": 1}, trainer={"max_epochs": 1}
+    )
     with pytest.raises(UnsupportedSetupError, match=r"estimated_stepping_batches.*`on_fit_start`"):
         run(setup, CMIBound(), [counting("setup")])
     run(setup, callback := CMIBound(num_pairs=3), [counting("on_fit_start")])
-    advised = replace(setup, trainer={**setup.trainer, "callbacks": lambda: [counting("on_fit_start")]})
+    advised = replace(
+        setup, trainer={**setup.trainer, "callbacks": lambda: [counting("on_fit_start")]}
+    )
     assert compare(setup, callback, record(advised)[0]) > 0
 
 
@@ -64,7 +72,8 @@ def replacing(hook, step, make):
 
 @pytest.mark.parametrize("make", [langevin, lambda net: torch.optim.SGD(net.parameters(), 0.1)])
 @pytest.mark.parametrize(
-    ("hook", "step"), [("on_train_start", 0), ("on_train_epoch_start", 3), ("on_train_batch_start", 4)]
+    ("hook", "step"),
+    [("on_train_start", 0), ("on_train_epoch_start", 3), ("on_train_batch_start", 4)],
 )
 def test_a_replaced_optimizer_is_refused_before_its_first_update(hook, step, make):
     module, train, held_out = Setup().build()

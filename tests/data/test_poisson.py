@@ -28,7 +28,11 @@ def assert_independent_coins(batches, size, rate):
     # Examples are used equally often, and batch sizes vary as a binomial does. Shuffled epochs would fail both.
     for axis in (0, 1):
         totals = scores.sum(axis)
-        assert 1e-3 < stats.chi2.cdf(np.square(totals).sum() / scores.shape[axis], len(totals)) < 1 - 1e-3
+        assert (
+            1e-3
+            < stats.chi2.cdf(np.square(totals).sum() / scores.shape[axis], len(totals))
+            < 1 - 1e-3
+        )
     together, in_turn = np.triu(scores.T @ scores, 1), scores[1:].T @ scores[:-1]
     assert max(abs(together).max(), abs(in_turn).max()) < 5.5 * math.sqrt(len(batches))
 
@@ -39,7 +43,9 @@ def test_each_example_joins_each_batch_independently(rate):
     assert_independent_coins(epochs(sampler, 2000 // len(sampler)), 100, rate)
 
 
-@pytest.mark.parametrize(("rate", "length"), [(1, 1), (0.8, 1), (0.3, 3), (0.026, 38), ("1e-1", 10)])
+@pytest.mark.parametrize(
+    ("rate", "length"), [(1, 1), (0.8, 1), (0.3, 3), (0.026, 38), ("1e-1", 10)]
+)
 def test_an_epoch_has_one_over_the_rate_batches(rate, length):
     sampler = PoissonSampler("1e3", rate)
     assert len(sampler) == len(epochs(sampler)) == length
@@ -62,7 +68,10 @@ def test_seeds():
 
 
 def test_no_draw_is_used_twice():
-    sampler, expected = PoissonSampler(100, 0.25, seed=0), epochs(PoissonSampler(100, 0.25, seed=0), 5)
+    sampler, expected = (
+        PoissonSampler(100, 0.25, seed=0),
+        epochs(PoissonSampler(100, 0.25, seed=0), 5),
+    )
     assert next(iter(sampler)) == expected[0]
     sampler.set_epoch(0)
     assert epochs(sampler) == expected[4:8]
@@ -70,10 +79,14 @@ def test_no_draw_is_used_twice():
     assert epochs(pickle.loads(pickle.dumps(sampler)), 2) == expected[12:]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
+)
 def test_a_loader_delivers_the_draws_in_order(options):
     loader = DataLoader(range(100), batch_sampler=PoissonSampler(100, 0.5, seed=0), **options)
-    assert [batch.tolist() for _ in range(2) for batch in loader] == epochs(PoissonSampler(100, 0.5, seed=0), 2)
+    assert [batch.tolist() for _ in range(2) for batch in loader] == epochs(
+        PoissonSampler(100, 0.5, seed=0), 2
+    )
 
 
 def test_a_resumed_trainer_goes_on_to_new_batches_without_the_callback(tmp_path):
@@ -83,7 +96,11 @@ def test_a_resumed_trainer_goes_on_to_new_batches_without_the_callback(tmp_path)
         def on_train_batch_start(self, batch, batch_idx):
             sizes.append(len(batch[0]))
 
-    setup = Setup(module=Counts, size=100, loader=lambda data: {"batch_sampler": PoissonSampler(100, 0.25, seed=0)})
+    setup = Setup(
+        module=Counts,
+        size=100,
+        loader=lambda data: {"batch_sampler": PoissonSampler(100, 0.25, seed=0)},
+    )
     fit(setup, None, max_epochs=1).save_checkpoint(tmp_path / "saved.ckpt")
     fit(setup, None, ckpt_path=tmp_path / "saved.ckpt", max_epochs=3)
     assert sizes == [len(batch) for batch in epochs(PoissonSampler(100, 0.25, seed=0), 3)]
@@ -118,5 +135,8 @@ def test_two_processes_share_out_one_poisson_batch(tmp_path):
         return epochs(PoissonSampler(81, 0.5, seed=0), 500)
 
     even, odd = in_two_processes(draw, tmp_path)
-    assert [{index % 2 for batch in batches for index in batch} for batches in (even, odd)] == [{0}, {1}]
+    assert [{index % 2 for batch in batches for index in batch} for batches in (even, odd)] == [
+        {0},
+        {1},
+    ]
     assert_independent_coins([one + other for one, other in zip(even, odd, strict=True)], 81, 0.5)

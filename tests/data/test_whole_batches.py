@@ -64,7 +64,9 @@ def pad_with_ones(examples):
     return pad_sequence(inputs, batch_first=True, padding_value=1), torch.stack(labels)
 
 
-UNMASKED = Setup(data=sequences, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1]))
+UNMASKED = Setup(
+    data=sequences, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1])
+)
 UNMASKED = replace(UNMASKED, baselines=False)
 MASKED = Setup(data=sequences, collate=pad, losses=masked_pooling)
 #: Each is the set-up that pads in its ``collate_fn``, which the oracle goes through.
@@ -72,9 +74,15 @@ PADDED = {
     "masked": MASKED,
     "padding that reaches the loss": replace(UNMASKED, collate=pad_with_ones),
     "to a multiple": replace(UNMASKED, collate=pad_to_fours),
-    "on the left": replace(MASKED, collate=pad_left, losses=lambda net, x: masked_pooling(net, (x[0][:, -2:], x[1]))),
-    "in workers": replace(MASKED, loader=lambda data: {"batch_size": 5, "num_workers": 1}, trainer={"max_epochs": 1}),
-    "hidden": replace(HIDDEN, data=sequences, collate=pad, losses=masked_pooling, trainer={"max_epochs": 1}),
+    "on the left": replace(
+        MASKED, collate=pad_left, losses=lambda net, x: masked_pooling(net, (x[0][:, -2:], x[1]))
+    ),
+    "in workers": replace(
+        MASKED, loader=lambda data: {"batch_size": 5, "num_workers": 1}, trainer={"max_epochs": 1}
+    ),
+    "hidden": replace(
+        HIDDEN, data=sequences, collate=pad, losses=masked_pooling, trainer={"max_epochs": 1}
+    ),
 }
 
 
@@ -85,7 +93,9 @@ def moved_into_the_dataset(setup, *, stacked=False):
     return replace(setup, data=data, collate=as_is if stacked else None)
 
 
-@pytest.mark.parametrize(("name", "stacked"), [*((name, False) for name in PADDED), ("to a multiple", True)])
+@pytest.mark.parametrize(
+    ("name", "stacked"), [*((name, False) for name in PADDED), ("to a multiple", True)]
+)
 def test_padding_is_exact_and_training_untouched(name, stacked):
     setup = PADDED[name]
     callback = CMIBound(num_pairs=4, seed=1, **setup.callback)
@@ -157,7 +167,10 @@ JOINT = {
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("name", JOINT)
 def test_joint_work_is_refused_before_the_first_update(name, stacked):
-    setup = Setup(data=transformed(on_inputs(JOINT[name]), stacked=stacked), collate=as_is if stacked else None)
+    setup = Setup(
+        data=transformed(on_inputs(JOINT[name]), stacked=stacked),
+        collate=as_is if stacked else None,
+    )
     checks.assert_refused("`Transformed.__getitems__`.*`collate_fn`", setup)
 
 
@@ -171,7 +184,9 @@ def test_twins_and_evaluated_members_are_checked_too():
         CMIBound(other(8), num_pairs=1),
         LeaveOneOutBound(eval_dataset=other(12), loss=leave_one_out.bounded_loss),
     ):
-        checks.assert_refused("`Transformed.__getitems__`.*`collate_fn`", Setup(), callback=callback)
+        checks.assert_refused(
+            "`Transformed.__getitems__`.*`collate_fn`", Setup(), callback=callback
+        )
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -179,7 +194,10 @@ def test_mixing_that_sets_in_late_is_refused_before_its_update(workers):
     def switch(trainer, _):
         trainer.train_dataloader.dataset.transform = on_inputs(mixed)
 
-    setup = Setup(data=transformed(default_collate), loader=lambda data: {"batch_size": 4, "num_workers": workers})
+    setup = Setup(
+        data=transformed(default_collate),
+        loader=lambda data: {"batch_size": 4, "num_workers": workers},
+    )
     callback = leave_one_out.watcher(setup, num_members=12)
     with pytest.raises(UnsupportedSetupError, match="`collate_fn`"):
         fit(setup, callback, callbacks=[pl.callbacks.LambdaCallback(on_train_epoch_end=switch)])
@@ -206,9 +224,13 @@ class OwnNoise:
 
 AUGMENTED = {
     "all rows at once": transformed(on_inputs(noisy)),
-    "a flip for each row": transformed(on_inputs(lambda x: x.where(torch.rand(len(x), 1) < 0.5, -x))),
+    "a flip for each row": transformed(
+        on_inputs(lambda x: x.where(torch.rand(len(x), 1) < 0.5, -x))
+    ),
     "its own generator": lambda count: Transformed(vectors(count), OwnNoise()),
-    "one by one, then padded": transformed(lambda examples: pad([(noisy(x), y) for x, y in examples]), sequences),
+    "one by one, then padded": transformed(
+        lambda examples: pad([(noisy(x), y) for x, y in examples]), sequences
+    ),
 }
 
 
@@ -216,7 +238,9 @@ AUGMENTED = {
 def test_augmentation_of_each_row_passes_and_training_is_untouched(name):
     setup = Setup(data=AUGMENTED[name], losses=masked_pooling if "padded" in name else Setup.losses)
     trainer = fit(setup, callback := CMIBound(num_pairs=4, seed=0), max_epochs=1)
-    torch.testing.assert_close(footprint(trainer), footprint(fit(setup, None, max_epochs=1)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        footprint(trainer), footprint(fit(setup, None, max_epochs=1)), rtol=0, atol=0
+    )
     assert callback.compute()["bound/tv"] > 0
 
 

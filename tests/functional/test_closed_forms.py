@@ -23,7 +23,11 @@ def theorem_b1_as_printed(information, n, k):
     # The Lambert W form loses as many digits as the information has leading zeros.
     with mpmath.workdps(50 + max(0, -int(math.log10(information)))):
         information, k = mpmath.mpf(information), mpmath.mpf(k)
-        c = (k**3 + 7 * k**2 - 8 * k - 16) / (4 * (k**3 - 2 * k**2)) if k < math.inf else mpmath.mpf(1) / 4
+        c = (
+            (k**3 + 7 * k**2 - 8 * k - 16) / (4 * (k**3 - 2 * k**2))
+            if k < math.inf
+            else mpmath.mpf(1) / 4
+        )
         best = n * mpmath.lambertw((information / (n * c) - 1) / mpmath.e).real + n
         return float(information / best + (mpmath.exp(best / n) - best / n - 1) / (best / n) * c)
 
@@ -39,20 +43,34 @@ def test_square_root_bounds_and_fano_by_hand():
 @pytest.mark.parametrize(("n", "k"), [(1, 3), (50, 4), (20_000, 100), (1, math.inf)])
 def test_theorem_b1_matches_lambert_w_in_high_precision(n, k):
     around_the_switch = (torch.linspace(1e-5, 4e-4, 25, dtype=torch.float64) * n).tolist()
-    information = [1e-100, *(10.0**power for power in range(-20, 8)), *around_the_switch, 1e100, 1e290]
-    expected = torch.tensor([theorem_b1_as_printed(value, n, k) for value in information], dtype=torch.float64)
+    information = [
+        1e-100,
+        *(10.0**power for power in range(-20, 8)),
+        *around_the_switch,
+        1e100,
+        1e290,
+    ]
+    expected = torch.tensor(
+        [theorem_b1_as_printed(value, n, k) for value in information], dtype=torch.float64
+    )
     torch.testing.assert_close(cmi_k_bound(information, n, k), expected, rtol=1e-13, atol=0)
 
 
 @pytest.mark.parametrize(("information", "n", "k"), [(0.01, 10, 3), (1, 100, 7), (40, 20, 50)])
 def test_theorem_b1_is_the_minimum_of_eq_37(information, n, k):
     c = (k**3 + 7 * k**2 - 8 * k - 16) / (4 * (k**3 - 2 * k**2))
-    best = minimize_scalar(lambda x: information / (n * x) + c * (math.expm1(x) - x) / x, bounds=(1e-6, 10))
+    best = minimize_scalar(
+        lambda x: information / (n * x) + c * (math.expm1(x) - x) / x, bounds=(1e-6, 10)
+    )
     assert cmi_k_bound(information, n, k).item() == pytest.approx(best.fun, rel=1e-7)
 
 
 def test_no_information_gives_zero_and_infinite_information_gives_infinity():
-    for bound in (iomi_bound([0, math.inf], 5), cmi_bound([0, math.inf], 5), cmi_k_bound([0, math.inf], 5, 3)):
+    for bound in (
+        iomi_bound([0, math.inf], 5),
+        cmi_bound([0, math.inf], 5),
+        cmi_k_bound([0, math.inf], 5, 3),
+    ):
         assert bound.tolist() == [0, math.inf]
     assert fano_error(math.inf, 5, 2) == 0
 
@@ -77,11 +95,23 @@ def test_theorem_b1_has_the_right_gradient_on_both_sides_of_the_switch():
 
 
 def test_arguments_broadcast_and_low_precision_is_widened():
-    information, n = torch.tensor([[0.5], [2.0]], dtype=torch.bfloat16), torch.tensor([10, 1001, 100_003])
-    for function, rest in [(iomi_bound, ()), (cmi_bound, ()), (cmi_k_bound, (5,)), (fano_error, (5,))]:
-        expected = torch.stack([function(value, size, *rest) for value in (0.5, 2.0) for size in n.tolist()])
+    information, n = (
+        torch.tensor([[0.5], [2.0]], dtype=torch.bfloat16),
+        torch.tensor([10, 1001, 100_003]),
+    )
+    for function, rest in [
+        (iomi_bound, ()),
+        (cmi_bound, ()),
+        (cmi_k_bound, (5,)),
+        (fano_error, (5,)),
+    ]:
+        expected = torch.stack(
+            [function(value, size, *rest) for value in (0.5, 2.0) for size in n.tolist()]
+        )
         assert expected.dtype == torch.float64
-        torch.testing.assert_close(function(information, n, *rest), expected.view(2, 3), rtol=1e-14, atol=0)
+        torch.testing.assert_close(
+            function(information, n, *rest), expected.view(2, 3), rtol=1e-14, atol=0
+        )
 
 
 def test_lipschitz_bounds_by_hand():
@@ -98,7 +128,9 @@ def test_a_constant_schedule_can_be_given_in_any_form(bound):
     expected = bound(2, 30, lr=[0.1] * 7, beta=[50] * 7).item()
     assert bound(2, 30, lr=0.1, beta=50, steps=7).item() == pytest.approx(expected)
     assert bound(2, 30, lr=[0.1] * 7, beta=50).item() == pytest.approx(expected)
-    assert bound(2, 30, lr=0.1, beta=torch.full((7,), 50), steps=7).item() == pytest.approx(expected)
+    assert bound(2, 30, lr=0.1, beta=torch.full((7,), 50), steps=7).item() == pytest.approx(
+        expected
+    )
     assert bound(2, 30, lr=0.1, beta=50, steps=0) == 0
 
 
@@ -134,9 +166,18 @@ def test_lipschitz_bounds_cover_a_gap_known_exactly(n, beta):
         (lambda: lipschitz_li_bound(1, 10, lr=[[0.1], [0.1]], beta=10), "flat list"),
         (lambda: lipschitz_li_bound(1, 10, lr=-0.1, beta=10, steps=3), "lr must lie between"),
         (lambda: lipschitz_li_bound(1, 10, lr=0, beta=math.inf, steps=3), "beta must be finite"),
-        (lambda: lipschitz_li_bound(-1, 10, lr=0.1, beta=10, steps=3), "lipschitz must lie between"),
-        (lambda: lipschitz_negrea_bound(1, 1, lr=0.1, beta=10, steps=3), "n must be a whole number of at least 2"),
-        (lambda: lipschitz_cmi_bound(1, 10, lr=0.1, beta=10, steps=3, squared_error=2), "between 0 and 1"),
+        (
+            lambda: lipschitz_li_bound(-1, 10, lr=0.1, beta=10, steps=3),
+            "lipschitz must lie between",
+        ),
+        (
+            lambda: lipschitz_negrea_bound(1, 1, lr=0.1, beta=10, steps=3),
+            "n must be a whole number of at least 2",
+        ),
+        (
+            lambda: lipschitz_cmi_bound(1, 10, lr=0.1, beta=10, steps=3, squared_error=2),
+            "between 0 and 1",
+        ),
     ],
 )
 def test_bad_values_are_refused(call, message):

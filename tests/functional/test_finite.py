@@ -37,13 +37,17 @@ def random_problem(seed, examples, n, outputs):
 
 def worst_loss(distribution, learner):
     """The loss with the largest gap for this learner: 1 where training makes (example, output) less likely."""
-    cells = np.eye(len(distribution) * learner.shape[-1]).reshape(-1, len(distribution), learner.shape[-1])
+    cells = np.eye(len(distribution) * learner.shape[-1]).reshape(
+        -1, len(distribution), learner.shape[-1]
+    )
     return sum(cell * (literal_gap(distribution, learner, cell) > 0) for cell in cells)
 
 
 def literal_gap(distribution, learner, loss):
     return sum(
-        distribution[list(sample)].prod() * learner[sample] @ (distribution @ loss - loss[list(sample)].mean(0))
+        distribution[list(sample)].prod()
+        * learner[sample]
+        @ (distribution @ loss - loss[list(sample)].mean(0))
         for sample in np.ndindex(learner.shape[:-1])
     )
 
@@ -57,18 +61,27 @@ def literal(distribution, learner, k):
     """The definitions, over every ordered supersample, every choice U and every subset J, using no theorem."""
     n = learner.ndim - 1
     samples = list(np.ndindex(learner.shape[:-1]))
-    result = {"iomi": information(np.array([distribution[list(s)].prod() * learner[s] for s in samples]))}
-    result |= dict.fromkeys(["cmi", "subset_information", "subset_bound", "individual_bound", "best_guess"], 0)
+    result = {
+        "iomi": information(np.array([distribution[list(s)].prod() * learner[s] for s in samples]))
+    }
+    result |= dict.fromkeys(
+        ["cmi", "subset_information", "subset_bound", "individual_bound", "best_guess"], 0
+    )
     with_supersample = []
     for flat in itertools.product(range(len(distribution)), repeat=k * n):
         weight = distribution[list(flat)].prod()
-        joint = learner[np.ix_(*np.reshape(flat, (n, k)))] / k**n  # Of (U₁, ..., Uₙ, W), given the supersample.
+        joint = (
+            learner[np.ix_(*np.reshape(flat, (n, k)))] / k**n
+        )  # Of (U₁, ..., Uₙ, W), given the supersample.
         with_supersample.append(weight * joint.reshape(k**n, -1).sum(0))
         result["cmi"] += weight * information(joint)
         result["best_guess"] += weight * joint.reshape(k**n, -1).max(0).sum()
         if k == 2:
             hidden_sets = [itertools.combinations(range(n), n - m) for m in range(1, n + 1)]
-            by_size = [np.array([information(joint.sum(hidden)) for hidden in sets]) for sets in hidden_sets]
+            by_size = [
+                np.array([information(joint.sum(hidden)) for hidden in sets])
+                for sets in hidden_sets
+            ]
             means = np.array([values.mean() for values in by_size])
             result["subset_information"] += weight * means
             result["subset_bound"] += weight * np.sqrt(2 * means / np.arange(1, n + 1))
@@ -80,21 +93,38 @@ def literal(distribution, learner, k):
 @pytest.mark.parametrize(("examples", "n", "outputs"), [(5, 1, 3), (3, 2, 4), (2, 3, 3), (2, 4, 2)])
 def test_every_key_matches_the_definitions(seed, examples, n, outputs):
     distribution, learner, loss = random_problem(seed, examples, n, outputs)
-    result, expected = exact_information(distribution, learner, loss), literal(distribution, learner, 2)
+    result, expected = (
+        exact_information(distribution, learner, loss),
+        literal(distribution, learner, 2),
+    )
     expected["gap"] = literal_gap(distribution, learner, loss)
-    assert set(result) == {"gap", "iomi", "cmi", "subset_information", "subset_bound", "individual_bound"}
+    assert set(result) == {
+        "gap",
+        "iomi",
+        "cmi",
+        "subset_information",
+        "subset_bound",
+        "individual_bound",
+    }
     for key, value in result.items():
         tolerance = ROOT_OF_ROUNDING if key.endswith("bound") else ROUNDING
         np.testing.assert_allclose(value, expected[key], rtol=0, atol=tolerance, err_msg=key)
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("examples", "n", "k"), [(2, 3, 2), (2, 3, 3), (3, 2, 3), (2, 2, 4), (3, 1, 5)])
+@pytest.mark.parametrize(
+    ("examples", "n", "k"), [(2, 3, 2), (2, 3, 3), (3, 2, 3), (2, 2, 4), (3, 1, 5)]
+)
 def test_theorem_2_1_and_fano_for_any_k(seed, examples, n, k):
     distribution, learner, loss = random_problem(seed, examples, n, 4)
-    result, expected = exact_information(distribution, learner, loss, k=k), literal(distribution, learner, k)
+    result, expected = (
+        exact_information(distribution, learner, loss, k=k),
+        literal(distribution, learner, k),
+    )
     # The product relies on this identity, so check it on terms that are each computed from their definition.
-    assert expected["iomi"] == pytest.approx(expected["supersample_information"] + expected["cmi"], abs=ROUNDING)
+    assert expected["iomi"] == pytest.approx(
+        expected["supersample_information"] + expected["cmi"], abs=ROUNDING
+    )
     assert result["cmi"].item() == pytest.approx(expected["cmi"], abs=ROUNDING)
     assert result["cmi"] <= min(result["iomi"], n * math.log(k))
     assert fano_error(result["cmi"], n, k) <= 1 - expected["best_guess"]
@@ -122,9 +152,17 @@ def test_section_3_on_random_learners(seed):
 
     # Theorem 3.2 (eq. 4), ending at the CMI itself.
     assert ((result["subset_information"] / sizes).diff() >= -ROUNDING).all()
-    assert result["subset_information"][-1].item() == pytest.approx(result["cmi"].item(), abs=ROUNDING)
+    assert result["subset_information"][-1].item() == pytest.approx(
+        result["cmi"].item(), abs=ROUNDING
+    )
     # Theorems 3.4 and 3.1, then eqs. 3 and 5, each at least the one before.
-    chain = [result["gap"], result["individual_bound"], result["subset_bound"], eq_3, cmi_bound(result["cmi"], n)]
+    chain = [
+        result["gap"],
+        result["individual_bound"],
+        result["subset_bound"],
+        eq_3,
+        cmi_bound(result["cmi"], n),
+    ]
     for lower, upper in itertools.pairwise(chain):
         assert (lower <= upper + ROOT_OF_ROUNDING).all()
     # Theorems 1.1, 1.3 and B.1.
@@ -137,9 +175,13 @@ def test_section_3_on_random_learners(seed):
 
 @pytest.mark.parametrize("k", [2, 7, 10_000])
 def test_memorising_one_toss_has_a_known_cmi(k):
-    copies = np.arange(k)  # How many other candidates equal the member; it is then one of 1 + copies.
+    copies = np.arange(
+        k
+    )  # How many other candidates equal the member; it is then one of 1 + copies.
     expected = binom.pmf(copies, k - 1, 0.5) @ np.log(k / (1 + copies))
-    assert exact_information(COIN, COPY, ZERO_ONE, k=k)["cmi"].item() == pytest.approx(expected, abs=1e-12)
+    assert exact_information(COIN, COPY, ZERO_ONE, k=k)["cmi"].item() == pytest.approx(
+        expected, abs=1e-12
+    )
 
 
 def test_a_faint_signal_keeps_its_digits_and_the_bounds_are_tight():
@@ -153,7 +195,9 @@ def test_a_faint_signal_keeps_its_digits_and_the_bounds_are_tight():
 def test_a_smaller_information_need_not_give_a_smaller_bound():
     # One memorised toss: IOMI = ln 2 and CMI is half of that, but Theorem 1.3 pays a factor of 4 under its root.
     result = exact_information(COIN, COPY, ZERO_ONE)
-    assert (cmi_bound(result["cmi"], 1) / iomi_bound(result["iomi"], 1)).item() == pytest.approx(math.sqrt(2))
+    assert (cmi_bound(result["cmi"], 1) / iomi_bound(result["iomi"], 1)).item() == pytest.approx(
+        math.sqrt(2)
+    )
     # Nor may the CMI go into Theorem 1.1: the result is below the gap.
     assert iomi_bound(result["cmi"], 1) < result["gap"]
 
@@ -178,13 +222,20 @@ def test_lists_arrays_and_tensors_agree_and_are_left_unchanged():
     tensors = [torch.tensor(table, requires_grad=True) for table in problem]
     for form in (tensors, [table.tolist() for table in problem]):
         torch.testing.assert_close(exact_information(*form), expected, rtol=0, atol=0)
-    assert all(np.array_equal(tensor.detach(), table) for tensor, table in zip(tensors, problem, strict=True))
-    torch.testing.assert_close(exact_information(*(table.float() for table in tensors)), expected, rtol=0, atol=1e-6)
+    assert all(
+        np.array_equal(tensor.detach(), table)
+        for tensor, table in zip(tensors, problem, strict=True)
+    )
+    torch.testing.assert_close(
+        exact_information(*(table.float() for table in tensors)), expected, rtol=0, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("n", "k"), [(13, 2), (40, 2), (2, 2236), (1, 10**30)])
 def test_a_large_problem_is_refused_before_its_values_are_read(n, k):
-    learner = torch.tensor(math.nan).expand([2] * (n + 1))  # With n = 40, a copy would take terabytes.
+    learner = torch.tensor(math.nan).expand(
+        [2] * (n + 1)
+    )  # With n = 40, a copy would take terabytes.
     with pytest.raises(UnsupportedSetupError, match=r"over the limit of 10\^7. Lower n, k or Z"):
         exact_information(COIN, learner, ZERO_ONE, k=k)
 
@@ -195,7 +246,10 @@ def test_a_large_problem_is_refused_before_its_values_are_read(n, k):
         ({"distribution": [3, 1]}, "distribution must hold probabilities"),
         ({"distribution": [1.5, -0.5]}, "least entry is -0.5"),
         ({"distribution": [COIN]}, r"distribution must have shape \(Z,\)"),
-        ({"learner": [[0.9, 0.8], [0.1, 0.2]]}, "learner must hold probabilities .* from 0.3 to 1.7"),
+        (
+            {"learner": [[0.9, 0.8], [0.1, 0.2]]},
+            "learner must hold probabilities .* from 0.3 to 1.7",
+        ),
         ({"learner": [[math.nan, 1], [0, 1]]}, "learner must hold probabilities"),
         ({"learner": COIN}, "one axis of length 2 per training example"),
         ({"learner": torch.full((4, 2), 0.5)}, "one axis of length 2 per training example"),

@@ -10,8 +10,16 @@ from lightning_cmi.metrics import TotalVariation
 
 DRAWS = {
     "exponential": (lambda rng, shape: rng.exponential(size=shape), 1.0, math.inf),
-    "lognormal": (lambda rng, shape: rng.lognormal(sigma=1.5, size=shape), math.exp(1.5**2 / 2), math.inf),
-    "mostly zero": (lambda rng, shape: rng.exponential(size=shape) * (rng.random(shape) < 0.1), 0.1, math.inf),
+    "lognormal": (
+        lambda rng, shape: rng.lognormal(sigma=1.5, size=shape),
+        math.exp(1.5**2 / 2),
+        math.inf,
+    ),
+    "mostly zero": (
+        lambda rng, shape: rng.exponential(size=shape) * (rng.random(shape) < 0.1),
+        0.1,
+        math.inf,
+    ),
     "near the ceiling": (lambda rng, shape: rng.beta(2, 0.1, size=shape), 2 / 2.1, 1.0),
 }
 
@@ -32,7 +40,9 @@ def test_matches_simulated_dirichlet_weights(name):
     values, weights = draw(rng, 100), rng.dirichlet(np.ones(101), 20_000)
     low = np.quantile(weights @ np.append(values, 0), 0.025)
     high = np.quantile(weights @ np.append(values, min(2 * values.max(), ceiling)), 0.975)
-    assert mean_interval(torch.tensor(values), ceiling).tolist() == pytest.approx([low, high], abs=0.03 * (high - low))
+    assert mean_interval(torch.tensor(values), ceiling).tolist() == pytest.approx(
+        [low, high], abs=0.03 * (high - low)
+    )
 
 
 @pytest.mark.parametrize("ones", [0, 1, 10, 128, 255, 256])
@@ -58,9 +68,13 @@ def test_the_shared_noise_is_measured(dimensions):
             metric.update(shifts.square().sum(1), shifts @ noise)
         found.append([metric.interval(), mean_interval((metric.llr / 2).tanh().abs(), 1.0)])
     measured, independent = (torch.stack(ends).T for ends in zip(*found, strict=True))
-    covered = [((low <= truth) & (truth <= high)).double().mean() for low, high in (measured, independent)]
+    covered = [
+        ((low <= truth) & (truth <= high)).double().mean() for low, high in (measured, independent)
+    ]
     assert covered[0] >= 0.9 and covered[1] < 0.75
-    assert (measured[1] - measured[0]).median() < 1.5 * 2 * 1.96 * independent.mean(0).std()  # and not by being wide
+    assert (measured[1] - measured[0]).median() < 1.5 * 2 * 1.96 * independent.mean(
+        0
+    ).std()  # and not by being wide
 
 
 @pytest.mark.parametrize("llr", [0.0, 30.0, 1e6])
@@ -91,7 +105,9 @@ def test_degenerate_samples():
     assert mean_interval(torch.tensor([0.3]), 1.0).tolist() == [0, 1]
     assert mean_interval(torch.tensor([0.3])).tolist() == [0, math.inf]
     assert mean_interval(torch.zeros(9)).tolist() == [0, 0]
-    assert mean_interval(torch.full((100,), 2.0)).tolist() == pytest.approx([1.928, 2.072], abs=0.002)
+    assert mean_interval(torch.full((100,), 2.0)).tolist() == pytest.approx(
+        [1.928, 2.072], abs=0.002
+    )
 
 
 @pytest.mark.parametrize("values", [[math.nan], [1.0, math.nan], [1.0, math.inf]])

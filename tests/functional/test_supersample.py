@@ -16,17 +16,24 @@ def floats(*args, **kwargs):
     return {key: value.item() for key, value in supersample_bounds(*args, **kwargs).items()}
 
 
-@pytest.mark.skipif("SUPERSAMPLE_VECTORS" not in os.environ, reason="set SUPERSAMPLE_VECTORS to a JSON file of cases")
+@pytest.mark.skipif(
+    "SUPERSAMPLE_VECTORS" not in os.environ,
+    reason="set SUPERSAMPLE_VECTORS to a JSON file of cases",
+)
 def test_values_of_the_authors_code():
     cases = json.loads(Path(os.environ["SUPERSAMPLE_VECTORS"]).read_bytes())
     assert cases
     for case in cases:
         found = floats(case["masks"], case["losses"], case["predictions"])
-        assert {key: found[key] for key in case["expected"]} == pytest.approx(case["expected"], abs=1e-4)
+        assert {key: found[key] for key in case["expected"]} == pytest.approx(
+            case["expected"], abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("levels", "lam"), [((0, 1), 0.4), ((0, 0.1, 0.2, 0.3), None), ((0, 1 / 3, 0.5, 1), None)])
+@pytest.mark.parametrize(
+    ("levels", "lam"), [((0, 1), 0.4), ((0, 0.1, 0.2, 0.3), None), ((0, 1 / 3, 0.5, 1), None)]
+)
 def test_matches_the_slow_oracle(seed, levels, lam):
     runs = oracle.runs(seed, levels=levels)
     assert floats(*runs, lam=lam) == pytest.approx(oracle.bounds(*runs, lam=lam), abs=1e-7)
@@ -46,7 +53,9 @@ def test_orderings_and_symmetry(seed):
     found = floats(masks, losses, predictions, lam=0.1)
     assert found["f_cmi"] + 1e-12 >= found["e_cmi"] >= found["ld_cmi"] - 1e-12
     assert min(found["variance"], found["sharpness"]) >= found["weighted"]
-    assert floats(1 - masks, losses[..., ::-1].copy(), predictions[..., ::-1].copy(), lam=0.1) == pytest.approx(found)
+    assert floats(
+        1 - masks, losses[..., ::-1].copy(), predictions[..., ::-1].copy(), lam=0.1
+    ) == pytest.approx(found)
     found = floats(masks, losses, lam=1)
     assert found["variance"] == pytest.approx(found["weighted"]) == found["sharpness"]
     assert "f_cmi" not in found
@@ -72,8 +81,19 @@ def test_no_information_gives_exactly_zero(masks, losses):
 
 def test_limits_at_zero_training_error():
     root = math.sqrt(2 * math.log(2))
-    expected = {"e_cmi": root, "ld_cmi": root, "ld_cmi_pooled": root, "single_loss": 2 * root, "binary_kl": 1}
-    expected |= {"weighted": 2, "variance": 2, "sharpness": 2, "weighted_closed_form": 4 * math.log(2)}
+    expected = {
+        "e_cmi": root,
+        "ld_cmi": root,
+        "ld_cmi_pooled": root,
+        "single_loss": 2 * root,
+        "binary_kl": 1,
+    }
+    expected |= {
+        "weighted": 2,
+        "variance": 2,
+        "sharpness": 2,
+        "weighted_closed_form": 4 * math.log(2),
+    }
     assert floats(BALANCED, 1 - CHOSEN, lam=0.5) == pytest.approx(expected | {"interpolating": 1})
     assert "interpolating" not in floats(BALANCED, (1 - CHOSEN) / 2)
 
@@ -104,7 +124,10 @@ def test_known_bias_on_losses_that_ignore_the_mask(k2, floor):
         ({"losses": CHOSEN * 2.5}, r"\[0, 1\], but one is 2.5"),
         ({"losses": CHOSEN * math.nan}, "one is nan"),
         ({"losses": torch.linspace(0, 1, 72).reshape(2, 6, 3, 2)}, "discrete"),
-        ({"masks": BALANCED[:1, :, :1], "losses": torch.linspace(0, 1, 12).reshape(1, 6, 1, 2)}, "discrete"),
+        (
+            {"masks": BALANCED[:1, :, :1], "losses": torch.linspace(0, 1, 12).reshape(1, 6, 1, 2)},
+            "discrete",
+        ),
         ({"predictions": BALANCED}, "`predictions` must have"),
         ({"predictions": CHOSEN / 2}, "class labels"),
         ({"predictions": CHOSEN * 0}, "two different losses"),

@@ -38,7 +38,9 @@ def with_tf32(net):
     return net
 
 
-@torch.library.custom_op("imitation::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+@torch.library.custom_op(
+    "imitation::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
 def _fused(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> tuple[Tensor, Tensor]:
     seed = torch.randint(2**62, ())
     return _attend(query, key, value, dropout_p, seed), seed
@@ -58,7 +60,9 @@ def _remember(ctx, inputs, output):
 def _differentiate(ctx, grad, _):
     with torch.enable_grad():
         inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors[:3]]
-        return *torch.autograd.grad(_attend(*inputs, ctx.p, ctx.saved_tensors[3]), inputs, grad), None
+        return *torch.autograd.grad(
+            _attend(*inputs, ctx.p, ctx.saved_tensors[3]), inputs, grad
+        ), None
 
 
 _fused.register_autograd(_differentiate, setup_context=_remember)

@@ -22,7 +22,9 @@ def compare(setup, callback, recording, engine=None):
     def assert_close(found, expected):
         expected = torch.tensor(expected, dtype=torch.float64)
         floor = float(expected.abs().max()) * (1e-3 if setup.tolerance <= 1e-6 else 1)
-        torch.testing.assert_close(found, expected, rtol=setup.tolerance, atol=setup.tolerance * floor + 1e-12)
+        torch.testing.assert_close(
+            found, expected, rtol=setup.tolerance, atol=setup.tolerance * floor + 1e-12
+        )
 
     llr, kl = zip(*(oracle.sums(*pair) for pair in indices), strict=True)
     assert_close(sums["llr"], llr)
@@ -32,7 +34,11 @@ def compare(setup, callback, recording, engine=None):
         assert_close(pairs["llr"], [oracle.hidden_llr(*pair, rate) for pair in indices])
     assert setup.baselines is None or ("bound/li" in callback.compute()) == setup.baselines
     # A penalty may count as part of the member's gradient. It does where that is written out, but not in the oracle.
-    if "bound/li" in callback.compute() and setup.loss is None and not (setup.penalty and engine == "per_example"):
+    if (
+        "bound/li" in callback.compute()
+        and setup.loss is None
+        and not (setup.penalty and engine == "per_example")
+    ):
         li, negrea = zip(*(oracle.baselines(member) for member, _ in indices), strict=True)
         assert_close(sums["li"], li)
         assert_close(sums["negrea"], negrea)
@@ -41,7 +47,9 @@ def compare(setup, callback, recording, engine=None):
 
 class EngineName(pl.Callback):
     def on_train_batch_end(self, trainer, *_):
-        self.engines = next(c for c in trainer.callbacks if isinstance(c, CMIBound))._pipeline.engine.choice
+        self.engines = next(
+            c for c in trainer.callbacks if isinstance(c, CMIBound)
+        )._pipeline.engine.choice
 
 
 def check(setup, fits=1, **trainer_options):
@@ -51,14 +59,21 @@ def check(setup, fits=1, **trainer_options):
     callback, spy = CMIBound(**{"num_pairs": 4, "seed": 1, **setup.callback}), EngineName()
     module, train, held_out = setup.build()
     loader = setup.make_loader(train)
-    with pytest.warns(AssumptionWarning, match=setup.warns) if setup.warns else warnings.catch_warnings():
+    with (
+        pytest.warns(AssumptionWarning, match=setup.warns)
+        if setup.warns
+        else warnings.catch_warnings()
+    ):
         for _ in range(fits):
             trainer = setup.make_trainer([callback, spy], **trainer_options)
             trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate))
     torch.testing.assert_close(footprint(trainer), expected, rtol=0, atol=0)
     # In float32, and on accelerators, torch has fused kernels for which there is no layer rule.
     is_fused = device.chosen and (setup.engine, spy.engines.name) == ("layerwise", "per_example")
-    assert is_fused or setup.engine in (None, spy.engines.name), (spy.engines.name, spy.engines.obstacle)
+    assert is_fused or setup.engine in (None, spy.engines.name), (
+        spy.engines.name,
+        spy.engines.obstacle,
+    )
     assert compare(setup, callback, recording, spy.engines.name) > 0 or setup.engine is None
     return callback
 

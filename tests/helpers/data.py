@@ -75,7 +75,9 @@ class Augmented(Dataset):
         return len(self.data)
 
     def __getitem__(self, index):
-        assert get_worker_info() is None or isinstance(getattr(get_worker_info().dataset, "data", None), Dataset)
+        assert get_worker_info() is None or isinstance(
+            getattr(get_worker_info().dataset, "data", None), Dataset
+        )
         draw = torch.rand(()).item() + np.random.rand() + random.random() + self.generator.random()
         return *self.data[index], draw
 
@@ -129,7 +131,9 @@ def loader(**options):
 DATA = {
     "full batch": Setup(loader=loader(batch_size=12)),
     "dropped last batch": Setup(loader=loader(shuffle=True, drop_last=True)),
-    "dicts": Setup(data=dicts, losses=lambda net, batch: cross_entropies(net, (batch["x"], batch["y"]))),
+    "dicts": Setup(
+        data=dicts, losses=lambda net, batch: cross_entropies(net, (batch["x"], batch["y"]))
+    ),
     "collate that pops": Setup(data=lambda count: Fresh(dicts(count)), collate=popping),
     "dataclass": Setup(
         collate=lambda examples: Batch(*default_collate(examples)),
@@ -137,7 +141,10 @@ DATA = {
     ),
     "padding with a mask": Setup(data=sequences, collate=pad, losses=masked_pooling),
     "padding without a mask": Setup(
-        data=sequences, collate=pad, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1]), **REPLAY
+        data=sequences,
+        collate=pad,
+        loss=lambda net, batch: F.cross_entropy(net(batch[0]).mean(1), batch[1]),
+        **REPLAY,
     ),
     "padding and dropout, replayed": Setup(
         lambda: mlp(nn.Dropout()),
@@ -148,24 +155,40 @@ DATA = {
         engine="replay",
     ),
     "collate that sorts": Setup(
-        data=sequences, collate=sort_and_pad, loss=lambda *x: masked_pooling(*x).mean(), engine=None, baselines=None
+        data=sequences,
+        collate=sort_and_pad,
+        loss=lambda *x: masked_pooling(*x).mean(),
+        engine=None,
+        baselines=None,
     ),
     "random collate": Setup(collate=noisy_collate),
     "augmentation": Setup(data=Augmented),
-    "with replacement": Setup(loader=loader(sampler=lambda data: RandomSampler(data, True, 30), batch_size=10)),
+    "with replacement": Setup(
+        loader=loader(sampler=lambda data: RandomSampler(data, True, 30), batch_size=10)
+    ),
     "with replacement, accumulated": Setup(
-        loader=loader(sampler=lambda data: RandomSampler(data, True, 30)), trainer={"accumulate_grad_batches": 4}
+        loader=loader(sampler=lambda data: RandomSampler(data, True, 30)),
+        trainer={"accumulate_grad_batches": 4},
     ),
     "weighted sampler": Setup(
-        loader=loader(sampler=lambda data: WeightedRandomSampler(range(1, 13), 20)), warns="weighted sampler"
+        loader=loader(sampler=lambda data: WeightedRandomSampler(range(1, 13), 20)),
+        warns="weighted sampler",
     ),
     "subset sampler": Setup(loader=loader(sampler=SubsetRandomSampler([1, 3, 4, 6, 7, 9, 10]))),
-    "list of batches": Setup(loader=lambda data: {"batch_sampler": [[0, 5, 2], [1], [3, 4, 6, 7, 8, 9, 10, 11]]}),
+    "list of batches": Setup(
+        loader=lambda data: {"batch_sampler": [[0, 5, 2], [1], [3, 4, 6, 7, 8, 9, 10, 11]]}
+    ),
     "sampler without a length": Setup(loader=lambda data: {"batch_sampler": Unsized()}),
-    "poisson sampler": Setup(size=30, loader=lambda data: {"batch_sampler": PoissonSampler(30, 0.6)}),
+    "poisson sampler": Setup(
+        size=30, loader=lambda data: {"batch_sampler": PoissonSampler(30, 0.6)}
+    ),
     "loader with its own generator": Setup(
         loader=loader(shuffle=True, generator=lambda _: torch.Generator().manual_seed(3))
     ),
-    "workers": Setup(data=Augmented, collate=noisy_collate, loader=loader(shuffle=True, num_workers=2)),
-    "persistent workers": Setup(loader=loader(shuffle=True, num_workers=2, persistent_workers=True, prefetch_factor=3)),
+    "workers": Setup(
+        data=Augmented, collate=noisy_collate, loader=loader(shuffle=True, num_workers=2)
+    ),
+    "persistent workers": Setup(
+        loader=loader(shuffle=True, num_workers=2, persistent_workers=True, prefetch_factor=3)
+    ),
 }

@@ -23,26 +23,43 @@ from tests.helpers.trainers import HIDDEN, noisy_adam
 
 TWO = {"strategy": "ddp", "devices": 2}
 RESUMED = Setup(lambda: mlp().double(), callback={"num_pairs": 4, "seed": 1})
-PADDED = Setup(size=7, loader=lambda data: {"batch_size": 4}, callback={"num_pairs": 7})  # one example is on both ranks
+PADDED = Setup(
+    size=7, loader=lambda data: {"batch_size": 4}, callback={"num_pairs": 7}
+)  # one example is on both ranks
 OWN_SAMPLER = {"use_distributed_sampler": False}
 CASES = {
     "minibatches": Setup(loader=lambda data: {"batch_size": 2, "shuffle": True}),
     "dropout, logging and metrics": Setup(lambda: mlp(nn.Dropout()), module=Busy),
-    "accumulation and a penalty": Setup(size=26, penalty=l2, trainer={"accumulate_grad_batches": 2}),
+    "accumulation and a penalty": Setup(
+        size=26, penalty=l2, trainer={"accumulate_grad_batches": 2}
+    ),
     "a padded last batch": PADDED,
     "padded and clipped": replace(PADDED, trainer={"gradient_clip_val": 0.5}, baselines=False),
     "padded BatchNorm": replace(
-        PADDED, net=lambda: mlp(nn.BatchNorm1d(6)), engine="replay", baselines=False, warns="buffers"
+        PADDED,
+        net=lambda: mlp(nn.BatchNorm1d(6)),
+        engine="replay",
+        baselines=False,
+        warns="buffers",
     ),
     "with replacement": Setup(
         reduce=torch.sum,
         trainer=OWN_SAMPLER,
-        loader=lambda data: {"batch_size": 6, "sampler": RandomSampler(data, True, generator=rank_generator())},
+        loader=lambda data: {
+            "batch_size": 6,
+            "sampler": RandomSampler(data, True, generator=rank_generator()),
+        },
     ),
-    "subset": Setup(loader=lambda data: {"batch_size": 2, "sampler": SubsetRandomSampler(range(3, 11))}),
+    "subset": Setup(
+        loader=lambda data: {"batch_size": 2, "sampler": SubsetRandomSampler(range(3, 11))}
+    ),
     "noisy Adam": Setup(optimizer=noisy_adam),
     "mean over tokens": replace(
-        PADDED, data=tagged_tokens, loss=LOSSES["mean over tokens"].loss, penalty=l2, baselines=False
+        PADDED,
+        data=tagged_tokens,
+        loss=LOSSES["mean over tokens"].loss,
+        penalty=l2,
+        baselines=False,
     ),
     "hidden": replace(HIDDEN, size=60, penalty=l2, trainer=OWN_SAMPLER),
 }
@@ -65,7 +82,9 @@ def gathering(net, batch):
 
 def run_all(folder, rank):
     """Returns the names of the cases that passed on this rank."""
-    os.environ["LOCAL_RANK"] = str(rank)  # which tells Lightning that the processes are there already
+    os.environ["LOCAL_RANK"] = str(
+        rank
+    )  # which tells Lightning that the processes are there already
     warnings.simplefilter("ignore")
     passed = []
     for name, setup in CASES.items():
@@ -75,7 +94,12 @@ def run_all(folder, rank):
         assert torch.equal(*on_all_ranks(callback.pairs()["llr"])), name
         passed.append(name)
 
-    for name in ("dropout, logging and metrics", "padded and clipped", "with replacement", "hidden"):
+    for name in (
+        "dropout, logging and metrics",
+        "padded and clipped",
+        "with replacement",
+        "hidden",
+    ):
         setup, pairs = CASES[name], CMIBound(num_pairs=2, seed=1, hide_batches=name == "hidden")
         members = leave_one_out.watcher(setup, num_members=7)
         compare(setup, pairs, leave_one_out.check(setup, [members, pairs], **TWO))
@@ -97,7 +121,9 @@ def run_all(folder, rank):
     one, two = (CMIBound(num_pairs=4, seed=0, metrics={"mine": Divergence(4)}) for _ in range(2))
     fit(whole, one), fit(whole, two, **TWO)
     torch.testing.assert_close(one.compute(), two.compute())
-    assert two.metrics["mine"].compute() == two.compute()["mine"] > 0  # not summed over the processes
+    assert (
+        two.metrics["mine"].compute() == two.compute()["mine"] > 0
+    )  # not summed over the processes
     passed.append("a user's metric")
 
     with pytest.raises(UnsupportedSetupError, match="exchanges tensors between processes"):

@@ -20,7 +20,9 @@ def moved(setup):
         return setup
     precision = setup.trainer.get("precision", "64-true").replace("64", "32")
     trainer = {**setup.trainer, "precision": precision, "accelerator": chosen, "devices": 1}
-    return replace(setup, trainer=trainer, tolerance=max(setup.tolerance, 2e-2 if chosen == "cuda" else 2e-3))
+    return replace(
+        setup, trainer=trainer, tolerance=max(setup.tolerance, 2e-2 if chosen == "cuda" else 2e-3)
+    )
 
 
 def context():
@@ -33,7 +35,10 @@ def context():
 
 
 def random_state():
-    return [torch.get_rng_state(), *([torch.get_device_module(chosen).get_rng_state()] if name() != "cpu" else [])]
+    return [
+        torch.get_rng_state(),
+        *([torch.get_device_module(chosen).get_rng_state()] if name() != "cpu" else []),
+    ]
 
 
 def set_random_state(state):

@@ -45,7 +45,11 @@ class Module(private.Module):
         return super().training_step(batch)
 
     def configure_optimizers(self):
-        return super().configure_optimizers() if self.is_private else self.case.inner(self.parameters())
+        return (
+            super().configure_optimizers()
+            if self.is_private
+            else self.case.inner(self.parameters())
+        )
 
 
 def _examples(seed):
@@ -119,7 +123,9 @@ class Fit:
         except (KeyboardInterrupt, SystemExit):  # Lightning turns the one into the other
             is_interrupted = True
             self._look()  # while the traceback keeps its frames alive
-        except RuntimeError as error:  # Lightning's teardown fails if it is interrupted in `iter(loader)`
+        except (
+            RuntimeError
+        ) as error:  # Lightning's teardown fails if it is interrupted in `iter(loader)`
             if "iter(combined_loader)" not in str(error):
                 raise
             is_interrupted = True
@@ -164,13 +170,23 @@ class Fit:
         except UnsupportedSetupError as error:
             assert "in the middle of an update" in str(error)
             return None
-        (applied,) = [k for k, weights in enumerate(expected.weights) if torch.equal(weights, _weights(self.module))]
+        (applied,) = [
+            k
+            for k, weights in enumerate(expected.weights)
+            if torch.equal(weights, _weights(self.module))
+        ]
         assert self.module.calls in (applied, applied + 1)
         for callback, sums in zip(self.callbacks, expected.sums[applied], strict=True):
             if applied or callback.state_dict():
                 assert callback.state_dict()["run"]["updates"] == applied
-                found = {name: x for name, x in _sums(callback).items() if name not in ("hessian_trace", "trace_step")}
-                torch.testing.assert_close(found, {name: sums[name] for name in found}, rtol=0, atol=0)
+                found = {
+                    name: x
+                    for name, x in _sums(callback).items()
+                    if name not in ("hessian_trace", "trace_step")
+                }
+                torch.testing.assert_close(
+                    found, {name: sums[name] for name in found}, rtol=0, atol=0
+                )
         return applied
 
 

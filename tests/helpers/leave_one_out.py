@@ -21,7 +21,11 @@ CAP = 10
 
 
 def normal_cdf(distance, variance):
-    return NormalDist().cdf((distance - variance / 2) / math.sqrt(variance)) if variance else float(distance > 0)
+    return (
+        NormalDist().cdf((distance - variance / 2) / math.sqrt(variance))
+        if variance
+        else float(distance > 0)
+    )
 
 
 def capped_mean(ratio, variance):
@@ -47,7 +51,9 @@ def literal_keys(paths, losses):
         controls.append(control)
     ratios, controls, losses = np.array(ratios), np.array(controls), np.array(losses)
     values = 1 - np.minimum(ratios, CAP) * (1 - losses) + controls.sum(1)
-    reach = NormalDist().inv_cdf(0.975) * math.sqrt(values.var(ddof=1) / len(values) + sum(controls.mean(0) ** 2) / 4)
+    reach = NormalDist().inv_cdf(0.975) * math.sqrt(
+        values.var(ddof=1) / len(values) + sum(controls.mean(0) ** 2) / 4
+    )
     return {
         "risk/bound": values.mean(),
         "risk_low/bound": values.mean() - reach,
@@ -61,7 +67,9 @@ class LeftOutOracle(Oracle):
     """Every gradient is computed again on whole batches, without the member's rows."""
 
     def _backward(self, parcel, examples, weight, row=None):
-        kept = [k for k, example in enumerate(parcel.examples) if any(example is x for x in examples)]
+        kept = [
+            k for k, example in enumerate(parcel.examples) if any(example is x for x in examples)
+        ]
         if not examples:
             return
         if self.setup.loss is None and self._is_random:
@@ -78,12 +86,21 @@ class LeftOutOracle(Oracle):
         return not torch.equal(before, torch.get_rng_state())
 
     def _collated(self, examples):
-        dtype, batch = next(self.net.parameters()).dtype, (self.setup.collate or default_collate)(examples)
-        return apply_to_collection(batch, torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        dtype, batch = (
+            next(self.net.parameters()).dtype,
+            (self.setup.collate or default_collate)(examples),
+        )
+        return apply_to_collection(
+            batch, torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x
+        )
 
     def path(self, member, rate):
         def without(parcel, rank):
-            return [x for index, x in zip(parcel.indices, parcel.examples, strict=True) if index != member]
+            return [
+                x
+                for index, x in zip(parcel.indices, parcel.examples, strict=True)
+                if index != member
+            ]
 
         for step in self.steps:
             absent = self.gradient(step, without)
@@ -94,13 +111,23 @@ class LeftOutOracle(Oracle):
             else:
                 home = member % len(step[1])
                 drawn = self.gradient(
-                    step, lambda x, rank, k=home: without(x, rank) + [self.train[member]] * (rank == k)
+                    step,
+                    lambda x, rank, k=home: without(x, rank) + [self.train[member]] * (rank == k),
                 )
-                yield math.log(1 - rate + rate * math.exp(self.energy(step, absent) - self.energy(step, drawn))), None
+                yield (
+                    math.log(
+                        1
+                        - rate
+                        + rate * math.exp(self.energy(step, absent) - self.energy(step, drawn))
+                    ),
+                    None,
+                )
 
     def loss(self, example):
         """At the last iterate, in eval mode, in a batch of its own."""
-        self.net.load_state_dict({name: group["after"] for name, group in self.steps[-1][2].items()}, strict=False)
+        self.net.load_state_dict(
+            {name: group["after"] for name, group in self.steps[-1][2].items()}, strict=False
+        )
         self.net.eval()
         with torch.no_grad():
             loss = float(bounded_loss(self.module, self._collated([example])))
@@ -110,25 +137,44 @@ class LeftOutOracle(Oracle):
 
 def bounded_loss(module, batch):
     """Unlike the 0-1 loss, it shows any change in the weights or the examples."""
-    return module.net(batch[0]).flatten(1).mean(1).add(batch[1].view(len(batch[1]), -1)[:, 0]).sigmoid()
+    return (
+        module.net(batch[0])
+        .flatten(1)
+        .mean(1)
+        .add(batch[1].view(len(batch[1]), -1)[:, 0])
+        .sigmoid()
+    )
 
 
 def watcher(setup, **options):
-    shared = {name: value for name, value in setup.callback.items() if name in ("engine", "hide_batches")}
-    return LeaveOneOutBound(**{"num_members": 4, "seed": 1, "loss": bounded_loss, **shared, **options})
+    shared = {
+        name: value for name, value in setup.callback.items() if name in ("engine", "hide_batches")
+    }
+    return LeaveOneOutBound(
+        **{"num_members": 4, "seed": 1, "loss": bounded_loss, **shared, **options}
+    )
 
 
 def compare(setup, callback, recording):
     """Assert that ``llr`` and every key are the oracle's."""
     oracle, members = LeftOutOracle(setup, recording.steps), callback.members()
-    rate = setup.loader(oracle.train)["batch_sampler"].rate if setup.callback.get("hide_batches") else None
+    rate = (
+        setup.loader(oracle.train)["batch_sampler"].rate
+        if setup.callback.get("hide_batches")
+        else None
+    )
     paths = [list(oracle.path(member, rate)) for member in members["member"].tolist()]
     losses = [oracle.loss(oracle.train[member]) for member in members["member"].tolist()]
-    llr, close = [sum(increment for increment, _ in path) for path in paths], {"abs": setup.tolerance}
+    llr, close = (
+        [sum(increment for increment, _ in path) for path in paths],
+        {"abs": setup.tolerance},
+    )
     assert members["llr"].tolist() == pytest.approx(llr, **close), (members["llr"], llr)
     assert max(map(abs, llr)) > 0.01
     assert members["loss"].tolist() == pytest.approx(losses, **close)
-    found = {key: float(value) for key, value in callback.compute().items() if key != "risk/held_out"}
+    found = {
+        key: float(value) for key, value in callback.compute().items() if key != "risk/held_out"
+    }
     assert found == pytest.approx(literal_keys(paths, losses), **close)
 
 
@@ -142,12 +188,18 @@ def check(setup, callbacks=None, fits=1, **trainer_options):
     )
     module, train, held_out = setup.build()
     loader = setup.make_loader(train)
-    with pytest.warns(AssumptionWarning, match=setup.warns) if setup.warns else warnings.catch_warnings():
+    with (
+        pytest.warns(AssumptionWarning, match=setup.warns)
+        if setup.warns
+        else warnings.catch_warnings()
+    ):
         for _ in range(fits):
             trainer = setup.make_trainer([*callbacks, spy], **trainer_options)
             trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate))
     found = footprint(trainer)
-    found["logs"] = {key: value for key, value in found["logs"].items() if not key.startswith("risk")}
+    found["logs"] = {
+        key: value for key, value in found["logs"].items() if not key.startswith("risk")
+    }
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert setup.engine in (None, engines[-1])
     compare(setup, callback, recording)

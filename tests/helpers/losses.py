@@ -37,7 +37,9 @@ def hidden_variance(net, batch):
 def mixup(net, batch):
     share, order = torch.rand(()), torch.randperm(len(batch[0]))
     logits = net(share * batch[0] + (1 - share) * batch[0][order])
-    return share * F.cross_entropy(logits, batch[1]) + (1 - share) * F.cross_entropy(logits, batch[1][order])
+    return share * F.cross_entropy(logits, batch[1]) + (1 - share) * F.cross_entropy(
+        logits, batch[1][order]
+    )
 
 
 def gradient_penalty(net, batch):
@@ -60,7 +62,10 @@ class Busy(Module):
 
     def __init__(self, setup):
         super().__init__(setup)
-        self.accuracy, self.mean = torchmetrics.Accuracy("multiclass", num_classes=3), torchmetrics.CatMetric()
+        self.accuracy, self.mean = (
+            torchmetrics.Accuracy("multiclass", num_classes=3),
+            torchmetrics.CatMetric(),
+        )
         self.outputs, self.calls, self.meter, self.total = [], 0, Meter(), torch.zeros(())
         self.generator = torch.Generator().manual_seed(0)
 
@@ -110,9 +115,12 @@ def remembering(net, batch):
 
 LOSSES = {
     "sum": Setup(reduce=torch.sum),
-    "fixed class weights": Setup(losses=lambda net, batch: (1 + batch[1]) * cross_entropies(net, batch)),
+    "fixed class weights": Setup(
+        losses=lambda net, batch: (1 + batch[1]) * cross_entropies(net, batch)
+    ),
     "class-weighted mean": Setup(
-        loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor([1.0, 2, 5])), baselines=False
+        loss=lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], torch.tensor([1.0, 2, 5])),
+        baselines=False,
     ),
     "ignored class": Setup(
         data=rare_class,
@@ -121,26 +129,40 @@ LOSSES = {
         baselines=False,
     ),
     "mean over tokens": Setup(
-        data=tagged_tokens, loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]), baselines=False
+        data=tagged_tokens,
+        loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]),
+        baselines=False,
     ),
     "sum over tokens": Setup(
         data=tagged_tokens,
-        losses=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none").sum(1),
+        losses=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none").sum(
+            1
+        ),
     ),
     "penalty": Setup(penalty=l2),
     "penalty and sum": Setup(penalty=l2, reduce=torch.sum),
     "penalty and accumulation": Setup(penalty=l2, trainer={"accumulate_grad_batches": 2}),
-    "penalty as a product": Setup(penalty=lambda net: (net[0].weight * net[0].weight).sum() + net[2].weight.norm()),
+    "penalty as a product": Setup(
+        penalty=lambda net: (net[0].weight * net[0].weight).sum() + net[2].weight.norm()
+    ),
     "gradient penalty": Setup(losses=gradient_penalty, engine=None, baselines=None),
     "contrastive": Setup(loss=contrastive, **REPLAY),
     "coupled in a hidden layer": Setup(loss=hidden_variance, **REPLAY),
-    "root of the mean": Setup(loss=lambda net, batch: cross_entropies(net, batch).mean().sqrt(), **REPLAY),
+    "root of the mean": Setup(
+        loss=lambda net, batch: cross_entropies(net, batch).mean().sqrt(), **REPLAY
+    ),
     "mixup": Setup(loss=mixup, **REPLAY),
-    "fixed batch size": Setup(loss=lambda net, batch: cross_entropies(net, batch).view(5).mean(), size=10, **REPLAY),
+    "fixed batch size": Setup(
+        loss=lambda net, batch: cross_entropies(net, batch).view(5).mean(), size=10, **REPLAY
+    ),
     "side effects": Setup(module=Busy),
-    "side effects, per example": Setup(module=Busy, callback={"engine": "per_example"}, engine="per_example"),
+    "side effects, per example": Setup(
+        module=Busy, callback={"engine": "per_example"}, engine="per_example"
+    ),
     "side effects, replayed": Setup(module=Busy, callback={"engine": "replay"}, engine="replay"),
-    "hooks": Setup(module=Stashing, losses=lambda net, batch: net.weights * cross_entropies(net, batch)),
+    "hooks": Setup(
+        module=Stashing, losses=lambda net, batch: net.weights * cross_entropies(net, batch)
+    ),
     "None for short batches": Setup(
         loss=lambda net, batch: cross_entropies(net, batch).mean() if len(batch[0]) != 2 else None,
         callback={"num_pairs": 8},
@@ -157,8 +179,14 @@ LOSSES = {
         trainer={"max_epochs": 5},
         **REPLAY,
     ),
-    "memory bank": Setup(with_memory, loss=remembering, warns="buffers", engine=None, baselines=None),
+    "memory bank": Setup(
+        with_memory, loss=remembering, warns="buffers", engine=None, baselines=None
+    ),
     "memory bank and accumulation": Setup(
-        with_memory, loss=remembering, warns="buffers", trainer={"accumulate_grad_batches": 3}, **REPLAY
+        with_memory,
+        loss=remembering,
+        warns="buffers",
+        trainer={"accumulate_grad_batches": 3},
+        **REPLAY,
     ),
 }

@@ -44,17 +44,29 @@ def transformer(batch_first=True, **options):
 
     layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=batch_first, **options)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    return Net(forward, embed=nn.Embedding(11, 4), place=nn.Embedding(5, 4), encoder=encoder, head=nn.Linear(4, 3))
+    return Net(
+        forward,
+        embed=nn.Embedding(11, 4),
+        place=nn.Embedding(5, 4),
+        encoder=encoder,
+        head=nn.Linear(4, 3),
+    )
 
 
 def recurrent(kind, **options):
-    layers = {"embed": nn.Embedding(11, 4), "rnn": kind(4, 4, batch_first=True, **options), "head": nn.Linear(4, 3)}
+    layers = {
+        "embed": nn.Embedding(11, 4),
+        "rnn": kind(4, 4, batch_first=True, **options),
+        "head": nn.Linear(4, 3),
+    }
     return Net(lambda net, x: net.head(net.rnn(net.embed(x))[0][:, -1]), **layers)
 
 
 def tied():
     net = Net(
-        lambda net, x: net.out(net.embed(x).tanh().mean(1))[:, :3], embed=nn.Embedding(11, 4), out=nn.Linear(4, 11)
+        lambda net, x: net.out(net.embed(x).tanh().mean(1))[:, :3],
+        embed=nn.Embedding(11, 4),
+        out=nn.Linear(4, 11),
     )
     net.out.weight = net.embed.weight
     return net
@@ -88,8 +100,14 @@ def class_token():
         hidden = torch.cat([net.token.expand(len(x), -1, -1), net.embed(x)], 1) + net.places[:, :6]
         return net.head(net.attend(hidden[:, :1], hidden, hidden)[0][:, 0])
 
-    parts = {"token": torch.randn(1, 1, 4), "places": torch.randn(1, 9, 4), "embed": nn.Embedding(11, 4)}
-    return Net(forward, **parts, attend=nn.MultiheadAttention(4, 2, batch_first=True), head=nn.Linear(4, 3))
+    parts = {
+        "token": torch.randn(1, 1, 4),
+        "places": torch.randn(1, 9, 4),
+        "embed": nn.Embedding(11, 4),
+    }
+    return Net(
+        forward, **parts, attend=nn.MultiheadAttention(4, 2, batch_first=True), head=nn.Linear(4, 3)
+    )
 
 
 def experts():
@@ -102,9 +120,18 @@ def experts():
 
 def bert():
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 6}
-    config = transformers.BertConfig(vocab_size=11, max_position_embeddings=8, num_labels=3, **sizes)
-    return Net(lambda net, x: net.bert(x).logits, bert=transformers.BertForSequenceClassification(config))
+    sizes = {
+        "hidden_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 6,
+    }
+    config = transformers.BertConfig(
+        vocab_size=11, max_position_embeddings=8, num_labels=3, **sizes
+    )
+    return Net(
+        lambda net, x: net.bert(x).logits, bert=transformers.BertForSequenceClassification(config)
+    )
 
 
 def wrap(function):
@@ -112,7 +139,10 @@ def wrap(function):
 
 
 def embedding(**options):
-    return Setup(lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)), tokens)
+    return Setup(
+        lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)),
+        tokens,
+    )
 
 
 def bare(function, shape=(6,), **parts):
@@ -120,7 +150,9 @@ def bare(function, shape=(6,), **parts):
 
     def net():
         layer = Net(lambda net, x: function(net.p, x), p=torch.rand(shape) + 0.5)
-        body = nn.Sequential(nn.Embedding(11, 6), nn.Dropout(0.2), layer, nn.Tanh(), nn.Dropout(0.2), nn.Flatten())
+        body = nn.Sequential(
+            nn.Embedding(11, 6), nn.Dropout(0.2), layer, nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
+        )
         return nn.Sequential(body, nn.Linear(body(torch.zeros(2, 5, dtype=torch.long)).shape[1], 3))
 
     return Setup(net, tokens, **parts)
@@ -134,9 +166,13 @@ BARE = {
     "repeated token": bare(lambda p, x: torch.cat([p.repeat(len(x), 1, 1), x], 1), (1, 1, 6)),
     "mask token": bare(lambda p, x: torch.where(x[..., :1] > 0, p, x) + p * (x[..., 1:2] > 0)),
     "indexed positions": bare(lambda p, x: x + p[torch.arange(5)], (9, 6)),
-    "positions, sequence first": bare(lambda p, x: (x.transpose(0, 1) + p[:5]).transpose(0, 1), (9, 1, 6)),
+    "positions, sequence first": bare(
+        lambda p, x: (x.transpose(0, 1) + p[:5]).transpose(0, 1), (9, 1, 6)
+    ),
     "queries": bare(lambda p, x: (p @ x.mT).softmax(2) @ x, (2, 6)),
-    "queries, sequence first": bare(lambda p, x: p[:, None].repeat(1, len(x), 1).transpose(0, 1) @ x.mT, (2, 6)),
+    "queries, sequence first": bare(
+        lambda p, x: p[:, None].repeat(1, len(x), 1).transpose(0, 1) @ x.mT, (2, 6)
+    ),
     "queries by einsum": bare(
         lambda p, x: torch.einsum("qd,btd->bqt", p, x) + torch.einsum("btd,qd->bqt", x, p), (2, 6)
     ),
@@ -151,38 +187,64 @@ MODELS = {
     "dropout": Setup(lambda: nn.Sequential(nn.Dropout(0.2), mlp(nn.ReLU(), nn.Dropout(0.4)))),
     "fused dropout": Setup(wrap(lambda x: torch.native_dropout(x, 0.3, True)[0])),
     "gaussian noise": Setup(wrap(lambda x: x + torch.randn_like(x) * torch.rand(len(x), 1))),
-    "random integers": Setup(wrap(lambda x: x * torch.randint(3, x.shape)), engine="replay", baselines=False),
-    "conv": images(partial(nn.Conv2d, 2, 3, 3, padding=1), partial(nn.MaxPool2d, 2), partial(nn.Conv2d, 3, 40, 3)),
-    "conv options": images(partial(nn.Conv2d, 2, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)),
-    "conv reflect": images(partial(nn.Conv2d, 2, 3, 3, padding=1, padding_mode="reflect", bias=False)),
+    "random integers": Setup(
+        wrap(lambda x: x * torch.randint(3, x.shape)), engine="replay", baselines=False
+    ),
+    "conv": images(
+        partial(nn.Conv2d, 2, 3, 3, padding=1),
+        partial(nn.MaxPool2d, 2),
+        partial(nn.Conv2d, 3, 40, 3),
+    ),
+    "conv options": images(
+        partial(nn.Conv2d, 2, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)
+    ),
+    "conv reflect": images(
+        partial(nn.Conv2d, 2, 3, 3, padding=1, padding_mode="reflect", bias=False)
+    ),
     "conv with few positions": Setup(
         lambda: nn.Sequential(nn.Conv2d(8, 12, 3, 2, 1), nn.Tanh(), nn.Flatten(), nn.Linear(24, 3)),
         lambda count: vectors(count, (8, 4, 2)),
     ),
     "conv1d": images(partial(nn.Conv1d, 2, 3, 3, padding="same"), shape=(2, 7)),
     "conv3d": images(partial(nn.Conv3d, 1, 2, 2, stride=2), shape=(1, 4, 4, 5)),
-    "conv transposed": images(partial(nn.ConvTranspose2d, 2, 4, 3, stride=2, padding=1, output_padding=1, groups=2)),
+    "conv transposed": images(
+        partial(nn.ConvTranspose2d, 2, 4, 3, stride=2, padding=1, output_padding=1, groups=2)
+    ),
     "channel dropout": images(partial(nn.Conv2d, 2, 4, 3), partial(nn.Dropout2d, 0.5)),
     "group norm": images(partial(nn.Conv2d, 2, 4, 3), partial(nn.GroupNorm, 2, 4)),
-    "instance norm": replace(images(partial(nn.InstanceNorm2d, 2, affine=True)), engine="per_example"),
+    "instance norm": replace(
+        images(partial(nn.InstanceNorm2d, 2, affine=True)), engine="per_example"
+    ),
     "layer norm": images(partial(nn.Conv2d, 2, 4, 3), partial(nn.LayerNorm, (4, 4))),
     "rms norm": Setup(lambda: mlp(nn.RMSNorm(6))),
-    "batch norm": Setup(lambda: mlp(nn.BatchNorm1d(6)), engine="replay", baselines=False, warns=BUFFERS),
+    "batch norm": Setup(
+        lambda: mlp(nn.BatchNorm1d(6)), engine="replay", baselines=False, warns=BUFFERS
+    ),
     "batch norm untracked": Setup(
-        lambda: mlp(nn.BatchNorm1d(6, affine=False, track_running_stats=False)), engine="replay", baselines=False
+        lambda: mlp(nn.BatchNorm1d(6, affine=False, track_running_stats=False)),
+        engine="replay",
+        baselines=False,
     ),
     "batch norm frozen": Setup(frozen_statistics),
     "hand-made batch norm": Setup(wrap(lambda x: x - x.mean(0)), engine="replay", baselines=False),
     "embedding": embedding(padding_idx=0),
     "sparse embedding": embedding(sparse=True),
-    "embedding by frequency": replace(embedding(scale_grad_by_freq=True), engine="replay", baselines=False),
+    "embedding by frequency": replace(
+        embedding(scale_grad_by_freq=True), engine="replay", baselines=False
+    ),
     "transformer": Setup(transformer, tokens),
-    "transformer, sequence first": Setup(partial(transformer, False, norm_first=True, activation="gelu"), tokens),
+    "transformer, sequence first": Setup(
+        partial(transformer, False, norm_first=True, activation="gelu"), tokens
+    ),
     "transformer from zero": Setup(zero_start, tokens),
     "class token": Setup(class_token, tokens),
     "lstm": Setup(partial(recurrent, nn.LSTM), tokens),
     "lstm in float32": Setup(
-        partial(recurrent, nn.LSTM), tokens, trainer={"precision": "32-true"}, engine=None, tolerance=1e-3
+        partial(recurrent, nn.LSTM),
+        tokens,
+        trainer={"precision": "32-true"},
+        engine=None,
+        tolerance=1e-3,
     ),
     "gru with dropout": Setup(partial(recurrent, nn.GRU, num_layers=2, dropout=0.3), tokens),
     "tied": Setup(tied, tokens),
@@ -191,17 +253,26 @@ MODELS = {
     "unused": Setup(lambda: Net(lambda net, x: net.body(x), body=mlp(), spare=nn.Linear(2, 2))),
     "custom": Setup(custom, engine="per_example"),
     "custom with dropout": Setup(lambda: custom(nn.Dropout(0.3)), engine="per_example"),
-    "custom only": Setup(lambda: Net(lambda net, x: x @ net.w.cumsum(0), w=torch.randn(4, 3)), engine="per_example"),
-    "functional": Setup(lambda: Net(lambda net, x: F.linear(x, net.w) + net.b, w=torch.randn(3, 4), b=torch.ones(3))),
+    "custom only": Setup(
+        lambda: Net(lambda net, x: x @ net.w.cumsum(0), w=torch.randn(4, 3)), engine="per_example"
+    ),
+    "functional": Setup(
+        lambda: Net(lambda net, x: F.linear(x, net.w) + net.b, w=torch.randn(3, 4), b=torch.ones(3))
+    ),
     "weight norm": Setup(lambda: mlp(weight_norm(nn.Linear(6, 6))), engine="per_example"),
-    "spectral norm": Setup(lambda: mlp(spectral_norm(nn.Linear(6, 6))), engine="per_example", warns=BUFFERS),
+    "spectral norm": Setup(
+        lambda: mlp(spectral_norm(nn.Linear(6, 6))), engine="per_example", warns=BUFFERS
+    ),
     "experts": Setup(experts, engine=None, baselines=None),
     "checkpointed": Setup(
-        lambda: Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=mlp()), engine=None
+        lambda: Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=mlp()),
+        engine=None,
     ),
     "compiled": Setup(lambda: torch.compile(mlp(), backend="aot_eager")),
     "compiled with dropout": Setup(
-        lambda: mlp(torch.compile(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), backend="aot_eager"))
+        lambda: mlp(
+            torch.compile(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), backend="aot_eager")
+        )
     ),
     "hugging face": Setup(bert, tokens),
     **BARE,

@@ -31,9 +31,25 @@ aten = torch.ops.aten
 MPS, CPU = torch.device("mps", 0), torch.device("cpu")
 _WIDE = (torch.float64, torch.complex128)
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
-_WITH_BETA = (aten.baddbmm, aten.baddbmm_, aten.addbmm, aten.addbmm_, aten.addmm, aten.addmm_, aten.addmv, aten.addmv_)
+_WITH_BETA = (
+    aten.baddbmm,
+    aten.baddbmm_,
+    aten.addbmm,
+    aten.addbmm_,
+    aten.addmm,
+    aten.addmm_,
+    aten.addmv,
+    aten.addmv_,
+)
 #: These take indices from the host, or only compare or copy.
-_MIXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten.copy_, aten.is_same_size)
+_MIXING = (
+    aten.index,
+    aten.index_put,
+    aten.index_put_,
+    aten._index_put_impl_,
+    aten.copy_,
+    aten.is_same_size,
+)
 #: Torch picks these kernels because the tensors are really on the CPU. On MPS it would pick others.
 _CPU_CHOICES = ("mkldnn_", "_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice")
 _FACTORIES = "tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange linspace rand randn randint"
@@ -46,14 +62,22 @@ def missing_operators():
     """Names such as ``special_log_ndtr``, from the table that torch's dispatcher is generated from."""
     table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    entries = {entry["func"].split("(")[0]: entry for entry in yaml.load(table.read_text("utf-8"), loader)}
+    entries = {
+        entry["func"].split("(")[0]: entry for entry in yaml.load(table.read_text("utf-8"), loader)
+    }
 
     def backends(entry):
         own = {name.strip() for names in entry.get("dispatch", {}) for name in names.split(",")}
-        return own | backends(entries[entry["structured_delegate"]]) if "structured_delegate" in entry else own
+        return (
+            own | backends(entries[entry["structured_delegate"]])
+            if "structured_delegate" in entry
+            else own
+        )
 
     def is_missing(found):
-        return "CPU" in found and not any(name == "MPS" or name.startswith("Composite") for name in found)
+        return "CPU" in found and not any(
+            name == "MPS" or name.startswith("Composite") for name in found
+        )
 
     return {name for name, entry in entries.items() if is_missing(backends(entry))}
 
@@ -118,7 +142,9 @@ class _Kernels(TorchDispatchMode):
         return result
 
     def _on_device(self, op, args, kwargs, inputs):
-        on_host = [x for x in inputs if not _is_marked(x) and not hasattr(_storage(x), "is_anywhere")]
+        on_host = [
+            x for x in inputs if not _is_marked(x) and not hasattr(_storage(x), "is_anywhere")
+        ]
         name, packet = op.name().removeprefix("aten::"), op.overloadpacket
         self.counts[name] += 1
         if name in missing_operators() and not name.startswith(_CPU_CHOICES):
@@ -238,15 +264,23 @@ def imitated_mps():
     on_torch = {name: _making(getattr(torch, name), kernels) for name in _FACTORIES.split()}
     random_state = {
         "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda state, device=None: None,  # whoever sets it also sets the stream of the CPU
+        "set_rng_state": lambda state, device=None: (
+            None
+        ),  # whoever sets it also sets the stream of the CPU
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(Tensor, **on_tensor))
         stack.enter_context(mock.patch.multiple(torch, Generator=_Generator, **on_torch))
         stack.enter_context(mock.patch.multiple(torch.mps, **random_state))
         stack.enter_context(mock.patch("torch.backends.mps.is_available", lambda: True))
-        stack.enter_context(mock.patch.object(MPSAccelerator, "is_available", staticmethod(lambda: True)))
-        stack.enter_context(mock.patch("lightning_fabric.accelerators.mps.MPSAccelerator.is_available", lambda: True))
+        stack.enter_context(
+            mock.patch.object(MPSAccelerator, "is_available", staticmethod(lambda: True))
+        )
+        stack.enter_context(
+            mock.patch(
+                "lightning_fabric.accelerators.mps.MPSAccelerator.is_available", lambda: True
+            )
+        )
         stack.enter_context(mock.patch("tests.helpers.device.context", making_tensors_on_mps))
         stack.enter_context(kernels)
         yield kernels.counts

@@ -17,7 +17,9 @@ def langevin(params, level=0.1, **options):
 
 
 def noisy(params, level=0.1, optimizer=optim.AdamW, **options):
-    return NoisyOptimizer(params, optimizer, **{"lr": 0.1, "gradient_noise": level, "seed": 0, **options})
+    return NoisyOptimizer(
+        params, optimizer, **{"lr": 0.1, "gradient_noise": level, "seed": 0, **options}
+    )
 
 
 both = pytest.mark.parametrize("make", [langevin, noisy])

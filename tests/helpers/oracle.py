@@ -30,7 +30,9 @@ class Oracle:
         self.setup, self.steps, self.theta = setup, steps, THETA[decision]
         module, self.train, self.held_out = setup.build()
         self.precision = setup.trainer.get("precision", "64-true")
-        self.net = module.net.double() if self.precision == "64-true" else module.net.to(device.name())
+        self.net = (
+            module.net.double() if self.precision == "64-true" else module.net.to(device.name())
+        )
         self.module = module
 
     def _backward(self, parcel, examples, weight, row=None):
@@ -41,7 +43,9 @@ class Oracle:
             batch = (self.setup.collate or default_collate)(copy.deepcopy(examples))
         batch = move_data_to_device(batch, device.name())
         if self.precision == "64-true":
-            batch = apply_to_collection(batch, torch.Tensor, lambda x: x.double() if x.is_floating_point() else x)
+            batch = apply_to_collection(
+                batch, torch.Tensor, lambda x: x.double() if x.is_floating_point() else x
+            )
         device.set_random_state(parcel.device_state)
         batch = self.module.on_after_batch_transfer(batch, 0)
         self.net.epoch = parcel.epoch
@@ -62,7 +66,9 @@ class Oracle:
         if loss is not None and loss.requires_grad:
             params = [p for p in self.net.parameters() if p.requires_grad]
             for p, grad in zip(
-                params, torch.autograd.grad(loss * weight * scale, params, allow_unused=True), strict=True
+                params,
+                torch.autograd.grad(loss * weight * scale, params, allow_unused=True),
+                strict=True,
             ):
                 p.grad += 0 if grad is None else grad.to_dense() / scale
 
@@ -73,7 +79,11 @@ class Oracle:
             p.grad = torch.zeros_like(p) if name in settings else None
 
     def _collect(self, settings):
-        return {name: p.grad.cpu().double().clone() for name, p in self.net.named_parameters() if name in settings}
+        return {
+            name: p.grad.cpu().double().clone()
+            for name, p in self.net.named_parameters()
+            if name in settings
+        }
 
     def gradient(self, step, change=lambda parcel, rank: parcel.examples):
         """The gradient that the optimizer would have applied, had each batch been ``change(batch)``."""
@@ -108,19 +118,27 @@ class Oracle:
             if group["seen"] is not None:
                 residual = group["seen"] - gradient[name]
             else:
-                residual = group["after"] - old + group["lr"] * (gradient[name] + group["weight_decay"] * old)
+                residual = (
+                    group["after"]
+                    - old
+                    + group["lr"] * (gradient[name] + group["weight_decay"] * old)
+                )
             total += float(residual.square().sum()) / (2 * std**2) if std else 0.0
         return total
 
     def scaled(self, step, vector):
-        return sum(self.gain_and_std(step[2][name])[0] ** 2 * float(x.square().sum()) for name, x in vector.items())
+        return sum(
+            self.gain_and_std(step[2][name])[0] ** 2 * float(x.square().sum())
+            for name, x in vector.items()
+        )
 
     def sums(self, member, twin):
         """``llr`` and ``kl`` of one pair."""
 
         def swap(parcel, rank):
             return [
-                self.held_out[twin] if i == member else x for i, x in zip(parcel.indices, parcel.examples, strict=True)
+                self.held_out[twin] if i == member else x
+                for i, x in zip(parcel.indices, parcel.examples, strict=True)
             ]
 
         y_member = y_twin = kl = 0.0
@@ -129,7 +147,10 @@ class Oracle:
                 real, swapped = self.gradient(step), self.gradient(step, swap)
                 squared = self.scaled(step, {name: real[name] - swapped[name] for name in real})
                 kl += squared / 2 * (1 - self.theta(y_twin - y_member)) ** 2
-                y_member, y_twin = y_member + self.energy(step, real), y_twin + self.energy(step, swapped)
+                y_member, y_twin = (
+                    y_member + self.energy(step, real),
+                    y_twin + self.energy(step, swapped),
+                )
         return y_twin - y_member, kl
 
     def _part(self, step, chosen):
@@ -139,7 +160,9 @@ class Oracle:
         total = 0.0
         for parcel in (parcel for window in windows for parcel in window):
             rows = [row for row, index in enumerate(parcel.indices) if chosen(index)]
-            weight = (1 / len(parcel.indices) if self.setup.reduce is torch.mean else 1) / (factor * len(windows))
+            weight = (1 / len(parcel.indices) if self.setup.reduce is torch.mean else 1) / (
+                factor * len(windows)
+            )
             if rows:
                 self._backward(parcel, parcel.examples, weight, rows)
                 total += weight * len(rows)
@@ -153,7 +176,12 @@ class Oracle:
             if weight:
                 others, rest = self._part(step, lambda index: index != member)
                 li += self.scaled(step, own) / 2
-                negrea += self.scaled(step, {k: own[k] - (weight * others[k] / rest if rest else 0) for k in own}) / 2
+                negrea += (
+                    self.scaled(
+                        step, {k: own[k] - (weight * others[k] / rest if rest else 0) for k in own}
+                    )
+                    / 2
+                )
         return li, negrea
 
     def hidden_llr(self, member, twin, rate):
@@ -163,7 +191,11 @@ class Oracle:
 
             def batch_with(*added, step=step):
                 def change(parcel, rank):
-                    kept = [x for i, x in zip(parcel.indices, parcel.examples, strict=True) if i != member]
+                    kept = [
+                        x
+                        for i, x in zip(parcel.indices, parcel.examples, strict=True)
+                        if i != member
+                    ]
                     return kept + list(added) * (member % len(step[1]) == rank)
 
                 return -self.energy(step, self.gradient(step, change))

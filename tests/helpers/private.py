@@ -18,7 +18,11 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from tests.helpers.setups import QUIET
 
 #: What Opacus and torch say in every run, and the warning that the logs are not private.
-USUAL_WARNINGS = ("ignore:Secure RNG", "ignore:Full backward hook", "ignore:.*privacy guarantee does not cover")
+USUAL_WARNINGS = (
+    "ignore:Secure RNG",
+    "ignore:Full backward hook",
+    "ignore:.*privacy guarantee does not cover",
+)
 
 
 def examples(count, seed):
@@ -34,7 +38,11 @@ def mlp(*middle):
 
 def convolutional():
     return nn.Sequential(
-        nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 4, 2, padding=1), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(36, 3)
+        nn.Unflatten(1, (1, 2, 2)),
+        nn.Conv2d(1, 4, 2, padding=1),
+        nn.GroupNorm(2, 4),
+        nn.Flatten(),
+        nn.Linear(36, 3),
     )
 
 
@@ -48,7 +56,9 @@ class Private:
     poisson: bool = True
     options: dict = field(default_factory=dict)  # of `make_private`
     trainer: dict = field(default_factory=dict)
-    after_step: Callable | None = None  # makes a function that is called after each batch, from the optimizer
+    after_step: Callable | None = (
+        None  # makes a function that is called after each batch, from the optimizer
+    )
     module: type | None = None
 
     def fit(self, *callbacks, seed=0, ckpt_path=None, **overrides):
@@ -57,7 +67,9 @@ class Private:
         module, data = (self.module or Module)(self), Data(self)
         module.to(torch.float64 if options["precision"] == "64-true" else torch.float32)
         trainer = pl.Trainer(**options, callbacks=list(callbacks))
-        trainer.fit(module, DPLightningDataModule(data) if self.poisson else data, ckpt_path=ckpt_path)
+        trainer.fit(
+            module, DPLightningDataModule(data) if self.poisson else data, ckpt_path=ckpt_path
+        )
         return module
 
 
@@ -95,7 +107,12 @@ class Module(pl.LightningModule):
     def configure_optimizers(self):
         self.trainer.fit_loop.setup_data()
         loader = self.trainer.train_dataloader
-        options = {"noise_multiplier": 1.3, "max_grad_norm": 1.5, "module": self.trainer.model, **self.case.options}
+        options = {
+            "noise_multiplier": 1.3,
+            "max_grad_norm": 1.5,
+            "module": self.trainer.model,
+            **self.case.options,
+        }
         make = self.engine.make_private
         if "target_epsilon" in options:
             make = self.engine.make_private_with_epsilon
@@ -147,7 +164,9 @@ class Recording(pl.Callback):
                 "batches": [batch for window in windows for batch in window],
                 "max_norm": torch.as_tensor(max_norm, dtype=torch.float64).tolist(),
                 "std": float(optimizer.noise_multiplier * optimizer.max_grad_norm),
-                "divisor": optimizer.expected_batch_size * len(self.batches) * len(windows) if is_mean else 1,
+                "divisor": optimizer.expected_batch_size * len(self.batches) * len(windows)
+                if is_mean
+                else 1,
                 "weight": 1 / trainer.accumulate_grad_batches,
                 "gradients": [p.grad_sample for p in optimizer.params],
             }
@@ -203,7 +222,11 @@ class Oracle:
             if any(member in indices for indices, _ in step["batches"]):
                 real = self.total(step, None, [])
                 other = self.total(step, member, [] if twin is None else [self.held_out[twin]])
-                kl += float((real - other).square().sum()) / (2 * step["std"] ** 2) / (1 + math.exp(llr)) ** 2
+                kl += (
+                    float((real - other).square().sum())
+                    / (2 * step["std"] ** 2)
+                    / (1 + math.exp(llr)) ** 2
+                )
                 llr += self.log_density(step, real) - self.log_density(step, other)
         return llr, kl
 
@@ -215,7 +238,10 @@ class Oracle:
 
             def mixture(example, step=step, without=without):
                 added = self.clipped(step, [example], step["batches"][0][1])[0]
-                out, inside = self.log_density(step, without), self.log_density(step, without + added)
+                out, inside = (
+                    self.log_density(step, without),
+                    self.log_density(step, without + added),
+                )
                 return np.logaddexp(out + math.log(1 - rate), inside + math.log(rate))
 
             llr += mixture(self.train[member])
@@ -228,11 +254,17 @@ class Oracle:
         for step in self.steps:
             indices = torch.tensor([i for indices, _ in step["batches"] for i in indices])
             if member in indices:
-                batches = [([self.train[i] for i in batch], state) for batch, state in step["batches"] if batch]
+                batches = [
+                    ([self.train[i] for i in batch], state)
+                    for batch, state in step["batches"]
+                    if batch
+                ]
                 rows = torch.cat([self.clipped(step, *batch) for batch in batches]) / step["std"]
                 own, others = rows[indices == member], rows[indices != member]
                 li += float(own.sum(0).square().sum()) / 2
-                negrea += float((own - (others.mean(0) if len(others) else 0)).sum(0).square().sum()) / 2
+                negrea += (
+                    float((own - (others.mean(0) if len(others) else 0)).sum(0).square().sum()) / 2
+                )
         return li, negrea
 
 
@@ -247,7 +279,9 @@ def compare(case, callback, recording, rate=None, tolerance=1e-8):
     llr, kl = torch.tensor([oracle.known(*pair) for pair in pairs], dtype=torch.float64).T
     if rate is not None:
         llr = torch.tensor([oracle.hidden(rate, *pair) for pair in pairs], dtype=torch.float64)
-    li, negrea = torch.tensor([oracle.baselines(member) for member, _ in pairs], dtype=torch.float64).mean(0)
+    li, negrea = torch.tensor(
+        [oracle.baselines(member) for member, _ in pairs], dtype=torch.float64
+    ).mean(0)
     assert llr.abs().max() > 0.01
     torch.testing.assert_close(
         [found["llr"], found["kl"], values["bound/li"], values["bound/negrea"]],

@@ -33,7 +33,9 @@ def in_two_processes(function, folder):
 def _run(rank, function, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(minutes=2))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(minutes=2)
+    )
     torch.save(function(rank), folder / f"rank-{rank}.pt")
     if dist.is_initialized():  # the function may have left the group, to go on alone
         dist.barrier()

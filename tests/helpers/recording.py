@@ -27,7 +27,10 @@ class Parcel:
     """A batch with its indices and examples, opaque to Lightning."""
 
     def __init__(self, items, collate):
-        self.indices, self.examples = [index for index, _ in items], copy.deepcopy([example for _, example in items])
+        self.indices, self.examples = (
+            [index for index, _ in items],
+            copy.deepcopy([example for _, example in items]),
+        )
         self.collate_state = torch.get_rng_state()
         self.batch = collate([example for _, example in items])
 
@@ -44,11 +47,18 @@ class Recording(pl.Callback):
         def unwrap(batch):
             if isinstance(batch, Parcel):
                 self.parcel, batch = batch, batch.batch
-                self.parcel.state, self.parcel.device_state = torch.get_rng_state(), device.random_state()
+                self.parcel.state, self.parcel.device_state = (
+                    torch.get_rng_state(),
+                    device.random_state(),
+                )
             return real(batch)
 
         plugin.convert_input = unwrap
-        self.module, self.trainer, self.count = module, trainer, trainer.global_step if trainer.ckpt_path else 0
+        self.module, self.trainer, self.count = (
+            module,
+            trainer,
+            trainer.global_step if trainer.ckpt_path else 0,
+        )
         self.hook = trainer.optimizers[0].register_step_post_hook(self.after_update)
 
     def on_train_end(self, trainer, module):
@@ -65,7 +75,9 @@ class Recording(pl.Callback):
         names = {p: name for name, p in self.module.net.named_parameters()}
         settings = {}
         for group in optimizer.param_groups:
-            values = {key: value(self.count) if callable(value) else value for key, value in group.items()}
+            values = {
+                key: value(self.count) if callable(value) else value for key, value in group.items()
+            }
             for p in filter(lambda p: p.requires_grad, group["params"]):
                 seen = getattr(optimizer, "_inner", None) and optimizer._inner.seen[p]
                 settings[names[p]] = {
@@ -90,7 +102,9 @@ def record(setup, recording=None, fits=1, ckpt_path=None, **trainer_options):
     loader = setup.make_loader(Indexed(train), collate_fn=lambda items: Parcel(items, collate))
     for _ in range(fits):
         trainer = setup.make_trainer([recording], **trainer_options)
-        trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate), ckpt_path=ckpt_path)
+        trainer.fit(
+            module, loader, DataLoader(held_out, 4, collate_fn=setup.collate), ckpt_path=ckpt_path
+        )
     return recording, footprint(trainer)
 
 
@@ -99,7 +113,15 @@ def footprint(trainer):
     ours = ("bound", "pathwise", "diagnostics")
     return {
         "state": module.state_dict(),
-        "streams": [device.random_state(), torch.tensor(np.random.get_state()[1].astype(int)), random.getstate()[1]],
-        "logs": {key: value for key, value in trainer.callback_metrics.items() if not key.startswith(ours)},
+        "streams": [
+            device.random_state(),
+            torch.tensor(np.random.get_state()[1].astype(int)),
+            random.getstate()[1],
+        ],
+        "logs": {
+            key: value
+            for key, value in trainer.callback_metrics.items()
+            if not key.startswith(ours)
+        },
         "traces": getattr(module, "traces", list)(),
     }

@@ -119,6 +119,9 @@ def fit(setup, callback, seed=0, ckpt_path=None, callbacks=(), **trainer_options
     module, train, held_out = setup.build(seed)
     trainer = setup.make_trainer([*([callback] if callback else []), *callbacks], **trainer_options)
     trainer.fit(
-        module, setup.make_loader(train), DataLoader(held_out, 4, collate_fn=setup.collate), ckpt_path=ckpt_path
+        module,
+        setup.make_loader(train),
+        DataLoader(held_out, 4, collate_fn=setup.collate),
+        ckpt_path=ckpt_path,
     )
     return trainer

@@ -22,7 +22,9 @@ def weighted(train, single, lam=1.0):
 
         return brentq(constraint, 0, 1e6, xtol=1e-14) * train + single / c2
 
-    return minimize_scalar(objective, bounds=(1e-5, LN2 / 2 - 1e-10), method="bounded", options={"xatol": 1e-12}).fun
+    return minimize_scalar(
+        objective, bounds=(1e-5, LN2 / 2 - 1e-10), method="bounded", options={"xatol": 1e-12}
+    ).fun
 
 
 def binary_kl(train, joint):
@@ -36,7 +38,9 @@ def binary_kl(train, joint):
 def bounds(masks, losses, predictions, lam=None):
     differences = (losses[..., 1] - losses[..., 0]).round(9) + 0.0
     each = []
-    for mask, loss, difference, prediction in zip(masks, losses, differences, predictions, strict=True):
+    for mask, loss, difference, prediction in zip(
+        masks, losses, differences, predictions, strict=True
+    ):
         chosen = np.take_along_axis(loss, mask[..., None], -1)[..., 0]
         train = chosen.mean()
         joint = information(mask, loss)
@@ -53,11 +57,16 @@ def bounds(masks, losses, predictions, lam=None):
         if lam is not None:
             # For every time that an example was trained on, its mean loss over all those times.
             own = [chosen[mask[:, i] == m, i].mean() for run in mask for i, m in enumerate(run)]
-            for key, moment in (("variance", np.mean(chosen.mean(1) ** 2)), ("sharpness", np.mean(np.square(own)))):
+            for key, moment in (
+                ("variance", np.mean(chosen.mean(1) ** 2)),
+                ("sharpness", np.mean(np.square(own))),
+            ):
                 values[key] = weighted(train - (1 - lam**2) * moment, single.mean(), lam)
         each.append(values)
     pooled = information(np.concatenate(masks), np.concatenate(differences))
-    return {"ld_cmi_pooled": np.sqrt(2 * pooled).mean()} | {key: np.mean([v[key] for v in each]) for key in each[0]}
+    return {"ld_cmi_pooled": np.sqrt(2 * pooled).mean()} | {
+        key: np.mean([v[key] for v in each]) for key in each[0]
+    }
 
 
 def runs(seed, k1=2, k2=12, n=5, levels=(0, 1), classes=4):

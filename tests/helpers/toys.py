@@ -27,7 +27,9 @@ class Net(pl.LightningModule):
     def __init__(self, lr: float = 0.1):
         super().__init__()
         self.lr = lr
-        self.net = nn.Sequential(nn.Linear(10, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
+        self.net = nn.Sequential(
+            nn.Linear(10, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2)
+        )
 
     def forward(self, inputs):
         return self.net(inputs)
@@ -44,7 +46,9 @@ class Net(pl.LightningModule):
             return
         with open(os.environ["TOY_LOG"], "a") as log:
             print(os.getpid(), file=log)
-        fate = json.loads(os.environ.get("TOY_FATES", "{}")).get(str(len(trained(os.environ["TOY_LOG"]))))
+        fate = json.loads(os.environ.get("TOY_FATES", "{}")).get(
+            str(len(trained(os.environ["TOY_LOG"])))
+        )
         if fate == "raise":
             raise ArithmeticError("no luck")
         if fate == "die":
@@ -63,8 +67,16 @@ def wrong_label(module, batch):
 
 
 def study(**changes):
-    arguments = {"module": Net, "trainer": {"max_epochs": 2, "accelerator": "cpu"}, "dataset": Noise}
-    return Study(**arguments | {"n": 12, "k1": 2, "k2": 5, "loader": {"batch_size": 6}, "every_n_epochs": 1} | changes)
+    arguments = {
+        "module": Net,
+        "trainer": {"max_epochs": 2, "accelerator": "cpu"},
+        "dataset": Noise,
+    }
+    return Study(
+        **arguments
+        | {"n": 12, "k1": 2, "k2": 5, "loader": {"batch_size": 6}, "every_n_epochs": 1}
+        | changes
+    )
 
 
 YAML = """\

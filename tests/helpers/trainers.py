@@ -16,11 +16,16 @@ from tests.helpers.setups import REPLAY, Module, Setup, mlp
 
 
 def scheduled(optimizer, scheduler):
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler(optimizer), "interval": "step"}}
+    return {
+        "optimizer": optimizer,
+        "lr_scheduler": {"scheduler": scheduler(optimizer), "interval": "step"},
+    }
 
 
 def staircases(net):
-    optimizer = LangevinDynamics(net.parameters(), 0.2, noise_std=VarianceDecay(4e-3, 1e-4, 0.5, 2), weight_decay=0.1)
+    optimizer = LangevinDynamics(
+        net.parameters(), 0.2, noise_std=VarianceDecay(4e-3, 1e-4, 0.5, 2), weight_decay=0.1
+    )
     return scheduled(optimizer, lambda optimizer: StepLR(optimizer, 2, 0.7))
 
 
@@ -32,19 +37,27 @@ def warm_up(**noise):
 
 def groups(net):
     first = {"params": net[0].parameters(), "lr": 0.03, "noise_std": 0.01, "weight_decay": 0.2}
-    return LangevinDynamics([first, {"params": net[-1].parameters()}], 0.1, beta=StepDecay(100, 1.5))
+    return LangevinDynamics(
+        [first, {"params": net[-1].parameters()}], 0.1, beta=StepDecay(100, 1.5)
+    )
 
 
 class WatchedAdam(torch.optim.AdamW):
     """Lets the oracle see what Adam saw."""
 
     def step(self, closure=None):
-        self.seen = {p: p.grad.cpu().double().clone() for p in self.param_groups[0]["params"] if p.requires_grad}
+        self.seen = {
+            p: p.grad.cpu().double().clone()
+            for p in self.param_groups[0]["params"]
+            if p.requires_grad
+        }
         return super().step(closure)
 
 
 def noisy_adam(net):
-    optimizer = NoisyOptimizer(net.parameters(), WatchedAdam, gradient_noise=StepDecay(0.3, 0.9), lr=0.05)
+    optimizer = NoisyOptimizer(
+        net.parameters(), WatchedAdam, gradient_noise=StepDecay(0.3, 0.9), lr=0.05
+    )
     return scheduled(optimizer, lambda optimizer: OneCycleLR(optimizer, 0.05, total_steps=20))
 
 
@@ -63,7 +76,9 @@ class ClipsAfterBackward(Module):
 
 
 class ClipsByItself(Module):
-    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+    def configure_gradient_clipping(
+        self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None
+    ):
         clip_biases(self.net)
 
 
@@ -102,8 +117,12 @@ def poisson(data):
 HIDDEN = Setup(size=30, loader=poisson, callback={"hide_batches": True}, trainer={"max_epochs": 3})
 TRAINERS = {
     "accumulation with a short last window": Setup(size=13, trainer={"accumulate_grad_batches": 2}),
-    "accumulation of a sum": Setup(size=13, reduce=torch.sum, trainer={"accumulate_grad_batches": 3}),
-    "accumulation by schedule": Setup(trainer={"callbacks": lambda: [GradientAccumulationScheduler({1: 2})]}),
+    "accumulation of a sum": Setup(
+        size=13, reduce=torch.sum, trainer={"accumulate_grad_batches": 3}
+    ),
+    "accumulation by schedule": Setup(
+        trainer={"callbacks": lambda: [GradientAccumulationScheduler({1: 2})]}
+    ),
     "clipping by norm": Setup(trainer={"gradient_clip_val": 0.6}, baselines=False),
     "clipping with groups, dropout and a penalty": Setup(
         lambda: mlp(nn.Dropout(0.2)),
@@ -112,8 +131,12 @@ TRAINERS = {
         baselines=False,
         trainer={"gradient_clip_val": 0.8, "accumulate_grad_batches": 2},
     ),
-    "clipping, replayed": Setup(trainer={"gradient_clip_val": 0.6}, callback={"engine": "replay"}, **REPLAY),
-    "clipping by value": Setup(trainer={"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}, **REPLAY),
+    "clipping, replayed": Setup(
+        trainer={"gradient_clip_val": 0.6}, callback={"engine": "replay"}, **REPLAY
+    ),
+    "clipping by value": Setup(
+        trainer={"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}, **REPLAY
+    ),
     "clipping in a hook": Setup(module=ClipsInHook, edit=clip_biases, **REPLAY),
     "clipping after backward": Setup(
         module=ClipsAfterBackward, edit=lambda net: net[2].weight.grad.clamp_(-0.05, 0.05), **REPLAY
@@ -141,14 +164,20 @@ TRAINERS = {
     ),
     "bf16-mixed, hidden": replace(HIDDEN, trainer={"precision": "bf16-mixed"}, tolerance=2e-2),
     "noisy Adam": Setup(optimizer=noisy_adam),
-    "noisy Adam with clipping": Setup(optimizer=noisy_adam, trainer={"gradient_clip_val": 0.6}, baselines=False),
+    "noisy Adam with clipping": Setup(
+        optimizer=noisy_adam, trainer={"gradient_clip_val": 0.6}, baselines=False
+    ),
     "hidden": HIDDEN,
     "hidden sum with groups": replace(HIDDEN, reduce=torch.sum, optimizer=groups),
     "hidden with a penalty": replace(HIDDEN, penalty=l2),
-    "hidden with clipping": replace(HIDDEN, penalty=l2, trainer={"gradient_clip_val": 0.4}, baselines=False),
+    "hidden with clipping": replace(
+        HIDDEN, penalty=l2, trainer={"gradient_clip_val": 0.4}, baselines=False
+    ),
     "hidden with noisy Adam": replace(HIDDEN, optimizer=noisy_adam),
     "hidden, per example": replace(HIDDEN, net=MODELS["custom"].net, engine="per_example"),
 }
 
 # Under '64-true' Lightning rounds a checkpoint to float32 on loading, unless the module is built in float64.
-FULL_BATCH = Setup(lambda: mlp().double(), optimizer=staircases, loader=lambda data: {"batch_size": 12})
+FULL_BATCH = Setup(
+    lambda: mlp().double(), optimizer=staircases, loader=lambda data: {"batch_size": 12}
+)

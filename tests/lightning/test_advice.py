@@ -10,7 +10,14 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, LeaveOneOutBound, PoissonSampler, pool_runs
+from lightning_cmi import (
+    CMIBound,
+    GradientDispersion,
+    LangevinDynamics,
+    LeaveOneOutBound,
+    PoissonSampler,
+    pool_runs,
+)
 from tests.helpers.leave_one_out import bounded_loss
 from tests.helpers.setups import Module, Setup, fit, vectors
 
@@ -26,7 +33,11 @@ def poisson(data):
 def train(said, beta, loader=shuffled, make=None, **options):
     torch.manual_seed(1)
     callback = (make or CMIBound)(vectors(64))
-    setup = Setup(size=64, loader=loader, optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=beta))
+    setup = Setup(
+        size=64,
+        loader=loader,
+        optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=beta),
+    )
     fit(setup, callback, limit_val_batches=0, **{"max_epochs": 2} | options)
     return callback.compute(), said[-1]
 
@@ -35,7 +46,9 @@ def train(said, beta, loader=shuffled, make=None, **options):
 def test_the_advised_noise_brings_a_vacuous_bound_to_about_a_half(said, beta, key):
     _, table = train(said, beta)
     assert re.search(f"{key} .*vacuous\n", table) and f"`{key}` is vacuous" in table
-    factor, advised = map(float, re.search(r"try (\S+) times the noise \(`beta=(.+?)`\)", table).groups())
+    factor, advised = map(
+        float, re.search(r"try (\S+) times the noise \(`beta=(.+?)`\)", table).groups()
+    )
     assert advised == pytest.approx(beta / factor**2, rel=0.01)
     assert 0.3 < train(said, advised)[0][key] < 0.6
 
@@ -46,7 +59,11 @@ def test_the_advised_noise_for_the_bound_on_the_error(said):
 
     values, table = train(said, 1e9, make=make)
     assert values["risk/bound"] > 0.99 and "`risk/bound` is vacuous" in table
-    assert 0.05 < train(said, float(re.search("`beta=(.+?)`", table)[1]), make=make)[0]["risk/tv"] < 0.3
+    assert (
+        0.05
+        < train(said, float(re.search("`beta=(.+?)`", table)[1]), make=make)[0]["risk/tv"]
+        < 0.3
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,12 +77,17 @@ def test_the_advised_noise_for_the_bound_on_the_error(said):
     ],
 )
 def test_whether_hiding_the_batches_would_apply(said, loader, make, hiding):
-    assert train(said, 1e10, loader, make, max_epochs=1 if loader is shuffled else 6)[1].endswith(hiding)
+    assert train(said, 1e10, loader, make, max_epochs=1 if loader is shuffled else 6)[1].endswith(
+        hiding
+    )
 
 
 @pytest.mark.parametrize(
     ("loader", "helps"),
-    [(lambda data: {"batch_size": 40}, True), (lambda data: {"batch_sampler": PoissonSampler(64, 0.7)}, False)],
+    [
+        (lambda data: {"batch_size": 40}, True),
+        (lambda data: {"batch_sampler": PoissonSampler(64, 0.7)}, False),
+    ],
 )
 def test_a_subset_is_advised_only_where_the_same_examples_are_always_left_out(said, loader, helps):
     table = train(said, 10, loader, max_steps=1)[1]
@@ -85,12 +107,22 @@ def test_csv_rows_join_with_the_users_on_epoch_and_step(tmp_path, noisy):
         def validation_step(self, batch):
             self.log("own", 1.0)
 
-    setup = Setup(module=Logging, **{} if noisy else {"optimizer": lambda net: torch.optim.SGD(net.parameters(), 0.1)})
+    setup = Setup(
+        module=Logging,
+        **{} if noisy else {"optimizer": lambda net: torch.optim.SGD(net.parameters(), 0.1)},
+    )
     callback = CMIBound() if noisy else GradientDispersion(num_probes=1)
     fit(setup, callback, logger=CSVLogger(tmp_path, "", ""))
     with open(tmp_path / "metrics.csv") as file:
-        found = Counter((row["epoch"], row["step"], key) for row in csv.DictReader(file) for key in row if row[key])
-    assert {(epoch, step) for epoch, step, _ in found} == {(str(step // 3), str(step)) for step in range(6)}
+        found = Counter(
+            (row["epoch"], row["step"], key)
+            for row in csv.DictReader(file)
+            for key in row
+            if row[key]
+        )
+    assert {(epoch, step) for epoch, step, _ in found} == {
+        (str(step // 3), str(step)) for step in range(6)
+    }
     assert {found["1", "5", key] for key in ["own", *callback.compute()]} == {1}
 
 

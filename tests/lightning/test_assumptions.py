@@ -37,16 +37,26 @@ def caught(run):
 
 def plateau(net):
     optimizer = langevin(net)
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": ReduceLROnPlateau(optimizer), "monitor": "val_loss"}}
+    return {
+        "optimizer": optimizer,
+        "lr_scheduler": {"scheduler": ReduceLROnPlateau(optimizer), "monitor": "val_loss"},
+    }
 
 
 @pytest.mark.parametrize(
     ("key", "third_split", "warns"),
-    [("val_loss", False, True), ("val_loss", True, False), ("train_loss", True, True), ("bound/tv", True, True)],
+    [
+        ("val_loss", False, True),
+        ("val_loss", True, False),
+        ("train_loss", True, True),
+        ("bound/tv", True, True),
+    ],
 )
 def test_early_stopping(key, third_split, warns):
     callback = CMIBound(vectors(6) if third_split else None)
-    messages = caught(lambda: fit(Setup(module=Validates), callback, callbacks=[EarlyStopping(key)], max_epochs=3))
+    messages = caught(
+        lambda: fit(Setup(module=Validates), callback, callbacks=[EarlyStopping(key)], max_epochs=3)
+    )
     assert [f"EarlyStopping watches `{key}`" in message for message in messages] == [True] * warns
 
 
@@ -58,7 +68,10 @@ def test_plateau_schedule():
 def test_lr_find(tmp_path):
     setup, callback = Setup(module=Validates, trainer={"default_root_dir": tmp_path}), CMIBound()
     module, train, held_out = setup.build()
-    trainer, loaders = setup.make_trainer([callback]), (setup.make_loader(train), DataLoader(held_out))
+    trainer, loaders = (
+        setup.make_trainer([callback]),
+        (setup.make_loader(train), DataLoader(held_out)),
+    )
     Tuner(trainer).lr_find(module, *loaders, num_training=4, update_attr=False)
     (message,) = caught(lambda: trainer.fit(module, *loaders))
     assert "lr_find" in message
@@ -69,11 +82,15 @@ def test_a_new_callback_on_trained_weights():
     setup = Setup()
     module, train, held_out = setup.build()
     setup.make_trainer([CMIBound(held_out)]).fit(module, setup.make_loader(train))
-    (message,) = caught(lambda: setup.make_trainer([CMIBound(held_out)]).fit(module, setup.make_loader(train)))
+    (message,) = caught(
+        lambda: setup.make_trainer([CMIBound(held_out)]).fit(module, setup.make_loader(train))
+    )
     assert "earlier fit" in message
     module, callback = setup.build(seed=1)[0], CMIBound(held_out)
     for _ in range(2):  # the remedy
-        assert not caught(lambda: setup.make_trainer([callback]).fit(module, setup.make_loader(train)))
+        assert not caught(
+            lambda: setup.make_trainer([callback]).fit(module, setup.make_loader(train))
+        )
 
 
 @pytest.mark.parametrize("engine", ["auto", "replay"])
@@ -88,7 +105,9 @@ def test_divergence_gives_nan_and_one_warning(engine):
     (message,) = caught(lambda: trainers.append(fit(setup, callback)))
     assert "diverged" in message
     for values in (callback.compute(), trainers[0].callback_metrics):
-        bounds = [float(value) for key, value in values.items() if key.startswith(("bound", "pathwise"))]
+        bounds = [
+            float(value) for key, value in values.items() if key.startswith(("bound", "pathwise"))
+        ]
         assert len(bounds) >= 8 and all(map(math.isnan, bounds))
 
 
@@ -101,5 +120,8 @@ def test_divergence_after_the_last_member_leaves_no_stale_value():
     setup, callback = Setup(), CMIBound()
     module, train, held_out = setup.build()
     trainer = setup.make_trainer([Ruins(), callback])
-    assert len(caught(lambda: trainer.fit(module, setup.make_loader(train), DataLoader(held_out)))) == 1
+    assert (
+        len(caught(lambda: trainer.fit(module, setup.make_loader(train), DataLoader(held_out))))
+        == 1
+    )
     assert trainer.callback_metrics["bound/tv"].isnan() and callback.pairs()["kl"].isnan().all()

@@ -33,8 +33,12 @@ KEYS = {
 
 
 def board(setup, callback, folder, **options):
-    trainer = fit(setup, callback, logger=TensorBoardLogger(folder, default_hp_metric=False), **options)
-    return EventAccumulator(trainer.logger.log_dir, {"histograms": 0, "scalars": 0}).Reload(), trainer
+    trainer = fit(
+        setup, callback, logger=TensorBoardLogger(folder, default_hp_metric=False), **options
+    )
+    return EventAccumulator(
+        trainer.logger.log_dir, {"histograms": 0, "scalars": 0}
+    ).Reload(), trainer
 
 
 @pytest.mark.parametrize(
@@ -53,10 +57,15 @@ def test_curves_are_read_back_from_the_event_file(setup, options, steps, tmp_pat
     for key, value in values.items():
         assert [event.step for event in events.Scalars(key)] == steps
         assert events.Scalars(key)[-1].value == pytest.approx(float(value), rel=1e-6)
-    assert all(values[f"bound_low/{x}"] <= values[f"bound/{x}"] <= values[f"bound_high/{x}"] for x in BOUNDS)
+    assert all(
+        values[f"bound_low/{x}"] <= values[f"bound/{x}"] <= values[f"bound_high/{x}"]
+        for x in BOUNDS
+    )
     exposure = events.Histograms("exposure")[-1].histogram_value
     assert (exposure.num, exposure.sum / 8) == (8, pytest.approx(float(values["bound/tv"])))
-    layout = Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    layout = Layout.FromString(
+        events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
+    )
     assert layout.category[0].chart[0].multiline.tag[0] == "bound/.*"
     assert pool_runs([trainer.logger.log_dir])["bound/cmi"] == float(values["bound/cmi"])
 
@@ -71,7 +80,9 @@ def test_every_key_has_the_value_of_its_formula():
     oracle.net.load_state_dict(steps[-1][0])
     for inputs, label in [*oracle.train, *oracle.held_out]:
         loss = nn.functional.cross_entropy(oracle.net(inputs.double()), label)
-        gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, oracle.net.parameters())]))
+        gradients.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, oracle.net.parameters())])
+        )
     gradients = torch.stack(gradients)
     member, twin = gradients[callback.pairs()["member"]], gradients[12 + callback.pairs()["twin"]]
     entropy = -posterior * posterior.log() - (1 - posterior) * (1 - posterior).log()
@@ -84,7 +95,10 @@ def test_every_key_has_the_value_of_its_formula():
         "pathwise/negrea": (sums["negrea"] / 2).sqrt().mean(),
         "diagnostics/information": math.log(2) - entropy.mean(),
         "diagnostics/two_sample_incoherence": (member - twin).square().sum(1).mean(),
-        "diagnostics/training_set_incoherence": (member - (gradients[:12].sum(0) - member) / 11).square().sum(1).mean(),
+        "diagnostics/training_set_incoherence": (member - (gradients[:12].sum(0) - member) / 11)
+        .square()
+        .sum(1)
+        .mean(),
         "diagnostics/squared_gradient_norm": member.square().sum(1).mean(),
         "diagnostics/squared_decision_error": ((1 + torch.erf(-llr)) / 2).square().mean(),
         "diagnostics/members_trained": llr.new_tensor(4),
@@ -96,33 +110,60 @@ def test_warnings_and_the_engine_stand_beside_the_curves(tmp_path, said):
     with pytest.warns(AssumptionWarning, match="buffers") as warned:
         events, _ = board(Setup(lambda: mlp(nn.BatchNorm1d(6))), CMIBound(), tmp_path)
     assert sum(warning.category is AssumptionWarning for warning in warned) == 1
-    texts = {tag: events.Tensors(tag)[0].tensor_proto.string_val[0].decode() for tag in events.Tags()["tensors"][1:]}
+    texts = {
+        tag: events.Tensors(tag)[0].tensor_proto.string_val[0].decode()
+        for tag in events.Tags()["tensors"][1:]
+    }
     (warning,) = [text for tag, text in texts.items() if "warnings" in tag]
-    assert "running_mean" in warning and all(line.startswith("    ") for line in warning.splitlines())
+    assert "running_mean" in warning and all(
+        line.startswith("    ") for line in warning.splitlines()
+    )
     assert "bound/li" not in events.Tags()["scalars"]
     engine, baselines, table = said
-    assert "replay engine, because BatchNorm" in engine and "about 2.7 per batch" in engine and "GroupNorm" in engine
+    assert (
+        "replay engine, because BatchNorm" in engine
+        and "about 2.7 per batch" in engine
+        and "GroupNorm" in engine
+    )
     assert "leaves out `bound/li`" in baselines and "1 warning(s)" in table
 
 
 def test_the_closing_table(said):
     callback = CMIBound()
-    fit(Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=3)), callback, max_epochs=10)
+    fit(
+        Setup(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=3)),
+        callback,
+        max_epochs=10,
+    )
     rows = {line.split()[0]: line for line in said[-1].splitlines()}
     for name in BOUNDS:
-        value, high = (float(callback.compute()[f"{group}/{name}"]) for group in ("bound", "bound_high"))
+        value, high = (
+            float(callback.compute()[f"{group}/{name}"]) for group in ("bound", "bound_high")
+        )
         interval = "needs several runs" if name in ("li", "negrea") else f"to {high:.3g}"
         assert f"{value:.3g}" in rows[f"bound/{name}"] and interval in rows[f"bound/{name}"]
         assert ("vacuous" in rows[f"bound/{name}"]) == (value > 1)
-    assert said[-1].count("vacuous") in (1, 2, 3) and "8 followed members were trained on: too few" in said[-1]
+    assert (
+        said[-1].count("vacuous") in (1, 2, 3)
+        and "8 followed members were trained on: too few" in said[-1]
+    )
     fit(Setup(size=40), CMIBound(Setup(size=40).build(1)[1]))
-    assert "too few" not in said[-1] and said[-1].count("needs several runs") == len(BOUNDS)  # after 16 updates
+    assert "too few" not in said[-1] and said[-1].count("needs several runs") == len(
+        BOUNDS
+    )  # after 16 updates
 
 
 def test_other_callbacks_read_fresh_values(tmp_path):
     checkpoint = ModelCheckpoint(tmp_path, monitor="bound/cmi", mode="max", every_n_train_steps=7)
     callback = CMIBound(Setup(size=50).build(1)[1])
-    fit(Setup(size=600), callback, callbacks=[checkpoint], enable_checkpointing=True, max_steps=14, log_every_n_steps=5)
+    fit(
+        Setup(size=600),
+        callback,
+        callbacks=[checkpoint],
+        enable_checkpointing=True,
+        max_steps=14,
+        log_every_n_steps=5,
+    )
     assert checkpoint.best_model_score == callback.compute()["bound/cmi"]
     with pytest.warns(AssumptionWarning, match="EarlyStopping"):
         stopper = EarlyStopping("bound/cmi", divergence_threshold=0.3, patience=100)
@@ -141,9 +182,13 @@ def test_the_users_own_logs_and_prints_are_the_same(tmp_path, capsys):
 
     results = []
     for callback in (None, CMIBound()):
-        trainer = fit(Setup(module=Chatty), callback, logger=CSVLogger(tmp_path), log_every_n_steps=2)
+        trainer = fit(
+            Setup(module=Chatty), callback, logger=CSVLogger(tmp_path), log_every_n_steps=2
+        )
         with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
-            rows = [{key: value for key, value in row.items() if value} for row in csv.DictReader(file)]
+            rows = [
+                {key: value for key, value in row.items() if value} for row in csv.DictReader(file)
+            ]
         results.append(([row for row in rows if "bound/tv" not in row], capsys.readouterr().out))
     assert results[0] == results[1] and len(results[0][0]) == 9
 
@@ -154,6 +199,10 @@ def test_logging_does_not_reset_the_callbacks_sums_at_the_end_of_an_epoch():
             self.log("copy", callback.compute()["bound/li"])
             seen.append(self.trainer.callback_metrics["bound/li"].item())
 
-    seen, callback, plain = [], CMIBound(num_pairs=4, seed=1), check(Setup(trainer={"max_epochs": 4}))
+    seen, callback, plain = (
+        [],
+        CMIBound(num_pairs=4, seed=1),
+        check(Setup(trainer={"max_epochs": 4})),
+    )
     fit(Setup(module=LogsTheBound), callback, max_epochs=4)
     assert seen == sorted(set(seen)) and len(seen) == 4 and seen[-1] == plain.compute()["bound/li"]

@@ -21,7 +21,9 @@ class Census(pl.Callback):
         if trainer.global_step in self.steps:
             gc.collect()
             tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
-            self.found.append((len(tensors), sum(tensor.numel() for tensor in tensors), sys.getallocatedblocks()))
+            self.found.append(
+                (len(tensors), sum(tensor.numel() for tensor in tensors), sys.getallocatedblocks())
+            )
 
 
 def test_memory_is_flat_over_a_long_run():
@@ -37,9 +39,24 @@ def test_memory_is_flat_over_a_long_run():
 
 def attributes(trainer, loaders):
     module = trainer.lightning_module
-    owners = [trainer.strategy, trainer.precision_plugin, *module.modules(), *loaders, *module.parameters()]
-    hooks = [len(value) for layer in module.modules() for name, value in vars(layer).items() if "hooks" in name]
-    return [sorted(vars(owner)) for owner in owners], hooks, [p._backward_hooks for p in module.parameters()]
+    owners = [
+        trainer.strategy,
+        trainer.precision_plugin,
+        *module.modules(),
+        *loaders,
+        *module.parameters(),
+    ]
+    hooks = [
+        len(value)
+        for layer in module.modules()
+        for name, value in vars(layer).items()
+        if "hooks" in name
+    ]
+    return (
+        [sorted(vars(owner)) for owner in owners],
+        hooks,
+        [p._backward_hooks for p in module.parameters()],
+    )
 
 
 @pytest.mark.parametrize("make", [CMIBound, GradientDispersion])

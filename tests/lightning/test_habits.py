@@ -99,7 +99,12 @@ def test_a_collate_function_that_edits_examples_in_place():
         def __getitem__(self, index):
             return self.data[index][0].clone(), self.data[index][1]
 
-    check(Setup(data=Fresh, collate=lambda examples: default_collate([(x.mul_(2), y) for x, y in examples])))
+    check(
+        Setup(
+            data=Fresh,
+            collate=lambda examples: default_collate([(x.mul_(2), y) for x, y in examples]),
+        )
+    )
 
 
 def identities(count):
@@ -110,7 +115,10 @@ def identities(count):
 def test_examples_that_are_rarely_compared(seed):
     def loss(net, batch):
         outputs, same = net(batch[0]), batch[2][:, None] == batch[2]
-        return F.cross_entropy(outputs, batch[1]) + ((outputs[:, None] - outputs).square().sum(2) * same).mean()
+        return (
+            F.cross_entropy(outputs, batch[1])
+            + ((outputs[:, None] - outputs).square().sum(2) * same).mean()
+        )
 
     setup = Setup(data=identities, loss=loss, size=40, engine="replay", baselines=False)
     check(replace(setup, callback={"seed": seed, "num_pairs": 8}))
@@ -144,13 +152,20 @@ def test_repeated_training_examples_are_refused():
 
     coins = TensorDataset(torch.randint(2, (12, 4)).float(), torch.randint(3, (12,)))
     for train in (ConcatDataset([coins] * 3), Repeats()):
-        assert_refused("same examples several times.*more epochs", Setup(), train=DataLoader(train, 5))
+        assert_refused(
+            "same examples several times.*more epochs", Setup(), train=DataLoader(train, 5)
+        )
 
 
 def test_a_distribution_with_few_values_is_no_repetition():
     values = vectors(6)
-    data = [TensorDataset(*values[torch.randint(6, (60,), generator=torch.manual_seed(seed))]) for seed in (0, 1)]
-    Setup().make_trainer([callback := CMIBound(data[1])]).fit(Setup().build()[0], DataLoader(data[0], 20))
+    data = [
+        TensorDataset(*values[torch.randint(6, (60,), generator=torch.manual_seed(seed))])
+        for seed in (0, 1)
+    ]
+    Setup().make_trainer([callback := CMIBound(data[1])]).fit(
+        Setup().build()[0], DataLoader(data[0], 20)
+    )
     assert callback.compute()["bound/tv"] > 0
 
 
@@ -172,7 +187,9 @@ def test_testing_an_earlier_checkpoint_keeps_the_sums(tmp_path):
     callback, saver = CMIBound(), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     trainer = fit(Setup(module=Tests), callback, callbacks=[saver], enable_checkpointing=True)
     expected = callback.compute()
-    trainer.test(dataloaders=DataLoader(vectors(4)), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    trainer.test(
+        dataloaders=DataLoader(vectors(4)), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False
+    )
     assert callback.compute() == expected
 
 

@@ -66,17 +66,27 @@ MODULES = {
     "set during the fit": SetsItLate,
     "app.core.module": in_class(module_hook("app.core.module")),
     "hardcore.hooks": in_class(module_hook("hardcore.hooks")),
-    "wraps the default": in_class(functools.wraps(getattr(pl.LightningModule, HOOK))(module_hook())),
-    "bound to the instance": on_instance(lambda module: types.MethodType(module_hook("core.hooks"), module)),
+    "wraps the default": in_class(
+        functools.wraps(getattr(pl.LightningModule, HOOK))(module_hook())
+    ),
+    "bound to the instance": on_instance(
+        lambda module: types.MethodType(module_hook("core.hooks"), module)
+    ),
     "a partial that wraps the default": on_instance(
-        lambda module: functools.update_wrapper(functools.partial(module_hook(), module), getattr(module, HOOK))
+        lambda module: functools.update_wrapper(
+            functools.partial(module_hook(), module), getattr(module, HOOK)
+        )
     ),
 }
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_modules_late_clipping_is_exact(name):
-    check(Setup(module=MODULES[name], edit=clip_late, engine="replay", baselines=False, warns="buffers"))
+    check(
+        Setup(
+            module=MODULES[name], edit=clip_late, engine="replay", baselines=False, warns="buffers"
+        )
+    )
 
 
 def callback_hook(trainer, module, optimizer):
@@ -94,7 +104,10 @@ def subclass(base, file="app.callbacks"):
 
 
 CALLBACKS = {
-    "app.callbacks.callback": lambda: [CMIBound(), subclass(pl.Callback, "app.callbacks.callback")()],
+    "app.callbacks.callback": lambda: [
+        CMIBound(),
+        subclass(pl.Callback, "app.callbacks.callback")(),
+    ],
     "LambdaCallback": lambda: [CMIBound(), pl.callbacks.LambdaCallback(**{HOOK: callback_hook})],
     "a subclass of CMIBound": lambda: [subclass(CMIBound)()],
     "a subclass of GradientDispersion": lambda: [CMIBound(), subclass(GradientDispersion)()],
@@ -125,8 +138,12 @@ def test_a_callback_is_ours_by_its_class():
     assert not is_ours(subclass(pl.Callback, "lightning_cmi._callbacks_of_mine")())
 
 
-@pytest.mark.parametrize("file", ["lightning.py", "lightning/__init__.py", "lightning/pytorch.py", "lightning/a.py"])
-def test_a_users_own_lightning_is_neither_taken_for_the_package_nor_run(file, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "file", ["lightning.py", "lightning/__init__.py", "lightning/pytorch.py", "lightning/a.py"]
+)
+def test_a_users_own_lightning_is_neither_taken_for_the_package_nor_run(
+    file, tmp_path, monkeypatch
+):
     assert has_lightning_package()
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text("raise AssertionError('The file of the user was run.')")

@@ -36,7 +36,9 @@ def fit(pl, hooks, *loaders, datamodule=None, **options):
     return trainer
 
 
-@pytest.mark.parametrize("source", ["none", "argument", "list", "module", "data module", "combined", "sanity check"])
+@pytest.mark.parametrize(
+    "source", ["none", "argument", "list", "module", "data module", "combined", "sanity check"]
+)
 def test_validation_loaders(pl, source):
     one, two, seen = DataLoader(vectors(2)), DataLoader(vectors(3)), []
     hooks = {"on_train_start": lambda self: seen.extend(internals.validation_loaders(self.trainer))}
@@ -48,7 +50,9 @@ def test_validation_loaders(pl, source):
         hooks | (own if source == "module" else {}),
         None,
         given.get(source),
-        datamodule=subclass(pl.LightningDataModule, **own, **TRAINING) if source == "data module" else None,
+        datamodule=subclass(pl.LightningDataModule, **own, **TRAINING)
+        if source == "data module"
+        else None,
         limit_val_batches=1,
         num_sanity_val_steps=int(source == "sanity check"),
     )
@@ -61,7 +65,10 @@ def test_training_iterators(pl):
     def replace_iterator(self):
         internals.training_iterators(self.trainer)[0] = iter(DataLoader(vectors(15), 3))
 
-    hooks = {"on_train_start": replace_iterator, "on_train_batch_start": lambda _, x, i: sizes.append(len(x[0]))}
+    hooks = {
+        "on_train_start": replace_iterator,
+        "on_train_batch_start": lambda _, x, i: sizes.append(len(x[0])),
+    }
     fit(pl, {**TRAINING, **hooks})
     assert sizes == [3] * 5
 
@@ -80,7 +87,11 @@ def test_is_accumulating(pl):
 @pytest.mark.parametrize("owner", ["nobody", "module", "data module"])
 def test_before_transfer(pl, owner):
     seen = []
-    own = {"on_before_batch_transfer": lambda self, batch, index: (owner, index) if batch == "probe" else batch}
+    own = {
+        "on_before_batch_transfer": lambda self, batch, index: (
+            (owner, index) if batch == "probe" else batch
+        )
+    }
     hooks = {"on_train_start": lambda self: seen.append(internals.before_transfer(self, "probe"))}
     data = subclass(pl.LightningDataModule, **own, **TRAINING) if owner == "data module" else None
     fit(pl, hooks | (own if owner == "module" else {}), datamodule=data)
@@ -95,21 +106,31 @@ def test_logged_in_training(pl):
         "on_train_epoch_end": lambda self: seen.append(internals.logged_in_training(self.trainer)),
     }
     trainer = fit(pl, hooks, None, DataLoader(vectors(2)), limit_val_batches=1)
-    assert seen == [set(trainer.callback_metrics) - {"val"}] == [{"train", "train_step", "train_epoch"}]
+    assert (
+        seen
+        == [set(trainer.callback_metrics) - {"val"}]
+        == [{"train", "train_step", "train_epoch"}]
+    )
 
 
 def test_checkpoint_interval(pl):
     options = [{}, {"every_n_epochs": 3}, {"every_n_train_steps": 7}]
-    assert [internals.checkpoint_interval(pl.callbacks.ModelCheckpoint(**each)) for each in options] == [0, 0, 7]
+    assert [
+        internals.checkpoint_interval(pl.callbacks.ModelCheckpoint(**each)) for each in options
+    ] == [0, 0, 7]
 
 
-@pytest.mark.parametrize(("strategy", "is_spawned"), [("auto", 0), ("ddp", 0), ("ddp_spawn", 1), ("ddp_fork", 1)])
+@pytest.mark.parametrize(
+    ("strategy", "is_spawned"), [("auto", 0), ("ddp", 0), ("ddp_spawn", 1), ("ddp_fork", 1)]
+)
 def test_is_spawned(pl, strategy, is_spawned):
     assert internals.is_spawned(pl.Trainer(**QUIET, strategy=strategy)) == is_spawned
 
 
 def test_has_communication_hook(pl):
-    assert internals.has_communication_hook(pl.strategies.DDPStrategy(ddp_comm_hook=fp16_compress_hook))
+    assert internals.has_communication_hook(
+        pl.strategies.DDPStrategy(ddp_comm_hook=fp16_compress_hook)
+    )
     assert not internals.has_communication_hook(pl.strategies.DDPStrategy())
     assert not internals.has_communication_hook(pl.strategies.SingleDeviceStrategy())
 
@@ -126,19 +147,29 @@ def test_optimizer_step_wrapped(pl):
         self.wrapped = internals.optimizer_step_wrapped(self.trainer, wrapper)
         self.wrapped.__enter__()
 
-    hooks = {"on_train_start": around, "on_train_end": lambda self: self.wrapped.__exit__(None, None, None)}
+    hooks = {
+        "on_train_start": around,
+        "on_train_end": lambda self: self.wrapped.__exit__(None, None, None),
+    }
     fit(pl, hooks, accumulate_grad_batches=2)
     assert seen == [(1, 0, 1), (3, 1, 2), (4, 2, 3)]
 
 
 @pytest.mark.parametrize(
     ("uri", "is_folder"),
-    [("file:./mlruns", True), ("runs/ml", True), ("sqlite:///mlflow.db", False), ("databricks", False)],
+    [
+        ("file:./mlruns", True),
+        ("runs/ml", True),
+        ("sqlite:///mlflow.db", False),
+        ("databricks", False),
+    ],
 )
 def test_is_mlflow_file_store(pl, uri, is_folder):
     logger = object.__new__(pl.loggers.MLFlowLogger)  # its constructor needs mlflow
     logger._tracking_uri = uri
-    assert logger.save_dir == ("./mlruns" if uri.startswith("file:") else None)  # Lightning reads that name
+    assert logger.save_dir == (
+        "./mlruns" if uri.startswith("file:") else None
+    )  # Lightning reads that name
     assert internals.is_mlflow_file_store(logger) == is_folder
     assert not internals.is_mlflow_file_store(pl.loggers.CSVLogger("."))
 
@@ -153,11 +184,18 @@ def test_loggers_muted(pl, tmp_path):
 
     loggers = [pl.loggers.CSVLogger(tmp_path, name) for name in "ab"]
     assert fit(pl, {"on_train_start": write}, logger=loggers).loggers == loggers
-    assert (tmp_path / "b" / "version_0" / "metrics.csv").read_text().split() == ["heard,step", "1.0,0"]
+    assert (tmp_path / "b" / "version_0" / "metrics.csv").read_text().split() == [
+        "heard,step",
+        "1.0,0",
+    ]
 
 
 def test_every_function_has_a_test():
-    own = [name for name, value in vars(internals).items() if getattr(value, "__module__", "") == internals.__name__]
+    own = [
+        name
+        for name, value in vars(internals).items()
+        if getattr(value, "__module__", "") == internals.__name__
+    ]
     names = [name for name in own if not name.startswith("_")]
     assert len(names) >= 8 and [name for name in names if f"test_{name}" not in globals()] == []
 

@@ -43,10 +43,19 @@ def train(key, first_step, logger):
 
 @pytest.mark.parametrize(
     ("key", "first_step"),
-    [("risk", 0), ("risk", 4), ("bound", 0), ("pathwise", 4), ("diagnostics", 0), ("bound/tv/mine", 4)],
+    [
+        ("risk", 0),
+        ("risk", 4),
+        ("bound", 0),
+        ("pathwise", 4),
+        ("diagnostics", 0),
+        ("bound/tv/mine", 4),
+    ],
 )
 def test_a_clash_is_named_whichever_key_comes_first(tmp_path, key, first_step):
-    with pytest.raises(UnsupportedSetupError, match=rf"(?s)You log `{key}`.*Rename your key.*not lost"):
+    with pytest.raises(
+        UnsupportedSetupError, match=rf"(?s)You log `{key}`.*Rename your key.*not lost"
+    ):
         train(key, first_step, FileStore(tmp_path))
 
 

@@ -28,7 +28,10 @@ ON_CPU = {"precision": "32-true"}
 ON_MPS = {"precision": "32-true", "accelerator": "mps"}
 CASES = {
     **{name: MODELS[name] for name in ("dropout", "conv", "class token", "custom")},
-    **{name: LOSSES[name] for name in ("mean over tokens", "penalty and accumulation", "contrastive")},
+    **{
+        name: LOSSES[name]
+        for name in ("mean over tokens", "penalty and accumulation", "contrastive")
+    },
     **{name: TRAINERS[name] for name in ("noisy Adam with clipping", "hidden with a penalty")},
 }
 
@@ -72,7 +75,10 @@ def test_the_sums_are_the_oracles():
 @pytest.mark.filterwarnings(*USUAL_WARNINGS)
 def test_under_opacus():
     def values(**options):
-        setup, callback = Setup(optimizer=lambda net: optimizer), CMIBound(seed=0, hide_batches=True)
+        setup, callback = (
+            Setup(optimizer=lambda net: optimizer),
+            CMIBound(seed=0, hide_batches=True),
+        )
         module, train, held_out = setup.build()
         module.net, optimizer, loader = PrivacyEngine().make_private(
             module=module.net,
@@ -81,7 +87,9 @@ def test_under_opacus():
             noise_multiplier=1.0,
             max_grad_norm=1.0,
         )
-        setup.make_trainer([callback], max_epochs=1, **options).fit(module, loader, DataLoader(held_out))
+        setup.make_trainer([callback], max_epochs=1, **options).fit(
+            module, loader, DataLoader(held_out)
+        )
         return callback.compute()
 
     with imitated_mps() as counts:
@@ -101,16 +109,30 @@ class Reader(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         live = trainer.callbacks[0].metrics
         self.found = {key: live[key].compute().cpu() for key in live}
-        self.found["intervals"] = [x.interval().cpu() for x in live.values() if hasattr(x, "interval")]
+        self.found["intervals"] = [
+            x.interval().cpu() for x in live.values() if hasattr(x, "interval")
+        ]
 
 
 @pytest.mark.parametrize(
     ("make", "optimizer", "closing_line"),
     [
-        (lambda: CMIBound(seed=0, metrics={"mine": Divergence(8)}), Setup.optimizer, "Estimated bounds"),
-        (lambda: LeaveOneOutBound(seed=0), Setup.optimizer, "Estimated bound on the expected test error"),
+        (
+            lambda: CMIBound(seed=0, metrics={"mine": Divergence(8)}),
+            Setup.optimizer,
+            "Estimated bounds",
+        ),
+        (
+            lambda: LeaveOneOutBound(seed=0),
+            Setup.optimizer,
+            "Estimated bound on the expected test error",
+        ),
         (lambda: GradientDispersion(seed=0, domain_kl=0.1), Setup.optimizer, None),
-        (lambda: GradientDispersion(seed=0, num_probes=2), lambda net: torch.optim.SGD(net.parameters(), 0.1), None),
+        (
+            lambda: GradientDispersion(seed=0, num_probes=2),
+            lambda net: torch.optim.SGD(net.parameters(), 0.1),
+            None,
+        ),
     ],
     ids=["CMIBound", "LeaveOneOutBound", "GradientDispersion", "GradientDispersion with SGD"],
 )
@@ -118,12 +140,17 @@ def test_reports_checkpoints_and_the_closing_table(make, optimizer, closing_line
     setup = Setup(module=Classifier, optimizer=optimizer, loader=lambda data: {"batch_size": 6})
 
     def resumed(folder, **options):
-        loggers = [pl.loggers.TensorBoardLogger(folder, version=0), pl.loggers.CSVLogger(folder, version=1)]
+        loggers = [
+            pl.loggers.TensorBoardLogger(folder, version=0),
+            pl.loggers.CSVLogger(folder, version=1),
+        ]
         saver = pl.callbacks.ModelCheckpoint(folder, "saved", enable_version_counter=False)
         options |= {"logger": loggers, "log_every_n_steps": 1, "enable_checkpointing": True}
         fit(setup, make(), callbacks=[saver], max_epochs=1, **options)
         callback, reader = make(), Reader()
-        trainer = fit(setup, callback, ckpt_path=folder / "saved.ckpt", callbacks=[reader, saver], **options)
+        trainer = fit(
+            setup, callback, ckpt_path=folder / "saved.ckpt", callbacks=[reader, saver], **options
+        )
         logged = {key: float(value) for key, value in trainer.callback_metrics.items()}
         files = [json.loads(file.read_text())["sums"] for file in folder.rglob("*_bound.json")]
         return logged, reader.found, callback.state_dict()["sums"], files
@@ -131,17 +158,25 @@ def test_reports_checkpoints_and_the_closing_table(make, optimizer, closing_line
     with imitated_mps() as counts:
         found = resumed(tmp_path / "mps", **ON_MPS)
     assert counts and found[0]
-    assert closing_line is None or (found[3] and sum(line.startswith(closing_line) for line in said) == 2)
+    assert closing_line is None or (
+        found[3] and sum(line.startswith(closing_line) for line in said) == 2
+    )
     assert_close(found, resumed(tmp_path / "cpu", **ON_CPU))
 
 
 def test_metrics_and_functions_without_a_trainer():
     generator = torch.Generator().manual_seed(0)
-    terms, masks = torch.rand(2, 6, generator=generator), torch.randint(2, (1, 8, 6), generator=generator)
+    terms, masks = (
+        torch.rand(2, 6, generator=generator),
+        torch.randint(2, (1, 8, 6), generator=generator),
+    )
     losses = torch.randint(2, (1, 8, 6, 2), generator=generator).float()
 
     def values(name):
-        left_out, supersample = metrics.LeaveOneOut(6).to(name), metrics.SupersampleBounds(1, 6).to(name)
+        left_out, supersample = (
+            metrics.LeaveOneOut(6).to(name),
+            metrics.SupersampleBounds(1, 6).to(name),
+        )
         left_out.update(*terms.to(name))
         left_out.set_loss(terms[0].double())
         for mask, loss in zip(masks[0].to(name), losses[0].to(name), strict=True):
@@ -149,7 +184,13 @@ def test_metrics_and_functions_without_a_trainer():
         (loaded := metrics.LeaveOneOut(6)).load_state_dict(left_out.state_dict())
         bounds = functional.supersample_bounds(masks.to(name), losses.to(name))
         closed_form = functional.iomi_bound(terms[0].to(name), 100)
-        return left_out.interval().cpu(), loaded.compute(), supersample.compute(), bounds, closed_form
+        return (
+            left_out.interval().cpu(),
+            loaded.compute(),
+            supersample.compute(),
+            bounds,
+            closed_form,
+        )
 
     with imitated_mps():
         found = values("mps")
@@ -160,10 +201,14 @@ def test_log_ndtr_keeps_its_digits_far_into_the_tail():
     z = torch.cat([torch.linspace(-40, 8, 961), -torch.logspace(2, 18, 9)])
     with imitated_mps():
         found = log_ndtr(z.to("mps")).cpu()
-    torch.testing.assert_close(found.double(), torch.special.log_ndtr(z.double()), rtol=1e-6, atol=2e-7)
+    torch.testing.assert_close(
+        found.double(), torch.special.log_ndtr(z.double()), rtol=1e-6, atol=2e-7
+    )
 
 
-@pytest.mark.parametrize(("before", "after"), [(1e-6, 3e-6), (-0.5, 2.0), (18.0, 20.0), (-300.0, 300.0)])
+@pytest.mark.parametrize(
+    ("before", "after"), [(1e-6, 3e-6), (-0.5, 2.0), (18.0, 20.0), (-300.0, 300.0)]
+)
 def test_the_shared_noise_keeps_its_digits_in_float32(before, after):
     chance = math.copysign(1, before) * (math.tanh(after / 2) - math.tanh(before / 2))
     found = sharing_increment(torch.tensor([before]), torch.tensor([after]))
@@ -184,7 +229,12 @@ def test_the_imitation_refuses_what_mps_refuses():
     assert not {"add.Tensor", "bmm", "erf"} & missing_operators()
     with imitated_mps():
         x = mlp().to("mps")[0].bias.detach()
-        for attempt in (x.double, lambda: x.to("cpu", torch.float64), lambda: torch.ones(1).double().to(x), x.numpy):
+        for attempt in (
+            x.double,
+            lambda: x.to("cpu", torch.float64),
+            lambda: torch.ones(1).double().to(x),
+            x.numpy,
+        ):
             with pytest.raises(TypeError, match="MPS"):
                 attempt()
         with pytest.raises(NotImplementedError, match="special_ndtri"):

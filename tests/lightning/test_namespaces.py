@@ -12,7 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_cmi import AssumptionWarning, CMIBound, GradientDispersion, LangevinDynamics, NoisyOptimizer
+from lightning_cmi import (
+    AssumptionWarning,
+    CMIBound,
+    GradientDispersion,
+    LangevinDynamics,
+    NoisyOptimizer,
+)
 from lightning_cmi.schedules import StepDecay
 from tests.helpers.setups import QUIET, cross_entropies, langevin, mlp, vectors
 
@@ -25,7 +31,12 @@ def module_class(pl):
         def __init__(self, optimizer: Callable[[Iterable], Optimizer] | None = None):
             super().__init__()
             torch.manual_seed(0)
-            self.net, self.train_set, self.held_out, self.optimizer = mlp(), vectors(12), vectors(8), optimizer
+            self.net, self.train_set, self.held_out, self.optimizer = (
+                mlp(),
+                vectors(12),
+                vectors(8),
+                optimizer,
+            )
 
         def training_step(self, batch):
             loss = cross_entropies(self.net, batch).mean()
@@ -63,7 +74,9 @@ def test_a_run_begun_in_one_namespace_continues_in_the_other(make, tmp_path):
     assert any(key.startswith("bound/") for key in expected)
     for first, second in (NAMESPACES, NAMESPACES[::-1]):
         fit(first, [make()], max_epochs=2).save_checkpoint(tmp_path / "saved.ckpt")
-        assert_same(fit(second, [make()], ckpt_path=tmp_path / "saved.ckpt").callback_metrics, expected)
+        assert_same(
+            fit(second, [make()], ckpt_path=tmp_path / "saved.ckpt").callback_metrics, expected
+        )
 
 
 @each
@@ -93,7 +106,9 @@ def cooling(params):
 
 
 def adam(params):
-    return NoisyOptimizer(params, torch.optim.AdamW, gradient_noise=0.1, lr=0.03, betas=(0.5, 0.6), weight_decay=2)
+    return NoisyOptimizer(
+        params, torch.optim.AdamW, gradient_noise=0.1, lr=0.03, betas=(0.5, 0.6), weight_decay=2
+    )
 
 
 @each
@@ -102,8 +117,14 @@ def adam(params):
 @pytest.mark.parametrize(
     ("text", "optimizer"),
     [
-        (f"{{class_path: lightning_cmi.LangevinDynamics, init_args: {{lr: 1e-1, beta: {SCHEDULE}}}}}", cooling),
-        (f"{{class_path: lightning_cmi.NoisyOptimizer, init_args: {ADAM}, dict_kwargs: {{weight_decay: 2}}}}", adam),
+        (
+            f"{{class_path: lightning_cmi.LangevinDynamics, init_args: {{lr: 1e-1, beta: {SCHEDULE}}}}}",
+            cooling,
+        ),
+        (
+            f"{{class_path: lightning_cmi.NoisyOptimizer, init_args: {ADAM}, dict_kwargs: {{weight_decay: 2}}}}",
+            adam,
+        ),
     ],
     ids=["langevin", "noisy"],
 )
@@ -111,9 +132,14 @@ def test_lightning_cli_gives_what_python_gives(pl, key, text, optimizer, tmp_pat
     """The CLI builds the optimizer in one way at the top level, and in another as an argument of the module."""
     monkeypatch.setattr(sys, "argv", ["main.py"])
     config = tmp_path / "config.yaml"
-    config.write_text(CALLBACKS + (f"{key}: {text}" if key == "optimizer" else f"model:\n  optimizer: {text}"))
+    config.write_text(
+        CALLBACKS + (f"{key}: {text}" if key == "optimizer" else f"model:\n  optimizer: {text}")
+    )
     cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI(
-        module_class(pl), args=["fit", f"--config={config}"], trainer_defaults=QUIET, save_config_callback=None
+        module_class(pl),
+        args=["fit", f"--config={config}"],
+        trainer_defaults=QUIET,
+        save_config_callback=None,
     )
     expected = fit(pl, [CMIBound(num_pairs=5, decision="erf"), GradientDispersion()], optimizer)
     assert_same(cli.trainer.callback_metrics, expected.callback_metrics)

@@ -76,7 +76,9 @@ def halve(module):
 
 
 def step_after(action):
-    return lambda self, epoch, batch_idx, optimizer, closure: optimizer.step(lambda: (closure(), action(self))[0])
+    return lambda self, epoch, batch_idx, optimizer, closure: optimizer.step(
+        lambda: (closure(), action(self))[0]
+    )
 
 
 def shrink(module, *_):
@@ -86,12 +88,19 @@ def shrink(module, *_):
 
 def reentrant(flag):
     return Case(
-        lambda: Net(lambda net, x: checkpoint(net.two, net.one(x), use_reentrant=flag), one=nn.Linear(4, 4), two=mlp())
+        lambda: Net(
+            lambda net, x: checkpoint(net.two, net.one(x), use_reentrant=flag),
+            one=nn.Linear(4, 4),
+            two=mlp(),
+        )
     )
 
 
 def embedding(**options):
-    return Case(lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)), tokens)
+    return Case(
+        lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)),
+        tokens,
+    )
 
 
 def lazy(call):
@@ -102,7 +111,9 @@ def lazy(call):
 
 
 def noise(std, **options):
-    return Case(optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=std), **options)
+    return Case(
+        optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, noise_std=std), **options
+    )
 
 
 def batch_norm():
@@ -112,10 +123,14 @@ def batch_norm():
 class Rotation(nn.Module):
     def __init__(self, is_complex):
         super().__init__()
-        self.factor = nn.Parameter(torch.randn(6, dtype=torch.cfloat) if is_complex else torch.randn(6, 2))
+        self.factor = nn.Parameter(
+            torch.randn(6, dtype=torch.cfloat) if is_complex else torch.randn(6, 2)
+        )
 
     def forward(self, x):
-        return (x * (self.factor if self.factor.is_complex() else torch.view_as_complex(self.factor))).real
+        return (
+            x * (self.factor if self.factor.is_complex() else torch.view_as_complex(self.factor))
+        ).real
 
 
 class Shakes(nn.Module):
@@ -259,13 +274,17 @@ def with_copies(count):
 
 
 def groups(net):
-    return LangevinDynamics([{"params": net[0].parameters()}, {"params": net[2].parameters()}], 0.1, beta=300)
+    return LangevinDynamics(
+        [{"params": net[0].parameters()}, {"params": net[2].parameters()}], 0.1, beta=300
+    )
 
 
 PLAIN, TWINS, FLOAT = Case(), twins(lambda: vectors(8)), {"precision": "32-true"}
 IN_MODULE = module_with(on_before_optimizer_step=lambda self, optimizer: halve(self))
 SHRINKS = module_with(on_train_batch_end=shrink)
-AVERAGED = with_callback(lambda: StochasticWeightAveraging(0.1, swa_epoch_start=1), Case(batch_norm))
+AVERAGED = with_callback(
+    lambda: StochasticWeightAveraging(0.1, swa_epoch_start=1), Case(batch_norm)
+)
 STOPS = with_callback(lambda: EarlyStopping("val_loss"), Case(module=Validates))
 LONGER = {"max_epochs": 3}
 
@@ -274,7 +293,11 @@ REFUSED = [
     (
         "SGD, which adds no noise.*NoisyOptimizer",
         Case(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.1)),
-        Case(optimizer=lambda net: NoisyOptimizer(net.parameters(), torch.optim.SGD, gradient_noise=0.3, lr=0.1)),
+        Case(
+            optimizer=lambda net: NoisyOptimizer(
+                net.parameters(), torch.optim.SGD, gradient_noise=0.3, lr=0.1
+            )
+        ),
     ),
     ("Manual optimization.*automatic", Case(module=Manual), PLAIN),
     (
@@ -282,7 +305,11 @@ REFUSED = [
         Case(module=Manual, optimizer=lambda net: [langevin(net[0]), langevin(net[2])]),
         Case(optimizer=groups),
     ),
-    ("`dataloader_iter`.*take `batch`", module_with(training_step=lambda self, dataloader_iter: None), PLAIN),
+    (
+        "`dataloader_iter`.*take `batch`",
+        module_with(training_step=lambda self, dataloader_iter: None),
+        PLAIN,
+    ),
     ("no trainable parameter.*Unfreeze", Case(lambda: mlp().requires_grad_(False)), PLAIN),
     (
         "`net.0.weight` is torch.bfloat16.*'bf16-mixed'",
@@ -299,8 +326,16 @@ REFUSED = [
         Case(lambda: mlp(Rotation(True))),
         Case(lambda: mlp(Rotation(False))),
     ),
-    ("has not made `net.weight`.*Call the model once", Case(lambda: lazy(False)), Case(lambda: lazy(True))),
-    ("is lost when it is added to `net.0.weight`.*more noise", noise(1e-10, trainer=FLOAT), noise(0.1, trainer=FLOAT)),
+    (
+        "has not made `net.weight`.*Call the model once",
+        Case(lambda: lazy(False)),
+        Case(lambda: lazy(True)),
+    ),
+    (
+        "is lost when it is added to `net.0.weight`.*more noise",
+        noise(1e-10, trainer=FLOAT),
+        noise(0.1, trainer=FLOAT),
+    ),
     ("zero noise", noise(0.0), noise(0.1)),
     (
         "StochasticWeightAveraging.*`net.1`.*replace_batch_norm",
@@ -318,11 +353,20 @@ REFUSED = [
         Case(module=AveragesInStep),
         Case(module=Averages),
     ),
-    ("`net.0.bias` changes inside a hook between.*on_train_batch_end", module_with(on_after_backward=shrink), SHRINKS),
+    (
+        "`net.0.bias` changes inside a hook between.*on_train_batch_end",
+        module_with(on_after_backward=shrink),
+        SHRINKS,
+    ),
     ("use_reentrant=False", reentrant(True), reentrant(False)),
     (
         "runs the closure twice",
-        module_with(optimizer_step=lambda self, _, __, optimizer, closure: (closure(), optimizer.step(closure))),
+        module_with(
+            optimizer_step=lambda self, _, __, optimizer, closure: (
+                closure(),
+                optimizer.step(closure),
+            )
+        ),
         module_with(optimizer_step=lambda self, _, __, optimizer, closure: optimizer.step(closure)),
     ),
     (
@@ -340,7 +384,11 @@ REFUSED = [
         with_callback(None, on_after_backward=lambda self, trainer, module: halve(module)),
         IN_MODULE,
     ),
-    ("`Mine.optimizer_step` changes the gradient", module_with(optimizer_step=step_after(halve)), IN_MODULE),
+    (
+        "`Mine.optimizer_step` changes the gradient",
+        module_with(optimizer_step=step_after(halve)),
+        IN_MODULE,
+    ),
     (
         "`Mine.on_after_backward` changes the same gradient differently",
         module_with(on_after_backward=lambda self: self.net[0].weight.grad.mul_(torch.rand(()))),
@@ -348,7 +396,9 @@ REFUSED = [
     ),
     (
         "callback `Mine` edits the batch.*module's `on_train_batch_start`",
-        with_callback(None, on_train_batch_start=lambda self, trainer, module, batch, _: batch[0].mul_(2)),
+        with_callback(
+            None, on_train_batch_start=lambda self, trainer, module, batch, _: batch[0].mul_(2)
+        ),
         module_with(on_train_batch_start=lambda self, batch, _: batch[0].mul_(2) is None),
     ),
     (
@@ -356,7 +406,9 @@ REFUSED = [
         Case(losses=lambda net, batch: outside() * cross_entropies(net, batch)),
         module_with(
             generator=np.random.default_rng(0),
-            training_step=lambda self, batch: self.generator.random() * self.case.total_loss(self.net, batch),
+            training_step=lambda self, batch: (
+                self.generator.random() * self.case.total_loss(self.net, batch)
+            ),
         ),
     ),
     (
@@ -364,9 +416,21 @@ REFUSED = [
         Case(lambda: mlp(Shakes(outside))),
         Case(lambda: mlp(Shakes(np.random.default_rng(0).random))),
     ),
-    ("`shaking_collate`, makes another batch.*global", Case(collate=shaking_collate), Case(collate=noisy_collate)),
-    ("advances `weights`.*on_train_batch_end", Case(module=Anneals), Case(module=AnnealsBetweenSteps)),
-    ("batch_size=None", Case(loader=lambda data: {"batch_size": None, "sampler": [[0, 1, 2]]}), PLAIN),
+    (
+        "`shaking_collate`, makes another batch.*global",
+        Case(collate=shaking_collate),
+        Case(collate=noisy_collate),
+    ),
+    (
+        "advances `weights`.*on_train_batch_end",
+        Case(module=Anneals),
+        Case(module=AnnealsBetweenSteps),
+    ),
+    (
+        "batch_size=None",
+        Case(loader=lambda data: {"batch_size": None, "sampler": [[0, 1, 2]]}),
+        PLAIN,
+    ),
     (
         "iterable dataset.*map-style",
         Case(train=lambda _: DataLoader(Stream(), 4)),
@@ -398,10 +462,16 @@ REFUSED = [
     ("`Short.__getitems__` returns 4 examples for 5", Case(data=Short), Case(data=Listed)),
     (
         "does not give integer indices",
-        Case(train=lambda data: DataLoader(dict(zip("abcd", data, strict=False)), 2, sampler="abcd")),
+        Case(
+            train=lambda data: DataLoader(dict(zip("abcd", data, strict=False)), 2, sampler="abcd")
+        ),
         Case(train=lambda data: DataLoader(list(data)[:4], 2)),
     ),
-    ("no validation loader.*twins=", Case(val=lambda *_: None), replace(TWINS, val=lambda *_: None)),
+    (
+        "no validation loader.*twins=",
+        Case(val=lambda *_: None),
+        replace(TWINS, val=lambda *_: None),
+    ),
     (
         "does not fetch single examples.*twins=",
         Case(val=lambda *_: DataLoader(Stream(), 4)),
@@ -417,20 +487,32 @@ REFUSED = [
         Case(val=lambda data, _: DataLoader(data)),
         replace(TWINS, val=lambda data, _: DataLoader(data)),
     ),
-    ("5 of the 24 twins have an exact copy.*twins=", with_copies(5), replace(with_copies(5), callback=TWINS.callback)),
+    (
+        "5 of the 24 twins have an exact copy.*twins=",
+        with_copies(5),
+        replace(with_copies(5), callback=TWINS.callback),
+    ),
     (
         "several times.*more epochs",
         Case(train=lambda data: DataLoader(ConcatDataset([data] * 2), 5)),
         Case(trainer=LONGER),
     ),
-    ("fails with a twin in the batch.*twins=", Case(val=lambda *_: DataLoader(vectors(5, (7,)))), TWINS),
+    (
+        "fails with a twin in the batch.*twins=",
+        Case(val=lambda *_: DataLoader(vectors(5, (7,)))),
+        TWINS,
+    ),
     (
         "but the twins are not: example.*training transforms",
         twins(lambda: vectors(8), data=Jittered),
         twins(lambda: Jittered(8), data=Jittered),
     ),
     ("but training examples are not.*training transforms", twins(lambda: Jittered(8)), TWINS),
-    ("`Jittered` draws from a random source.*global", jittered(outside), jittered(lambda: torch.rand(()))),
+    (
+        "`Jittered` draws from a random source.*global",
+        jittered(outside),
+        jittered(lambda: torch.rand(())),
+    ),
     (
         "`engine='per_example'`.*engine='auto'",
         Case(loss=contrastive, callback={"engine": "per_example"}),
@@ -447,12 +529,21 @@ REFUSED = [
 #: These show only once training has gone on.
 LATE = ("move, but", "not zeroed", "sampler has moved")
 WARNED = [
-    ("`net.1.running_mean`.*replace_batch_norm", Case(batch_norm), Case(lambda: replace_batch_norm(batch_norm()))),
+    (
+        "`net.1.running_mean`.*replace_batch_norm",
+        Case(batch_norm),
+        Case(lambda: replace_batch_norm(batch_norm())),
+    ),
     ("`net.1.running_mean`.*in eval mode", Case(batch_norm), Case(lambda: batch_norm().eval())),
     ("`net.1.total`.*keep it fixed", Case(lambda: mlp(Counts(1))), Case(lambda: mlp(Counts(0)))),
     (
         "weighted sampler.*weight the loss",
-        Case(loader=lambda data: {"batch_size": 5, "sampler": WeightedRandomSampler(range(1, 13), 20)}),
+        Case(
+            loader=lambda data: {
+                "batch_size": 5,
+                "sampler": WeightedRandomSampler(range(1, 13), 20),
+            }
+        ),
         Case(losses=lambda net, batch: (1 + batch[1]) * cross_entropies(net, batch)),
     ),
     ("EarlyStopping watches `val_loss`.*twins=", STOPS, replace(STOPS, callback=TWINS.callback)),
@@ -460,7 +551,11 @@ WARNED = [
     ("1 of the 24 twins.*Remove duplicates", with_copies(1), with_copies(0)),
     (
         "changes 100% of the members, but 1.% of the twins",
-        Case(data=Jittered, size=32, callback={"num_pairs": 32, "twins": lambda: Jittered(32, lambda i, y: i < 4)}),
+        Case(
+            data=Jittered,
+            size=32,
+            callback={"num_pairs": 32, "twins": lambda: Jittered(32, lambda i, y: i < 4)},
+        ),
         Case(data=Jittered, size=32, callback={"num_pairs": 32, "twins": lambda: Jittered(32)}),
     ),
 ]
@@ -474,7 +569,9 @@ def assert_works(setup):
         _works.add(id(setup))
 
 
-@pytest.mark.parametrize(("message", "refused", "remedied"), REFUSED, ids=[row[0] for row in REFUSED])
+@pytest.mark.parametrize(
+    ("message", "refused", "remedied"), REFUSED, ids=[row[0] for row in REFUSED]
+)
 def test_a_refusal_and_its_remedy(message, refused, remedied, monkeypatch):
     updates, step = [], LangevinDynamics._apply
     monkeypatch.setattr(LangevinDynamics, "_apply", lambda *x: updates.append(step(*x)))

@@ -69,8 +69,12 @@ RESTORED = {
     "range": held(lambda: reversed(range(99))),
     "dict": held(lambda: iter(dict.fromkeys(range(99)))),
     "deque": held(lambda: iter(deque(range(99)))),
-    "chain": held(lambda: itertools.chain([3, 1], itertools.islice(itertools.count(), 2), itertools.count(7))),
-    "map with a closure": held(lambda: map(lambda x, step=closure(): x * step(), itertools.count())),  # noqa: B008
+    "chain": held(
+        lambda: itertools.chain([3, 1], itertools.islice(itertools.count(), 2), itertools.count(7))
+    ),
+    "map with a closure": held(
+        lambda: map(lambda x, step=closure(): x * step(), itertools.count())
+    ),  # noqa: B008
     "bound method": lambda: itertools.count().__next__,
     "partial": lambda: partial(next, itertools.count()),
     "two names for one": aliased,
@@ -156,11 +160,17 @@ class Global(Weighted):
 
 
 @pytest.mark.parametrize(
-    ("module", "make"), [(Own, CMIBound), (Own, GradientDispersion), (OfClass, CMIBound), (Global, CMIBound)]
+    ("module", "make"),
+    [(Own, CMIBound), (Own, GradientDispersion), (OfClass, CMIBound), (Global, CMIBound)],
 )
 def test_an_iterator_gives_the_values_of_a_plain_counter(module, make):
-    setup, callbacks = Setup(module=module, trainer={"accumulate_grad_batches": 2}), (make(seed=0), make(seed=0))
-    torch.testing.assert_close(footprint(fit(setup, callbacks[0])), footprint(fit(setup, None)), rtol=0, atol=0)
+    setup, callbacks = (
+        Setup(module=module, trainer={"accumulate_grad_batches": 2}),
+        (make(seed=0), make(seed=0)),
+    )
+    torch.testing.assert_close(
+        footprint(fit(setup, callbacks[0])), footprint(fit(setup, None)), rtol=0, atol=0
+    )
     fit(replace(setup, module=ByHand), callbacks[1])
     torch.testing.assert_close(*(callback.compute() for callback in callbacks))
 
@@ -238,6 +248,9 @@ def test_one_that_is_unfrozen_and_then_moved_is_refused(make):
             if trainer.global_step == 4:
                 module.net[0].bias.data += 0.1
 
-    setup = Setup(lambda: nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()), optimizer=only_trainable)
+    setup = Setup(
+        lambda: nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()),
+        optimizer=only_trainable,
+    )
     with pytest.raises(UnsupportedSetupError, match=r"get no noise: `net\.0\.bias`\. Add"):
         fit(setup, make(), callbacks=[Moves()])

@@ -22,9 +22,13 @@ from tests.helpers.setups import Module, Setup, cross_entropies, fit, mlp, token
 from tests.validation.accelerator import NETS, outcome
 
 
-@pytest.mark.parametrize(("name", "declared"), [*((name, True) for name in NETS), ("deep cnn", False)])
+@pytest.mark.parametrize(
+    ("name", "declared"), [*((name, True) for name in NETS), ("deep cnn", False)]
+)
 def test_rounding_and_hidden_masks_stop_no_sound_run(name, declared):
-    assert outcome(name, 0, steps=17, declared=declared) == ("per_example" if name == "lstm" else "layerwise")
+    assert outcome(name, 0, steps=17, declared=declared) == (
+        "per_example" if name == "lstm" else "layerwise"
+    )
 
 
 class Late(Module):
@@ -42,19 +46,36 @@ def late_coupling(net, batch):
 def test_a_real_coupling_is_still_caught(name):
     assert outcome(name, 0, steps=17, module=Late, loss=late_coupling) == "stopped"
     assert (
-        outcome(name, 0, steps=2, loss=lambda net, batch: cross_entropies(net, batch).square().mean().log()) == "replay"
+        outcome(
+            name,
+            0,
+            steps=2,
+            loss=lambda net, batch: cross_entropies(net, batch).square().mean().log(),
+        )
+        == "replay"
     )
 
 
 def test_a_stopped_run_keeps_its_training(tmp_path):
-    setup = Setup(lambda: mlp().double(), module=Late, loss=late_coupling, loader=lambda data: {"batch_size": 12})
-    with deferred_checks(), pytest.raises(UnsupportedSetupError, match=r"not lost.*take the callback out") as caught:
+    setup = Setup(
+        lambda: mlp().double(),
+        module=Late,
+        loss=late_coupling,
+        loader=lambda data: {"batch_size": 12},
+    )
+    with (
+        deferred_checks(),
+        pytest.raises(UnsupportedSetupError, match=r"not lost.*take the callback out") as caught,
+    ):
         fit(setup, CMIBound(), max_epochs=14, default_root_dir=tmp_path)
     path = re.search("ckpt_path='(.*)'", str(caught.value))[1]
     with pytest.warns(UserWarning, match="callbacks used to create"):
         resumed = fit(setup, None, ckpt_path=path, max_steps=14, max_epochs=-1)
     torch.testing.assert_close(
-        footprint(resumed)["state"], footprint(fit(setup, None, max_epochs=14))["state"], rtol=0, atol=0
+        footprint(resumed)["state"],
+        footprint(fit(setup, None, max_epochs=14))["state"],
+        rtol=0,
+        atol=0,
     )
     with pytest.raises(UnsupportedSetupError, match="engine='replay'"):
         fit(setup, CMIBound(), ckpt_path=path, max_epochs=14)
@@ -63,25 +84,46 @@ def test_a_stopped_run_keeps_its_training(tmp_path):
 def test_with_a_hidden_mask_the_member_has_its_real_gradient_and_the_twin_a_draw_of_its_own():
     with fused_attention():
         setup = Setup(partial(transformer, dropout=0.3), tokens)
-        literal = check(replace(setup, callback={"engine": "replay"}, engine="replay"), max_epochs=1)
-        trainer = fit(setup, fast := CMIBound(num_pairs=4, seed=1), callbacks=[spy := EngineName()], max_epochs=1)
-        torch.testing.assert_close(footprint(trainer), footprint(fit(setup, None, max_epochs=1)), rtol=0, atol=0)
+        literal = check(
+            replace(setup, callback={"engine": "replay"}, engine="replay"), max_epochs=1
+        )
+        trainer = fit(
+            setup,
+            fast := CMIBound(num_pairs=4, seed=1),
+            callbacks=[spy := EngineName()],
+            max_epochs=1,
+        )
+        torch.testing.assert_close(
+            footprint(trainer), footprint(fit(setup, None, max_epochs=1)), rtol=0, atol=0
+        )
     ours, theirs = (callback.state_dict()["sums"] for callback in (fast, literal))
-    torch.testing.assert_close([ours["li"], ours["negrea"]], [theirs["li"], theirs["negrea"]])  # which the oracle has
+    torch.testing.assert_close(
+        [ours["li"], ours["negrea"]], [theirs["li"], theirs["negrea"]]
+    )  # which the oracle has
     assert spy.engines.name == "layerwise" and (ours["kl"] != theirs["kl"]).all()
 
 
 def test_a_hidden_mask_is_drawn_afresh_for_every_side_pass():
     def forward(net, x):
         out = F.scaled_dot_product_attention(*[torch.ones(len(x), 1, 9, 1)] * 3, None, 0.5)
-        seen.put((len(x), tuple(out[0].flatten().tolist()), torch.backends.cuda.mem_efficient_sdp_enabled()))
+        seen.put(
+            (
+                len(x),
+                tuple(out[0].flatten().tolist()),
+                torch.backends.cuda.mem_efficient_sdp_enabled(),
+            )
+        )
         return net.body(x) * out.mean((1, 2))
 
     seen = SimpleQueue()
     setup = Setup(lambda: Net(forward, body=mlp()), loader=lambda data: {"batch_size": 12})
     with fused_attention():
         fit(setup, CMIBound(num_pairs=1), max_epochs=6, precision="32-true")
-    fused = [(size, mask) for size, mask, is_fused in (seen.get() for _ in range(seen.qsize())) if is_fused]
+    fused = [
+        (size, mask)
+        for size, mask, is_fused in (seen.get() for _ in range(seen.qsize()))
+        if is_fused
+    ]
     real, twins = ([mask for size, mask in fused if size == wanted] for wanted in (12, 1))
     assert len(set(twins)) == len(twins) == 6 and not set(twins) & set(real)
 
@@ -98,14 +140,20 @@ def test_dropout_on_a_slice_or_a_transposed_tensor():
 
 def test_the_dropout_of_cudnns_recurrent_layers_is_refused():
     with mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: True):
-        assert_refused("cuDNN draws the dropout of `net.rnn`.*Stack single", MODELS["gru with dropout"])
+        assert_refused(
+            "cuDNN draws the dropout of `net.rnn`.*Stack single", MODELS["gru with dropout"]
+        )
         check(Setup(partial(recurrent, nn.GRU, num_layers=2), tokens), max_epochs=1)
 
 
 def test_torchs_flags_say_what_products_are_rounded_to():
     cuda, cpu, convolution = torch.device("cuda"), torch.device("cpu"), nn.Conv1d(1, 1, 1)
     assert product_dtype(torch.float32, convolution, cuda) == torch.float16  # cuDNN's default
-    assert product_dtype(torch.float32, mlp(), cuda) == product_dtype(torch.float32, convolution, cpu) == torch.float32
+    assert (
+        product_dtype(torch.float32, mlp(), cuda)
+        == product_dtype(torch.float32, convolution, cpu)
+        == torch.float32
+    )
     try:
         torch.set_float32_matmul_precision("high")
         assert product_dtype(torch.float32, mlp(), cuda) == torch.float16
@@ -115,7 +163,9 @@ def test_torchs_flags_say_what_products_are_rounded_to():
 
 
 def test_an_upload_to_mps_waits_and_is_float32():
-    with mock.patch.object(torch.Tensor, "to", lambda tensor, device, non_blocking: (tensor.dtype, non_blocking)):
+    with mock.patch.object(
+        torch.Tensor, "to", lambda tensor, device, non_blocking: (tensor.dtype, non_blocking)
+    ):
         assert upload([1.0], torch.device("mps")) == (torch.float32, False)
         assert upload([1.0], torch.device("cuda")) == (torch.float64, True)
 
@@ -127,7 +177,9 @@ def test_side_passes_never_call_a_cuda_graph():
     calls = SimpleQueue()
     recorded = mock.patch("lightning_cmi._measure.engine._uses_cuda_graphs", lambda: True)
     with recorded:
-        setup = Setup(lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6})
+        setup = Setup(
+            lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6}
+        )
         fit(setup, CMIBound(engine="replay"))
     assert calls.qsize() == 4
 
@@ -139,5 +191,8 @@ def test_side_passes_do_not_recompile():
 
     compiled = SimpleQueue()
     torch.compiler.reset()
-    fit(Setup(lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6}), CMIBound())
+    fit(
+        Setup(lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6}),
+        CMIBound(),
+    )
     assert compiled.qsize() == 1

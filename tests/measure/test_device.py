@@ -25,13 +25,22 @@ from tests.helpers.setups import Module, Setup, cross_entropies, fit, mlp
 from tests.helpers.trainers import HIDDEN, TRAINERS
 
 CASES = {
-    **{name: MODELS[name] for name in ("mlp", "dropout", "conv", "transformer", "custom", "batch norm untracked")},
+    **{
+        name: MODELS[name]
+        for name in ("mlp", "dropout", "conv", "transformer", "custom", "batch norm untracked")
+    },
     **{name: TRAINERS[name] for name in ("clipping by norm", "clipping by value")},
-    "noisy Adam": Setup(optimizer=lambda net: NoisyOptimizer(net.parameters(), torch.optim.Adam, gradient_noise=0.1)),
+    "noisy Adam": Setup(
+        optimizer=lambda net: NoisyOptimizer(net.parameters(), torch.optim.Adam, gradient_noise=0.1)
+    ),
     "penalty and accumulation": LOSSES["penalty and accumulation"],
     "mean over tokens": LOSSES["mean over tokens"],
-    "with replacement": Setup(loader=lambda data: {"batch_size": 8, "sampler": [i % 5 for i in range(240)]}),
-    "hidden": replace(HIDDEN, loader=lambda data: {"batch_sampler": PoissonSampler(len(data), 0.03)}),
+    "with replacement": Setup(
+        loader=lambda data: {"batch_size": 8, "sampler": [i % 5 for i in range(240)]}
+    ),
+    "hidden": replace(
+        HIDDEN, loader=lambda data: {"batch_sampler": PoissonSampler(len(data), 0.03)}
+    ),
 }
 #: Past the first steps, which calibrate, and with an audit among them. No epoch ends, and nothing is logged.
 FIRST, LAST = 6, 20
@@ -84,7 +93,14 @@ def is_on_host(frame):
 class Reads(TorchDispatchMode):
     """Counts what would make the host wait for an accelerator. A generator's state, in bytes, would not."""
 
-    WAITS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.allclose, aten._unique2)
+    WAITS = (
+        aten._local_scalar_dense,
+        aten.nonzero,
+        aten.masked_select,
+        aten.equal,
+        aten.allclose,
+        aten._unique2,
+    )
 
     def __init__(self):
         super().__init__()
@@ -102,14 +118,20 @@ class Reads(TorchDispatchMode):
     def counting(self):
         def counted(name, real):
             def method(tensor, *args, **kwargs):
-                self.counts[name] += not (tensor.dtype == torch.uint8 or is_on_host(sys._getframe(1)))
+                self.counts[name] += not (
+                    tensor.dtype == torch.uint8 or is_on_host(sys._getframe(1))
+                )
                 return real(tensor, *args, **kwargs)
 
             return method
 
         with ExitStack() as stack:
             for name in ("cpu", "numpy", "tolist"):
-                stack.enter_context(mock.patch.object(torch.Tensor, name, counted(name, getattr(torch.Tensor, name))))
+                stack.enter_context(
+                    mock.patch.object(
+                        torch.Tensor, name, counted(name, getattr(torch.Tensor, name))
+                    )
+                )
             stack.enter_context(self)
             yield
 
@@ -176,17 +198,23 @@ def test_cuda_is_not_synchronised_by_the_callback(name):
     for callback in (None, watcher(CASES[name])):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            run(CASES[name], callback, debugging, accelerator="cuda", devices=1, precision="32-true")
+            run(
+                CASES[name], callback, debugging, accelerator="cuda", devices=1, precision="32-true"
+            )
         counts.append(sum("synchronizing" in str(warning.message) for warning in caught))
     assert counts[1] == counts[0]
 
 
 @pytest.mark.exactness
-@pytest.mark.parametrize("name", ["dropout", "conv", "transformer", "lstm", "rms norm", "batch norm frozen"])
+@pytest.mark.parametrize(
+    "name", ["dropout", "conv", "transformer", "lstm", "rms norm", "batch norm frozen"]
+)
 def test_the_devices_own_kernels_stop_no_run(name):
     """The oracle's tests switch fused attention off. Here nothing is, and the members' real gradients must agree."""
     setup = replace(device.moved(MODELS[name]), module=OwnKernels)
     found = [CMIBound(engine=engine, seed=1) for engine in ("auto", "replay")]
     for callback in found:
         fit(setup, callback, max_epochs=2)
-    torch.testing.assert_close(*(x.state_dict()["sums"]["li"] for x in found), rtol=setup.tolerance, atol=0)
+    torch.testing.assert_close(
+        *(x.state_dict()["sums"]["li"] for x in found), rtol=setup.tolerance, atol=0
+    )

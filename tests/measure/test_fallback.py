@@ -13,7 +13,12 @@ from tests.helpers.setups import Setup, cross_entropies, fit, mlp
 @pytest.mark.parametrize("kind", [RuntimeError, TypeError, KeyError])
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(blocks.Outer, "project"), (reader.RowReader, "_cut"), (graph.Site, "builder"), (draws.BatchDraws, "take")],
+    [
+        (blocks.Outer, "project"),
+        (reader.RowReader, "_cut"),
+        (graph.Site, "builder"),
+        (draws.BatchDraws, "take"),
+    ],
 )
 def test_a_fault_of_ours_surfaces(owner, name, kind, monkeypatch):
     def broken(*arguments):

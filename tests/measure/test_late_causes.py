@@ -25,11 +25,15 @@ from tests.helpers.setups import REPLAY, Module, Setup, cross_entropies, fit, ve
 from tests.helpers.trainers import HIDDEN
 from tests.measure.test_padding import gpt2, next_tokens, pad, sentences
 
-at_once_and_deferred = pytest.mark.parametrize("is_deferred", [False, True], ids=["at once", "deferred"])
+at_once_and_deferred = pytest.mark.parametrize(
+    "is_deferred", [False, True], ids=["at once", "deferred"]
+)
 BOTH = ("twins", "left out")
 LATE, BRIEF = frozenset(range(9, STEPS)), frozenset([10])
 #: In order, one epoch. Labels are ignored from the ninth batch on.
-IGNORED_LATE = Recipe(0, size=84, shuffle=False, ignored=(0,) * 48 + (0.7,) * 36 + (0,), watchers=BOTH)
+IGNORED_LATE = Recipe(
+    0, size=84, shuffle=False, ignored=(0,) * 48 + (0.7,) * 36 + (0,), watchers=BOTH
+)
 REPLAYED = ("normalised weights", "mean times the size")
 
 
@@ -37,11 +41,16 @@ REPLAYED = ("normalised weights", "mean times the size")
 @pytest.mark.parametrize("average", dict.fromkeys(AVERAGES))
 def test_labels_that_are_ignored_only_later_stop_no_run(average):
     outcome = outcome_of(replace(IGNORED_LATE, averages=(average,) * 2, is_deferred=True))
-    assert (outcome.result, outcome.engine) == ("exact", "replay" if average in REPLAYED else "layerwise")
+    assert (outcome.result, outcome.engine) == (
+        "exact",
+        "replay" if average in REPLAYED else "layerwise",
+    )
 
 
 @at_once_and_deferred
-@pytest.mark.parametrize("steps", [BRIEF, LATE, frozenset(range(3))], ids=["once", "to the end", "at first"])
+@pytest.mark.parametrize(
+    "steps", [BRIEF, LATE, frozenset(range(3))], ids=["once", "to the end", "at first"]
+)
 def test_a_batch_whose_labels_are_all_ignored(steps, is_deferred):
     recipe = Recipe(0, habits={"all ignored": steps}, watchers=BOTH, is_deferred=is_deferred)
     assert outcome_of(recipe) == Outcome("exact", "layerwise")
@@ -50,16 +59,24 @@ def test_a_batch_whose_labels_are_all_ignored(steps, is_deferred):
 @pytest.mark.parametrize("average", ["mean", "masked"])
 def test_ignored_labels_are_read_on_the_device_without_a_new_plan(average, monkeypatch):
     calibrated, real = [], Planner.calibrate
-    monkeypatch.setattr(Planner, "calibrate", lambda self, step, *x: (calibrated.append(step), real(self, step, *x)))
-    assert outcome_of(replace(IGNORED_LATE, averages=(average,) * 2, is_deferred=True)).result == "exact"
+    monkeypatch.setattr(
+        Planner, "calibrate", lambda self, step, *x: (calibrated.append(step), real(self, step, *x))
+    )
+    assert (
+        outcome_of(replace(IGNORED_LATE, averages=(average,) * 2, is_deferred=True)).result
+        == "exact"
+    )
     assert len(calibrated) == 1
 
 
 @pytest.mark.parametrize(
-    "habit", ["other average", "dropout", "input noise", "noisy collator", "checkpointing", "Trainer clips"]
+    "habit",
+    ["other average", "dropout", "input noise", "noisy collator", "checkpointing", "Trainer clips"],
 )
 def test_a_brief_change_that_leaves_the_step_separable(habit):
-    outcome = outcome_of(Recipe(1, habits={habit: BRIEF}, batch_size=12, watchers=BOTH, is_deferred=True))
+    outcome = outcome_of(
+        Recipe(1, habits={habit: BRIEF}, batch_size=12, watchers=BOTH, is_deferred=True)
+    )
     assert outcome == Outcome("exact", "per_example" if habit == "checkpointing" else "layerwise")
 
 
@@ -77,7 +94,9 @@ def test_a_padding_row_that_the_noise_moves(seed):
 
     def net():
         parts = {"embed": nn.Embedding(11, 5, padding_idx=0), "head": nn.Linear(5, 3)}
-        return Net(lambda net, x: net.head(net.embed(x).sum(1) / (x > 0).sum(1, keepdim=True)), **parts)
+        return Net(
+            lambda net, x: net.head(net.embed(x).sum(1) / (x > 0).sum(1, keepdim=True)), **parts
+        )
 
     loss = Setup().total_loss
     check(Setup(net, sentences, loss=loss, collate=pad, size=18, callback={"seed": seed}, **REPLAY))
@@ -86,7 +105,9 @@ def test_a_padding_row_that_the_noise_moves(seed):
 @at_once_and_deferred
 def test_a_step_that_skips_a_batch_of_one(is_deferred):
     habits = {"skips a batch of one": frozenset(range(STEPS))}
-    recipe = Recipe(3, habits=habits, size=6, batch_size=4, watchers=("left out",), is_deferred=is_deferred)
+    recipe = Recipe(
+        3, habits=habits, size=6, batch_size=4, watchers=("left out",), is_deferred=is_deferred
+    )
     assert outcome_of(recipe) == Outcome("exact", "layerwise")
 
 
@@ -98,7 +119,10 @@ def test_clipping_in_a_hook_that_is_idle_on_the_real_gradient(is_deferred):
 
     class Clips(Epochs):
         def on_before_optimizer_step(self, optimizer):
-            self.norms = [*getattr(self, "norms", []), nn.utils.get_total_norm([p.grad for p in self.parameters()])]
+            self.norms = [
+                *getattr(self, "norms", []),
+                nn.utils.get_total_norm([p.grad for p in self.parameters()]),
+            ]
             clip(self.net)
 
     def with_large_twins(count):
@@ -150,8 +174,12 @@ def clips_through_data(module, optimizer):
 FULL = Setup(module=Late, loader=lambda data: {"batch_size": 12}, trainer={"max_epochs": 12})
 LATE_REFUSALS = {
     "a coupling": replace(FULL, loss=unseen_by_the_host),
-    "hidden batches": replace(HIDDEN, module=Late, loss=unseen_by_the_host, trainer={"max_epochs": 6}),
-    "a hook": replace(FULL, module=type("Clips", (Late,), {"on_before_optimizer_step": clips_through_data})),
+    "hidden batches": replace(
+        HIDDEN, module=Late, loss=unseen_by_the_host, trainer={"max_epochs": 6}
+    ),
+    "a hook": replace(
+        FULL, module=type("Clips", (Late,), {"on_before_optimizer_step": clips_through_data})
+    ),
 }
 
 
@@ -161,7 +189,9 @@ def test_the_advice_of_a_late_refusal_works(name):
     with deferred_checks():
         with pytest.raises(UnsupportedSetupError, match="start again") as caught:
             fit(setup, CMIBound(seed=0, **setup.callback))
-        advice = {name: eval(value) for name, value in re.findall(r"`(\w+)=([^`/]+)`", str(caught.value))}
+        advice = {
+            name: eval(value) for name, value in re.findall(r"`(\w+)=([^`/]+)`", str(caught.value))
+        }
         fit(setup, advised := CMIBound(seed=0, **setup.callback | advice))
     fit(setup, at_once := CMIBound(seed=0))
     torch.testing.assert_close(advised.pairs(), at_once.pairs())
@@ -177,19 +207,34 @@ def adapted(function):
 
 @pytest.mark.parametrize("engine", ["auto", "replay"])
 def test_a_small_adapter_inside_a_reentrant_checkpoint(engine):
-    refused = replace(adapted(partial(checkpoint, use_reentrant=True)), callback={"engine": engine, "seed": 0})
+    refused = replace(
+        adapted(partial(checkpoint, use_reentrant=True)), callback={"engine": engine, "seed": 0}
+    )
     assert_refused("`net.adapter.*use_reentrant=False", refused, callback=CMIBound(engine=engine))
     remedied = adapted(partial(checkpoint, use_reentrant=False))
-    check(replace(remedied, callback={"engine": engine}, engine={"auto": "per_example"}.get(engine, engine)))
+    check(
+        replace(
+            remedied,
+            callback={"engine": engine},
+            engine={"auto": "per_example"}.get(engine, engine),
+        )
+    )
 
 
 def test_a_reentrant_checkpoint_that_sets_in_late():
     def forward(net, x):
         x = x.clone().requires_grad_()
-        return net.head(x + 0.02 * (checkpoint(net.adapter, x, use_reentrant=True) if net.is_late else net.adapter(x)))
+        return net.head(
+            x
+            + 0.02
+            * (checkpoint(net.adapter, x, use_reentrant=True) if net.is_late else net.adapter(x))
+        )
 
     setup = replace(FULL, net=lambda: Net(forward, adapter=nn.Linear(4, 4), head=nn.Linear(4, 3)))
-    with deferred_checks(), pytest.raises(UnsupportedSetupError, match=r"(?s)use_reentrant=False.*step=10"):
+    with (
+        deferred_checks(),
+        pytest.raises(UnsupportedSetupError, match=r"(?s)use_reentrant=False.*step=10"),
+    ):
         fit(setup, CMIBound())
 
 
@@ -205,7 +250,9 @@ def test_float32_adapters_on_a_bfloat16_base_count_as_mixed_precision(said):
     for callback in found:
         fit(Setup(net), callback, precision="32-true")
     assert "layerwise engine. Mixed precision" in said[0]
-    torch.testing.assert_close(*(callback.pairs()["llr"] for callback in found), rtol=0.02, atol=0.02)
+    torch.testing.assert_close(
+        *(callback.pairs()["llr"] for callback in found), rtol=0.02, atol=0.02
+    )
 
 
 def test_a_loss_in_float32_under_64_true_stays_layerwise():
@@ -215,7 +262,11 @@ def test_a_loss_in_float32_under_64_true_stays_layerwise():
 
 
 def test_under_a_grad_scaler_a_step_that_returns_none_gets_a_warning():
-    setup = Setup(loss=lambda net, batch: None if len(batch[1]) == 2 else F.cross_entropy(net(batch[0]), batch[1]))
+    setup = Setup(
+        loss=lambda net, batch: (
+            None if len(batch[1]) == 2 else F.cross_entropy(net(batch[0]), batch[1])
+        )
+    )
     scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4.0))
     with pytest.warns(AssumptionWarning, match="when `training_step` returns None"):
         fit(setup, callback := CMIBound(), precision=None, plugins=[scaler])

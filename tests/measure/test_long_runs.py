@@ -18,7 +18,11 @@ from tests.helpers.models import Net, custom, transformer
 from tests.helpers.setups import REPLAY, Setup, cross_entropies, fit, mlp, tokens, vectors
 
 FULL = Setup(
-    module=Epochs, size=6, loader=lambda data: {"batch_size": 6}, callback={"num_pairs": 2}, trainer={"max_epochs": 12}
+    module=Epochs,
+    size=6,
+    loader=lambda data: {"batch_size": 6},
+    callback={"num_pairs": 2},
+    trainer={"max_epochs": 12},
 )
 ACCUMULATED = {"size": 20, "trainer": {"accumulate_grad_batches": 2}}
 
@@ -41,7 +45,12 @@ def with_attention(function):
 
     def net():
         one, two = (nn.MultiheadAttention(4, 2, batch_first=True) for _ in range(2))
-        return Net(lambda net, x: net.head(function(net, x).mean(1)), one=one, two=two, head=nn.Linear(4, 3))
+        return Net(
+            lambda net, x: net.head(function(net, x).mean(1)),
+            one=one,
+            two=two,
+            head=nn.Linear(4, 3),
+        )
 
     return replace(FULL, net=net, data=lambda count: vectors(count, (2, 4)))
 
@@ -62,7 +71,10 @@ def test_a_branch_without_a_gradient_at_first(name, calls):
 def test_a_late_coupling_in_a_hidden_layer(order):
     def loss(net, batch):
         hidden = net[0](batch[0])
-        terms = [F.cross_entropy(net[1:](hidden), batch[1]), float(net.epoch >= 9) * hidden.mean(0).square().sum()]
+        terms = [
+            F.cross_entropy(net[1:](hidden), batch[1]),
+            float(net.epoch >= 9) * hidden.mean(0).square().sum(),
+        ]
         return torch.add(*terms[::order])
 
     try:
@@ -79,16 +91,25 @@ def test_a_parameter_without_a_rule_under_accumulation():
 def test_one_plan_serves_accumulation_with_masks_from_the_graph(calls):
     def loss(net, batch):
         mask, weights = batch[1] >= 0, 1 + batch[0][..., 0].abs()
-        return (F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none") * weights * mask).sum() / mask.sum()
+        return (
+            F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none") * weights * mask
+        ).sum() / mask.sum()
 
     with deferred_checks():
-        check(Setup(lambda: mlp(nn.Dropout()), tagged_tokens, loss=loss, baselines=False, **ACCUMULATED), max_epochs=3)
+        check(
+            Setup(
+                lambda: mlp(nn.Dropout()), tagged_tokens, loss=loss, baselines=False, **ACCUMULATED
+            ),
+            max_epochs=3,
+        )
     assert calls == {"plans": 1, "reruns": 0}
 
 
 def test_leaving_out_needs_no_batch_of_one(calls):
     def losses(net, batch):
-        return F.binary_cross_entropy_with_logits(net(batch[0]).squeeze(), batch[1] / 2.0, reduction="none")
+        return F.binary_cross_entropy_with_logits(
+            net(batch[0]).squeeze(), batch[1] / 2.0, reduction="none"
+        )
 
     setup = replace(FULL, net=lambda: nn.Linear(4, 1), losses=losses)
     fit(setup, LeaveOneOutBound(loss=leave_one_out.bounded_loss))
@@ -97,7 +118,9 @@ def test_leaving_out_needs_no_batch_of_one(calls):
 
 def test_soft_targets_keep_the_baselines():
     def loss(net, batch):
-        return F.kl_div(net(batch[0]).log_softmax(1), batch[0][:, :3].softmax(1), reduction="batchmean")
+        return F.kl_div(
+            net(batch[0]).log_softmax(1), batch[0][:, :3].softmax(1), reduction="batchmean"
+        )
 
     check(Setup(loss=loss, trainer={"precision": "32-true"}, tolerance=1e-3))
 
@@ -105,7 +128,10 @@ def test_soft_targets_keep_the_baselines():
 def test_an_embedding_for_each_example_is_no_table_of_positions():
     def net():
         parts = {"embed": nn.Embedding(11, 4), "kind": nn.Embedding(11, 4), "head": nn.Linear(4, 3)}
-        return Net(lambda net, x: net.head((net.embed(x) + net.kind(x[:, 0])[:, None]).tanh().mean(1)), **parts)
+        return Net(
+            lambda net, x: net.head((net.embed(x) + net.kind(x[:, 0])[:, None]).tanh().mean(1)),
+            **parts,
+        )
 
     check(Setup(net, tokens))
 
@@ -116,9 +142,14 @@ def test_what_hidden_masks_leave_checkable_is_checked():
         return F.cross_entropy(net(batch[0]), batch[1].masked_fill(is_ignored, -100))
 
     with fused_attention():
-        fit(replace(FULL, net=transformer, data=tokens, loss=loss), callback := CMIBound(num_pairs=6))
+        fit(
+            replace(FULL, net=transformer, data=tokens, loss=loss),
+            callback := CMIBound(num_pairs=6),
+        )
         assert "bound/li" not in callback.compute()
-        without_rule = Setup(lambda: nn.Sequential(transformer(), nn.Linear(3, 4), custom()), tokens)
+        without_rule = Setup(
+            lambda: nn.Sequential(transformer(), nn.Linear(3, 4), custom()), tokens
+        )
         fit(without_rule, CMIBound(), callbacks=[spy := EngineName()], max_steps=1)
     assert spy.engines.name == "replay" and "cannot get its real gradient" in spy.engines.obstacle
 

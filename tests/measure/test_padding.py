@@ -20,7 +20,10 @@ pytestmark = pytest.mark.exactness
 def sentences(count):
     """Twins are no longer than any real batch, so that the oracle can pad to the real length and has all the masks."""
     low, high = (2, 5) if count == 8 else (4, 9)
-    return [(torch.randint(1, 11, (int(torch.randint(low, high, ())),)), y) for y in torch.randint(3, (count,))]
+    return [
+        (torch.randint(1, 11, (int(torch.randint(low, high, ())),)), y)
+        for y in torch.randint(3, (count,))
+    ]
 
 
 def pad(examples, like=()):
@@ -29,11 +32,19 @@ def pad(examples, like=()):
 
 
 def bert(attention="sdpa"):
-    sizes = {"hidden_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 6}
+    sizes = {
+        "hidden_size": 4,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 6,
+    }
     config = transformers.BertConfig(
         vocab_size=11, num_labels=3, initializer_range=0.5, attn_implementation=attention, **sizes
     )
-    return Net(lambda net, x: net.bert(x, x > 0).logits, bert=transformers.BertForSequenceClassification(config))
+    return Net(
+        lambda net, x: net.bert(x, x > 0).logits,
+        bert=transformers.BertForSequenceClassification(config),
+    )
 
 
 def gpt2():
@@ -51,7 +62,9 @@ def gpt2():
 
 
 def next_tokens(net, batch):
-    return net(batch[0], attention_mask=batch[0] > 0, labels=batch[0].where(batch[0] > 0, -100)).loss
+    return net(
+        batch[0], attention_mask=batch[0] > 0, labels=batch[0].where(batch[0] > 0, -100)
+    ).loss
 
 
 def frozen_below():
@@ -68,7 +81,12 @@ CASES = {
     "bert with frozen embeddings": replace(PADDED, net=frozen_below),
     # transformers takes the loss in float32
     "gpt-2": replace(
-        PADDED, net=gpt2, loss=next_tokens, baselines=False, trainer={"precision": "32-true"}, tolerance=1e-3
+        PADDED,
+        net=gpt2,
+        loss=next_tokens,
+        baselines=False,
+        trainer={"precision": "32-true"},
+        tolerance=1e-3,
     ),
 }
 
@@ -94,6 +112,8 @@ def test_a_twin_that_is_longer_than_the_batch_gets_fresh_masks():
     sums, spy = [0.0], EngineName()
     setup = Setup(lambda: nn.Linear(1, 1, bias=False), data, losses, torch.sum, collate=pad, size=4)
     fit(setup, Shifts(num_pairs=1, decision="half"), callbacks=[spy], max_epochs=60)
-    kept = (torch.tensor(sums).diff() * 8 / 15).sqrt() / 2  # the gain's square is 15, and the first mask is shared
+    kept = (
+        torch.tensor(sums).diff() * 8 / 15
+    ).sqrt() / 2  # the gain's square is 15, and the first mask is shared
     assert spy.engines.name == "layerwise" and (kept - kept.round()).abs().max() < 1e-4
     assert abs(kept.mean() - 20) < 4 * (10 / 60) ** 0.5 and 5 < kept.var() < 18  # 40 fair coins

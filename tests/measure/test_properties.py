@@ -28,8 +28,12 @@ FAST_LAYERS = [
     lambda: nn.Linear(4, 4).requires_grad_(False),
     lambda: nn.Sequential(*[nn.Linear(4, 4), nn.Tanh()] * 2),
     lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
-    lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 3, batch_first=True), nn.Flatten()),
-    lambda: Net(lambda net, x: net.layer(torch.stack([x, x.flip(1)])).sum(0), layer=nn.Linear(4, 4)),
+    lambda: nn.Sequential(
+        nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 3, batch_first=True), nn.Flatten()
+    ),
+    lambda: Net(
+        lambda net, x: net.layer(torch.stack([x, x.flip(1)])).sum(0), layer=nn.Linear(4, 4)
+    ),
     lambda: Net(lambda net, x: x * net.gain + net.gain, gain=torch.randn(())),
     partial(nn.LayerNorm, 4),
     partial(nn.GroupNorm, 1, 4),
@@ -41,11 +45,15 @@ FAST_LAYERS = [
 LAYERS = [
     *FAST_LAYERS,
     # Attention across the batch: the usual slip of leaving out batch_first.
-    lambda: nn.Sequential(nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 3), nn.Flatten()),
+    lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 3), nn.Flatten()
+    ),
     lambda: Net(lambda net, x: net.layer(x.flip(0)).flip(0), layer=nn.Linear(4, 4)),
     lambda: Net(lambda net, x: x * net.gate.sigmoid(), gate=torch.randn(4)),
     lambda: Net(lambda net, x: x / x.detach().abs().max().clamp_min(1.5)),
-    lambda: Net(lambda net, x: x + net.layer(x) if torch.rand(()) < 0.6 else x, layer=nn.Linear(4, 4)),
+    lambda: Net(
+        lambda net, x: x + net.layer(x) if torch.rand(()) < 0.6 else x, layer=nn.Linear(4, 4)
+    ),
     nn.PReLU,
     nn.RReLU,
 ]
@@ -54,7 +62,9 @@ BATCH_LOSSES = [
     contrastive,
     lambda net, batch: cross_entropies(net, batch).max(),
     lambda net, batch: cross_entropies(net, batch).topk(min(2, len(batch[1]))).values.mean(),
-    lambda net, batch: F.cross_entropy(net(batch[0]), batch[1], ignore_index=2, reduction="sum") / 3,
+    lambda net, batch: (
+        F.cross_entropy(net(batch[0]), batch[1], ignore_index=2, reduction="sum") / 3
+    ),
     lambda net, batch: cross_entropies(net, batch).sum() / (len(batch[1]) + 1),
 ]
 
@@ -63,7 +73,9 @@ def random_setup(seed):
     dice = random.Random(seed)
     layers = dice.choices(LAYERS, k=dice.randint(0, 3))
     loader = {"batch_size": dice.choice([1, 2, 3, 5, 9]), "drop_last": dice.random() < 0.3}
-    sampler = dice.choice([lambda data: None, RandomSampler, partial(RandomSampler, replacement=True)])
+    sampler = dice.choice(
+        [lambda data: None, RandomSampler, partial(RandomSampler, replacement=True)]
+    )
     setup = Setup(
         net=lambda: nn.Sequential(*(layer() for layer in layers), nn.Linear(4, 3)),
         data=dice.choice([vectors, rare_class]),
@@ -72,15 +84,26 @@ def random_setup(seed):
         penalty=l2 if dice.random() < 0.2 else None,
         optimizer=dice.choice([langevin, staircases, warm_up(beta=100), noisy_adam]),
         loader=lambda data: {**loader, "sampler": sampler(data)},
-        trainer={"accumulate_grad_batches": dice.choice([1, 1, 2, 3]), "gradient_clip_val": dice.choice([0, 0, 0.7])},
-        callback={"engine": dice.choice(["auto"] * 5 + ["layerwise", "per_example", "replay"]), "num_pairs": 3},
+        trainer={
+            "accumulate_grad_batches": dice.choice([1, 1, 2, 3]),
+            "gradient_clip_val": dice.choice([0, 0, 0.7]),
+        },
+        callback={
+            "engine": dice.choice(["auto"] * 5 + ["layerwise", "per_example", "replay"]),
+            "num_pairs": 3,
+        },
         module=dice.choice([Module, Busy]),
         size=dice.randint(9, 10),
         engine=None,
         baselines=None,
     )
-    choice, is_fast = setup.callback["engine"], setup.loss is None and set(layers) <= set(FAST_LAYERS)
-    is_fast &= choice != "per_example" or setup.penalty is None  # it would count a penalty once for each example
+    choice, is_fast = (
+        setup.callback["engine"],
+        setup.loss is None and set(layers) <= set(FAST_LAYERS),
+    )
+    is_fast &= (
+        choice != "per_example" or setup.penalty is None
+    )  # it would count a penalty once for each example
     return replace(setup, engine={"auto": "layerwise"}.get(choice, choice)) if is_fast else setup
 
 
@@ -93,4 +116,7 @@ def test_exact_or_refused(seed):
             check(setup)
         except UnsupportedSetupError as refusal:
             # Only an engine that was insisted on may refuse any of these.
-            assert setup.engine is None and f"`engine={setup.callback['engine']!r}` would not be exact" in str(refusal)
+            assert (
+                setup.engine is None
+                and f"`engine={setup.callback['engine']!r}` would not be exact" in str(refusal)
+            )

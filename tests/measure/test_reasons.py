@@ -31,12 +31,16 @@ REASONS = {
 @pytest.mark.parametrize("reason", REASONS)
 def test_the_reason_is_named(reason, said):
     fit(REASONS[reason], CMIBound(), max_steps=1)
-    assert re.search(f"replay engine, because .*{reason}.*That costs .* about [.\\d]+ per batch", said[0]), said[0]
+    assert re.search(
+        f"replay engine, because .*{reason}.*That costs .* about [.\\d]+ per batch", said[0]
+    ), said[0]
 
 
 def coarse():
     """Its examples differ so little that the rounding of the whole gradient is as large as the shift."""
-    return Setup(lambda: nn.Linear(4, 3), lambda count: [(1 + 0.01 * x, 0) for x in torch.randn(count, 4)])
+    return Setup(
+        lambda: nn.Linear(4, 3), lambda count: [(1 + 0.01 * x, 0) for x in torch.randn(count, 4)]
+    )
 
 
 def test_mixed_precision_is_fast_only_while_it_agrees_with_replay(said):
@@ -45,7 +49,9 @@ def test_mixed_precision_is_fast_only_while_it_agrees_with_replay(said):
     said.clear()
     ours, literal = CMIBound(), CMIBound(engine="replay")
     fit(coarse(), ours, precision="bf16-mixed"), fit(coarse(), literal, precision="bf16-mixed")
-    assert re.search(r"replay engine, because mixed precision changes the summed ‖δ‖² by [.\d]+%", said[0])
+    assert re.search(
+        r"replay engine, because mixed precision changes the summed ‖δ‖² by [.\d]+%", said[0]
+    )
     torch.testing.assert_close(ours.pairs(), literal.pairs())
 
 
@@ -59,5 +65,7 @@ def test_on_an_accelerator_rounding_is_reviewed_at_the_next_report(monkeypatch):
     with deferred_checks():
         fit(Setup(), CMIBound(), callbacks=[Tightens()], precision="bf16-mixed", max_epochs=3)
     assert names == ["layerwise", "layerwise", "replay"]
-    with pytest.raises(UnsupportedSetupError, match=r"hide_batches.*mixed precision.*engine='layerwise'"):
+    with pytest.raises(
+        UnsupportedSetupError, match=r"hide_batches.*mixed precision.*engine='layerwise'"
+    ):
         fit(HIDDEN, CMIBound(hide_batches=True), precision="bf16-mixed")

@@ -20,7 +20,9 @@ def test_trainer_is_exact_and_untouched(name):
 @pytest.mark.parametrize("engine", ["layerwise", "per_example", "replay"])
 def test_each_engine_with_schedules_and_weight_decay(engine, batch_size):
     loader = {"batch_size": batch_size, "shuffle": True}
-    setup = Setup(optimizer=staircases, loader=lambda data: loader, callback={"engine": engine}, engine=engine)
+    setup = Setup(
+        optimizer=staircases, loader=lambda data: loader, callback={"engine": engine}, engine=engine
+    )
     check(setup, max_epochs=4)
 
 

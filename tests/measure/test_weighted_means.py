@@ -20,7 +20,10 @@ def over_tokens(reduce):
     """``reduce`` gets each token's loss, also of those that do not count, and the mask."""
 
     def loss(net, batch):
-        return reduce(F.cross_entropy(net(batch[0]).mT, batch[1].clamp_min(0), reduction="none"), batch[1] >= 0)
+        return reduce(
+            F.cross_entropy(net(batch[0]).mT, batch[1].clamp_min(0), reduction="none"),
+            batch[1] >= 0,
+        )
 
     return Setup(data=tagged_tokens, loss=loss, baselines=False)
 
@@ -33,7 +36,9 @@ def flat(loss):
 
 
 def mostly_ignored(count):
-    return TensorDataset(torch.randn(count, 4), torch.randint(3, (count,)).where(torch.rand(count) < 0.4, -100))
+    return TensorDataset(
+        torch.randn(count, 4), torch.randint(3, (count,)).where(torch.rand(count) < 0.4, -100)
+    )
 
 
 def time_first(net, batch):
@@ -42,7 +47,9 @@ def time_first(net, batch):
 
 def by_hand(net, batch):
     counted = batch[1] >= 0
-    return (cross_entropies(net, (batch[0], batch[1].clamp_min(0))) * counted).sum() / counted.sum().clamp_min(1)
+    return (
+        cross_entropies(net, (batch[0], batch[1].clamp_min(0))) * counted
+    ).sum() / counted.sum().clamp_min(1)
 
 
 TOKENS = flat(F.cross_entropy)
@@ -52,14 +59,20 @@ FORMS = {
     "class weights and smoothing": flat(
         lambda x, y: F.cross_entropy(x, y, torch.tensor([1.0, 0, 3]), label_smoothing=0.1)
     ),
-    "summed, then divided": flat(lambda x, y: F.cross_entropy(x, y, reduction="sum") / (y >= 0).sum()),
+    "summed, then divided": flat(
+        lambda x, y: F.cross_entropy(x, y, reduction="sum") / (y >= 0).sum()
+    ),
     "selected logits": flat(lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0])),
     "times a mask": over_tokens(lambda x, mask: (x * mask).sum() / mask.sum()),
-    "a float mask first": over_tokens(lambda x, mask: 2 * (mask.to(x) * x).sum(1).sum() / mask.sum().item()),
+    "a float mask first": over_tokens(
+        lambda x, mask: 2 * (mask.to(x) * x).sum(1).sum() / mask.sum().item()
+    ),
     "filled": over_tokens(lambda x, mask: x.masked_fill(~mask, 0).sum() / mask.sum()),
     "where": over_tokens(lambda x, mask: torch.where(~mask, 0, x).sum() / mask.sum()),
     "indexed": over_tokens(lambda x, mask: x[mask].mean()),
-    "mostly ignored": Setup(data=mostly_ignored, loss=lambda net, x: F.cross_entropy(net(x[0]), x[1]), baselines=False),
+    "mostly ignored": Setup(
+        data=mostly_ignored, loss=lambda net, x: F.cross_entropy(net(x[0]), x[1]), baselines=False
+    ),
     "mostly masked by hand": Setup(data=mostly_ignored, loss=by_hand, baselines=False),
 }
 SETTINGS = {
@@ -70,7 +83,9 @@ SETTINGS = {
         "optimizer": groups,
         "trainer": {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2},
     },
-    "repeats": {"loader": lambda data: {"batch_size": 10, "sampler": RandomSampler(data, True, 30)}},
+    "repeats": {
+        "loader": lambda data: {"batch_size": 10, "sampler": RandomSampler(data, True, 30)}
+    },
     "batches of two": {"penalty": l2, "loader": lambda data: {"batch_size": 2}},
     "dropout": {"net": lambda: mlp(nn.Dropout(0.3))},
     "per example": {"callback": {"engine": "per_example"}, "engine": "per_example"},
@@ -97,7 +112,13 @@ def test_a_side_pass_in_which_nothing_counts():
         return (cross_entropies(net, batch) * counted).sum() / counted.sum()
 
     check(
-        Setup(loss=loss, size=40, loader=lambda data: {"batch_size": 20}, callback={"num_pairs": 3}, baselines=False),
+        Setup(
+            loss=loss,
+            size=40,
+            loader=lambda data: {"batch_size": 20},
+            callback={"num_pairs": 3},
+            baselines=False,
+        ),
         max_epochs=8,
     )
 
@@ -129,8 +150,19 @@ def test_a_weight_that_first_shows_after_the_full_checks(seed):
     def divided_otherwise(net, batch):
         return (cross_entropies(net, batch) / (1 + batch[1] // 2).sum()).sum()
 
-    loss, engine = [(weighted_mean, "layerwise"), (ignored, "layerwise"), (divided_otherwise, "replay")][seed]
-    setup = Setup(data=late, size=39, loss=loss, engine=engine, baselines=False, loader=lambda data: {"batch_size": 3})
+    loss, engine = [
+        (weighted_mean, "layerwise"),
+        (ignored, "layerwise"),
+        (divided_otherwise, "replay"),
+    ][seed]
+    setup = Setup(
+        data=late,
+        size=39,
+        loss=loss,
+        engine=engine,
+        baselines=False,
+        loader=lambda data: {"batch_size": 3},
+    )
     twins = setup.data(39)[:]
     check(
         replace(

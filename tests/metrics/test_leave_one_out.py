@@ -36,11 +36,15 @@ def feed(squared, products, loss, **options):
 @pytest.mark.parametrize("capped", [False, True])
 def test_the_value_and_the_interval_are_those_of_the_formulas(scale, capped):
     squared, products, loss = draws(scale)
-    products += 3 * squared.sqrt() * capped  # which drives L above its cap, but for the smallest shifts
+    products += (
+        3 * squared.sqrt() * capped
+    )  # which drives L above its cap, but for the smallest shifts
     paths = torch.stack([squared / 2 - products, squared], 2).transpose(0, 1).tolist()
     expected, metric = literal_keys(paths, loss.tolist()), feed(squared, products, loss)
     found = [metric.compute().item(), *metric.interval().tolist()]
-    assert found == pytest.approx([expected[f"risk{end}/bound"] for end in ("", "_low", "_high")], rel=1e-7)
+    assert found == pytest.approx(
+        [expected[f"risk{end}/bound"] for end in ("", "_low", "_high")], rel=1e-7
+    )
     assert leave_one_out_bound(metric.llr, loss, metric.control) == metric.compute()
 
 
@@ -56,7 +60,9 @@ def test_the_control_variate_has_mean_0_in_the_run_that_has_the_member(llr, vari
         return hidden_control_increment(hidden_log_ratio(evidence, rate), *before)
 
     known = control_increment(before[0] * 0 + size**2, size * noise, *before)
-    mixed = rate * hidden(size * noise + size**2 / 2) + (1 - rate) * hidden(size * noise - size**2 / 2)
+    mixed = rate * hidden(size * noise + size**2 / 2) + (1 - rate) * hidden(
+        size * noise - size**2 / 2
+    )
     assert [mean(known), mean(mixed)] == pytest.approx([0, 0], abs=1e-9) and mean(known**2) > 1e-6
 
 
@@ -64,7 +70,10 @@ def test_the_control_variate_has_mean_0_in_the_run_that_has_the_member(llr, vari
 def test_a_ratio_that_would_overflow_does_not(product):
     terms = torch.full((3, 2), 100.0), torch.full((3, 2), product)
     metric = feed(*terms, torch.zeros(2))
-    assert torch.equal(metric.llr.float(), llr_increment(*terms).sum(0)) and metric.interval().isfinite().all()
+    assert (
+        torch.equal(metric.llr.float(), llr_increment(*terms).sum(0))
+        and metric.interval().isfinite().all()
+    )
 
 
 def test_the_loss_must_be_that_of_the_current_weights():
@@ -96,13 +105,21 @@ def test_two_processes_join_their_members_and_the_interval_is_no_narrower(tmp_pa
         return metric.compute(), metric.interval()
 
     whole, ((value, (low, high)), _) = feed(*draws(1.0)), in_two_processes(follow, tmp_path)
-    assert value == pytest.approx(whole.compute()) and low <= whole.interval()[0] and whole.interval()[1] <= high
+    assert (
+        value == pytest.approx(whole.compute())
+        and low <= whole.interval()[0]
+        and whole.interval()[1] <= high
+    )
 
 
-@pytest.mark.parametrize("case", [list(validation.KNOWN)[k] for k in (2, 5)], ids=["known", "hidden"])
+@pytest.mark.parametrize(
+    "case", [list(validation.KNOWN)[k] for k in (2, 5)], ids=["known", "hidden"]
+)
 def test_known_answers(case):
     torch.manual_seed(0)
-    for values, expected in zip(validation.known_answers(*case, count=1000), validation.KNOWN[case], strict=True):
+    for values, expected in zip(
+        validation.known_answers(*case, count=1000), validation.KNOWN[case], strict=True
+    ):
         assert abs(values.mean() - expected) < 3 * standard_error(values) < 0.04
 
 

@@ -26,7 +26,9 @@ def assert_as_logged(callback, keys):
     logged = callback.compute()
     for key in keys:
         ends = torch.stack([logged[key.replace("/", "_low/")], logged[key.replace("/", "_high/")]])
-        torch.testing.assert_close(callback.metrics[key].interval(), ends, rtol=0, atol=0, equal_nan=True, msg=key)
+        torch.testing.assert_close(
+            callback.metrics[key].interval(), ends, rtol=0, atol=0, equal_nan=True, msg=key
+        )
 
 
 @pytest.mark.parametrize("setup", [Setup(), HIDDEN], ids=["known", "hidden"])
@@ -34,7 +36,11 @@ def test_every_interval_is_the_logged_one(setup):
     setup = replace(setup, data=alike)
     pairs, members = CMIBound(seed=0, **setup.callback), leave_one_out.watcher(setup)
     fit(setup, pairs, callbacks=[members])
-    assert all(reading.widening > 1 for reading in pairs.metrics.readings() if reading.key.name == "bound/li")
+    assert all(
+        reading.widening > 1
+        for reading in pairs.metrics.readings()
+        if reading.key.name == "bound/li"
+    )
     assert_as_logged(members, ["risk/bound"])
     without_sharing = pairs.state_dict()
     for name in without_sharing["sums"]:
@@ -57,4 +63,7 @@ def test_a_bound_that_is_not_logged_is_no_number():
     assert_as_logged(callback, ["bound/tv", "bound/cmi"])
     for key in ("bound/li", "bound/negrea"):
         assert key not in callback.compute()
-        assert callback.metrics[key].compute().isnan() and callback.metrics[key].interval().isnan().all()
+        assert (
+            callback.metrics[key].compute().isnan()
+            and callback.metrics[key].interval().isnan().all()
+        )

@@ -59,14 +59,25 @@ def oracle(name, shifts, noise):
 
     pairs = range(shifts.shape[1])
     if name == "tv":
-        return [abs(2 * THETA["bayes"](follow(pair, THETA["half"])[0]) - 1) for pair in pairs], float
+        return [
+            abs(2 * THETA["bayes"](follow(pair, THETA["half"])[0]) - 1) for pair in pairs
+        ], float
     if name == "opt":
-        thetas = [lambda x, f=f, k=k: THETA[f](x / 2 ** (k / 2)) for f in ("erf", "tanh") for k in range(-12, 9)]
-        best = min(thetas, key=lambda theta: fmean(math.sqrt(follow(pair, theta)[1]) for pair in pairs[::2]))
+        thetas = [
+            lambda x, f=f, k=k: THETA[f](x / 2 ** (k / 2))
+            for f in ("erf", "tanh")
+            for k in range(-12, 9)
+        ]
+        best = min(
+            thetas,
+            key=lambda theta: fmean(math.sqrt(follow(pair, theta)[1]) for pair in pairs[::2]),
+        )
         return [math.sqrt(2 * follow(pair, best)[1]) for pair in pairs[1::2]], float
     if name in THETA:
         return [follow(pair, THETA[name])[1] for pair in pairs], lambda mean: math.sqrt(2 * mean)
-    return np.square(shifts).sum((0, 2)), lambda mean: {"li": 2, "negrea": 0.5}[name] * math.sqrt(mean)
+    return np.square(shifts).sum(
+        (0, 2)
+    ), lambda mean: {"li": 2, "negrea": 0.5}[name] * math.sqrt(mean)
 
 
 @each
@@ -85,13 +96,21 @@ def test_the_interval_is_that_of_simulated_weights(name):
     terms, outer = oracle(name, *data)
     weights = np.random.default_rng(0).dirichlet(np.ones(len(terms) + 1), 40_000)
     largest = min(2 * max(terms), 1 if name == "tv" else math.inf)
-    ends = np.array([np.quantile(weights @ [*terms, unseen], q) for unseen, q in [(0, 0.025), (largest, 0.975)]])
+    ends = np.array(
+        [np.quantile(weights @ [*terms, unseen], q) for unseen, q in [(0, 0.025), (largest, 0.975)]]
+    )
     t = np.tanh((data[0] ** 2 / 2 - data[0] * data[1]).sum(2).cumsum(0) / 2)
     chance = np.sign(t[:-1]) * np.diff(t, axis=0)
-    factor = 1 if name in ("li", "negrea") else math.sqrt(np.square(chance.sum(1)).sum() / np.square(chance).sum())
+    factor = (
+        1
+        if name in ("li", "negrea")
+        else math.sqrt(np.square(chance.sum(1)).sum() / np.square(chance).sum())
+    )
     assert factor > 1.1 or name in ("li", "negrea")
     low, high = map(outer, (fmean(terms) + factor * (ends - fmean(terms))).clip(0))
-    assert feed(METRICS[name](80), *data).interval().tolist() == pytest.approx([low, high], abs=0.03 * (high - low))
+    assert feed(METRICS[name](80), *data).interval().tolist() == pytest.approx(
+        [low, high], abs=0.03 * (high - low)
+    )
 
 
 def test_few_pairs_give_a_wide_interval_within_the_range():
@@ -133,7 +152,11 @@ def test_a_state_without_the_shared_noise_replaces_what_a_metric_has_measured():
 
 
 def test_the_sums_of_another_metric_are_not_loaded():
-    for other, message in [(CMI(9), "shape.*`num_pairs`"), (OptimizedCMI(10), "same class"), (CMI(10, "erf"), "_erf")]:
+    for other, message in [
+        (CMI(9), "shape.*`num_pairs`"),
+        (OptimizedCMI(10), "same class"),
+        (CMI(10, "erf"), "_erf"),
+    ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
             CMI(10).load_state_dict(other.state_dict())
 
@@ -144,9 +167,14 @@ def test_a_collection_keeps_the_metrics_apart():
     shifts, noise = draws()
     for squared, product in arguments(collection, shifts, noise):
         collection.update(
-            squared_shift=squared, noise_product=product, squared_gradient=9 * squared, squared_incoherence=squared
+            squared_shift=squared,
+            noise_product=product,
+            squared_gradient=9 * squared,
+            squared_incoherence=squared,
         )
-    expected = {name.upper(): feed(make(10), shifts, noise).compute() for name, make in METRICS.items()}
+    expected = {
+        name.upper(): feed(make(10), shifts, noise).compute() for name, make in METRICS.items()
+    }
     torch.testing.assert_close(collection.compute(), expected | {"LI": 3 * expected["LI"]})
 
 
@@ -155,7 +183,10 @@ def test_the_sums_follow_a_model_to_its_device_but_not_to_its_dtype(name):
     (shifts, noise), model = draws(), torch.nn.Sequential(METRICS[name](10))
     feed(model[0], shifts[:3], noise[:3])
     model.to(torch.bfloat16).half()
-    assert_same(feed(model[0], shifts[3:], noise[3:]).compute(), feed(METRICS[name](10), shifts, noise).compute())
+    assert_same(
+        feed(model[0], shifts[3:], noise[3:]).compute(),
+        feed(METRICS[name](10), shifts, noise).compute(),
+    )
     assert model.to("meta")[0].compute().device == model[0].device == torch.device("meta")
 
 
@@ -196,12 +227,17 @@ def test_bad_settings():
         feed(OptimizedCMI(1), *draws(1)).compute()
 
 
-@pytest.mark.parametrize(("name", "key"), [("tv", "bound/tv"), ("opt", "pathwise/cmi_opt"), ("li", "bound/li")])
+@pytest.mark.parametrize(
+    ("name", "key"), [("tv", "bound/tv"), ("opt", "pathwise/cmi_opt"), ("li", "bound/li")]
+)
 def test_plot(name, key):
     plt.switch_backend("agg")
     metric = feed(METRICS[name](10), *draws())
     figure, axes = metric.plot()
-    assert list(axes.lines[0].get_ydata()) == [metric.compute().item()] and axes.lines[0].get_label() == key
+    assert (
+        list(axes.lines[0].get_ydata()) == [metric.compute().item()]
+        and axes.lines[0].get_label() == key
+    )
     assert axes.collections[0].get_segments()[0][:, 1].tolist() == metric.interval().tolist()
     assert axes.get_ylim()[0] <= 0 and axes.get_ylim()[1] >= metric.interval()[1]
     values = torch.linspace(0.5, 1, 300)
@@ -222,16 +258,24 @@ def test_two_processes_join_their_pairs(tmp_path):
             metric = feed(make(5), own[:3], noise[:3])
             results(metric)  # joining must leave each process its own sums
             found[name] = results(feed(metric, own[3:], noise[3:]))
-            found[f"{name}, same pairs"] = results(feed(make(10, sync_on_compute=False), shifts, noise))
+            found[f"{name}, same pairs"] = results(
+                feed(make(10, sync_on_compute=False), shifts, noise)
+            )
         return found
 
     expected = {name: results(feed(make(10), shifts, noise)) for name, make in METRICS.items()}
     expected |= {f"{name}, same pairs": values for name, values in expected.items()}
     for name, make in METRICS.items():
-        if hasattr(joined := feed(make(10), shifts, noise), "sharing"):  # each process measures it on its own pairs
-            joined.sharing = torch.cat([feed(make(5), own, noise).sharing for own in np.split(shifts, 2, 1)])
+        if hasattr(
+            joined := feed(make(10), shifts, noise), "sharing"
+        ):  # each process measures it on its own pairs
+            joined.sharing = torch.cat(
+                [feed(make(5), own, noise).sharing for own in np.split(shifts, 2, 1)]
+            )
             expected[name] = results(joined)
-    torch.testing.assert_close(in_two_processes(follow, tmp_path), [expected, expected], rtol=1e-12, atol=0)
+    torch.testing.assert_close(
+        in_two_processes(follow, tmp_path), [expected, expected], rtol=1e-12, atol=0
+    )
 
 
 def test_a_metric_in_a_module_runs_on_across_epochs_and_checkpoints(tmp_path):

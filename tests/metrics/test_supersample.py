@@ -23,14 +23,19 @@ def test_merged_metrics_equal_the_function_and_do_not_grow(levels, lam):
     metric.compute()
     metric.merge_state(feed(copy.deepcopy(empty), runs, range(5, 12)))
     torch.testing.assert_close(metric.compute(), supersample_bounds(*runs, lam=lam))
-    assert [state.shape for state in metric.metric_state.values()] == [s.shape for s in empty.metric_state.values()]
+    assert [state.shape for state in metric.metric_state.values()] == [
+        s.shape for s in empty.metric_state.values()
+    ]
 
 
 def test_states_add_up_across_processes():
     runs = oracle.runs(2)[:2]
     other = iter(feed(SupersampleBounds(2, 5), runs, range(3, 12)).metric_state.values())
     metric = SupersampleBounds(
-        2, 5, dist_sync_fn=lambda state, group: [state, next(other)], distributed_available_fn=lambda: True
+        2,
+        5,
+        dist_sync_fn=lambda state, group: [state, next(other)],
+        distributed_available_fn=lambda: True,
     )
     torch.testing.assert_close(feed(metric, runs, range(3)).compute(), supersample_bounds(*runs))
 

@@ -34,7 +34,11 @@ def test_the_random_state_does_not_come_back_from_a_checkpoint_as_floats(optimiz
             self.noise = []
             trainer.optimizers[0].register_observer(lambda update: self.noise.append(update.noise))
 
-    setup, whole, resumed = Setup(optimizer=optimizer, trainer={"precision": "32-true"}), Draws(), Draws()
+    setup, whole, resumed = (
+        Setup(optimizer=optimizer, trainer={"precision": "32-true"}),
+        Draws(),
+        Draws(),
+    )
     fit(setup, whole, max_epochs=2)
     fit(setup, None, max_epochs=1).save_checkpoint(tmp_path / "saved.ckpt")
     fit(setup, resumed, seed=7, ckpt_path=tmp_path / "saved.ckpt", max_epochs=2)

@@ -20,7 +20,8 @@ def test_the_stream_of_a_seed_is_stable():
     """Saved runs continue it, so it must not change between versions."""
     w = torch.zeros(3, dtype=torch.float64, requires_grad=True)
     assert_close(
-        train(langevin([w], 1.0, lr=0.0), 2).tolist(), [-0.252868847309673, 1.4104227146731976, 1.7957095535347154]
+        train(langevin([w], 1.0, lr=0.0), 2).tolist(),
+        [-0.252868847309673, 1.4104227146731976, 1.7957095535347154],
     )
 
 
@@ -31,7 +32,9 @@ def test_the_noise_is_scaled_by_the_root_of_the_variance(lr, beta):
     for noise in unit_noise(3):
         expected = expected - lr * (expected**2 + 0.3 * expected) + std * noise
     for level in ({"beta": beta}, {"noise_std": std}):
-        assert_close(train(LangevinDynamics([weight()], lr, weight_decay=0.3, seed=0, **level), 3), expected)
+        assert_close(
+            train(LangevinDynamics([weight()], lr, weight_decay=0.3, seed=0, **level), 3), expected
+        )
 
 
 @pytest.mark.parametrize("beta", [0.5, 50.0])
@@ -59,7 +62,10 @@ def test_seeds(make):
 
 @both
 def test_a_second_optimizer_replays_neither_the_first_nor_the_global_stream(make):
-    w, draws = weight(), [torch.randn(6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))]
+    w, draws = (
+        weight(),
+        [torch.randn(6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))],
+    )
     for _ in range(2):
         optimizer = make([w], seed=0)
         optimizer.register_observer(lambda update: draws.append(update.noise[0].flatten()))

@@ -27,7 +27,11 @@ def outcome(optimizer):
     try:
         optimizer.step()
     except UnsupportedSetupError as error:
-        return "refused" if "same model of device" in str(error) and torch.equal(weight, before) else str(error)
+        return (
+            "refused"
+            if "same model of device" in str(error) and torch.equal(weight, before)
+            else str(error)
+        )
     return "stepped"
 
 
@@ -40,7 +44,9 @@ def outcomes(rank):
     found["alike"] = outcome(alike)
     with unlike_gpu(rank):
         found["first step"] = outcome(LangevinDynamics(weights(3, 200), 0.1, beta=1))
-        found["Adam"] = outcome(NoisyOptimizer(weights(3, 200), torch.optim.Adam, gradient_noise=0.1))
+        found["Adam"] = outcome(
+            NoisyOptimizer(weights(3, 200), torch.optim.Adam, gradient_noise=0.1)
+        )
         found["later steps are not compared"] = outcome(alike)
         alike.load_state_dict(alike.state_dict())
         found["resumed"] = outcome(alike)
@@ -53,6 +59,8 @@ def outcomes(rank):
 
 
 def test_other_noise_is_refused_on_every_process(tmp_path):
-    expected = dict.fromkeys(["alike", "later steps are not compared", "small", "shards"], "stepped")
+    expected = dict.fromkeys(
+        ["alike", "later steps are not compared", "small", "shards"], "stepped"
+    )
     expected |= dict.fromkeys(["first step", "Adam", "resumed", "unfrozen"], "refused")
     assert in_two_processes(outcomes, tmp_path) == [expected, expected]

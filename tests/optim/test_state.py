@@ -20,7 +20,9 @@ def through_a_file(state):
 
 
 @both
-@pytest.mark.parametrize("level", [np.float64(0.1), StepDecay(0.1, 0.5), lambda step: 0.1 / (1 + step)])
+@pytest.mark.parametrize(
+    "level", [np.float64(0.1), StepDecay(0.1, 0.5), lambda step: 0.1 / (1 + step)]
+)
 def test_a_saved_state_continues_bit_for_bit(make, level):
     w = weight()
     optimizer = make([w], level, lr=np.float64(0.1))
@@ -48,7 +50,9 @@ def test_loading_keeps_the_live_schedule_and_not_a_copy(make):
 
 
 @both
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
+)
 def test_a_copy_continues_alone(make, clone):
     optimizer = make([weight()], StepDecay(0.1, 0.5))
     train(optimizer, 2)

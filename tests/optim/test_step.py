@@ -35,7 +35,10 @@ from tests.helpers.optimizers import (
 )
 @pytest.mark.parametrize("name", ["beta", "noise_std"])
 def test_what_is_reported_is_what_is_applied_under_a_scheduler(schedule, name):
-    optimizer, twin = LangevinDynamics([weight()], 0.1, **{name: 0.5}, seed=0), optim.SGD([weight()], 0.1)
+    optimizer, twin = (
+        LangevinDynamics([weight()], 0.1, **{name: 0.5}, seed=0),
+        optim.SGD([weight()], 0.1),
+    )
     scheduler, twin_scheduler, updates = schedule(optimizer), schedule(twin), observed(optimizer)
     for step, noise in enumerate(unit_noise(6)):
         lr, before = twin.param_groups[0]["lr"], train(optimizer, 0)
@@ -44,7 +47,9 @@ def test_what_is_reported_is_what_is_applied_under_a_scheduler(schedule, name):
         train(twin, 1, twin_scheduler)
         update = updates[step]
         assert_close(update.noise[0].flatten(), noise)
-        assert_close([update.step, *update.noise_stds, *update.gains], [step, std, lr / std if lr else 0.0])
+        assert_close(
+            [update.step, *update.noise_stds, *update.gains], [step, std, lr / std if lr else 0.0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +62,9 @@ def test_what_is_reported_is_what_is_applied_under_a_scheduler(schedule, name):
     ],
 )
 def test_the_staircases_of_tables_2_to_5(lr, gamma, every, start, end, rate):
-    optimizer = langevin([nn.Parameter(torch.zeros(1))], VarianceDecay(start, end, rate, every), lr=lr)
+    optimizer = langevin(
+        [nn.Parameter(torch.zeros(1))], VarianceDecay(start, end, rate, every), lr=lr
+    )
     updates = observed(optimizer)
     train(optimizer, 3 * every, lr_scheduler.StepLR(optimizer, every, gamma))
     stairs = np.repeat([0, 1, 2], every)
@@ -74,14 +81,22 @@ def test_the_staircases_of_tables_2_to_5(lr, gamma, every, start, end, rate):
         (optim.Adam, {"fused": True}),
         (optim.Adam, {"foreach": True}),
         (optim.Adagrad, {"initial_accumulator_value": 0.5}),
-        *((inner, {}) for inner in (optim.RMSprop, optim.NAdam, optim.Adafactor, optim.ASGD, optim.Rprop)),
+        *(
+            (inner, {})
+            for inner in (optim.RMSprop, optim.NAdam, optim.Adafactor, optim.ASGD, optim.Rprop)
+        ),
     ],
 )
 def test_the_inner_optimizer_sees_the_noisy_gradient_and_the_scheduled_lr(inner, options):
     w, reference = weight(), weight()
-    optimizer, plain = noisy([w], StepDecay(0.4, 0.5, 2), inner, **options), inner([reference], lr=0.1, **options)
+    optimizer, plain = (
+        noisy([w], StepDecay(0.4, 0.5, 2), inner, **options),
+        inner([reference], lr=0.1, **options),
+    )
     assert_same(optimizer.state_dict()["state"], plain.state_dict()["state"])
-    scheduler, plain_scheduler = (lr_scheduler.ExponentialLR(each, 0.7) for each in (optimizer, plain))
+    scheduler, plain_scheduler = (
+        lr_scheduler.ExponentialLR(each, 0.7) for each in (optimizer, plain)
+    )
     updates = observed(optimizer)
     for noise, std in zip(unit_noise(5), [0.4, 0.4, 0.2, 0.2, 0.1], strict=True):
         clean = reference.detach() ** 2
@@ -101,7 +116,9 @@ def test_the_closure_runs_once_and_before_the_observer(make):
         return "loss"
 
     optimizer = make([w])
-    handle = optimizer.register_observer(lambda update: events.append([w.detach().clone(), w.grad.clone()]))
+    handle = optimizer.register_observer(
+        lambda update: events.append([w.detach().clone(), w.grad.clone()])
+    )
     with torch.no_grad():
         assert optimizer.step(closure) == "loss"
     assert_same(w.detach().flatten(), train(make([weight()]), 1))
@@ -113,12 +130,19 @@ def test_the_closure_runs_once_and_before_the_observer(make):
 @both
 def test_frozen_weights_get_no_noise_and_those_without_a_gradient_do(make):
     frozen, unused, zero = weight(), weight(), weight()
-    frozen.grad, zero.grad = torch.ones_like(frozen), torch.zeros_like(zero)  # frozen after its last backward pass
+    frozen.grad, zero.grad = (
+        torch.ones_like(frozen),
+        torch.zeros_like(zero),
+    )  # frozen after its last backward pass
     optimizer = make([frozen.requires_grad_(False), unused], weight_decay=0.1)
     updates = observed(optimizer)
     optimizer.step(), make([zero], weight_decay=0.1).step()
     assert_same([frozen, unused], [weight(), zero])
-    assert (unused != weight()).all() and unused.grad is None and [id(p) for p in updates[0].params] == [id(unused)]
+    assert (
+        (unused != weight()).all()
+        and unused.grad is None
+        and [id(p) for p in updates[0].params] == [id(unused)]
+    )
     frozen.requires_grad_(True), optimizer.step()
     assert (frozen != weight()).all() and not torch.equal(*updates[1].noise)
 
@@ -131,7 +155,10 @@ def test_tied_weights_get_both_gradients_and_one_draw(make):
     (first(inputs) + 2 * second(inputs)).sum().backward()
     make(nn.ModuleList([first, second]).parameters()).step(), make([single]).step()
     assert_same(first.weight, single)
-    with pytest.warns(UserWarning, match="duplicate"), pytest.raises(UnsupportedSetupError, match="listed twice"):
+    with (
+        pytest.warns(UserWarning, match="duplicate"),
+        pytest.raises(UnsupportedSetupError, match="listed twice"),
+    ):
         make([first.weight, second.weight])
 
 
@@ -146,12 +173,17 @@ def test_sparse_gradients_and_memory_layout_change_nothing(make):
 
 def test_groups_have_their_own_settings():
     a, b, c = weight(), weight(), weight()
-    optimizer = LangevinDynamics([{"params": a}, {"params": b, "lr": 0.3, "noise_std": 0.2}], 0.1, beta=5)
+    optimizer = LangevinDynamics(
+        [{"params": a}, {"params": b, "lr": 0.3, "noise_std": 0.2}], 0.1, beta=5
+    )
     optimizer.add_param_group({"params": c, "beta": lambda step: 20, "weight_decay": 2})
     updates, w = observed(optimizer), weight().detach()
     train(optimizer, 1)
     x, y, z = updates[0].noise
-    assert_close([a, b, c], [w - 0.1 * w**2 + 0.2 * x, w - 0.3 * w**2 + 0.2 * y, 0.8 * w - 0.1 * w**2 + 0.1 * z])
+    assert_close(
+        [a, b, c],
+        [w - 0.1 * w**2 + 0.2 * x, w - 0.3 * w**2 + 0.2 * y, 0.8 * w - 0.1 * w**2 + 0.1 * z],
+    )
     assert_close(updates[0].gains, [0.5, 1.5, 1.0])
 
 
@@ -162,4 +194,7 @@ def test_groups_reach_the_inner_optimizer():
     updates, w = observed(optimizer), weight().detach()
     train(optimizer, 1)
     x, y, z = updates[0].noise
-    assert_close([a, b, c], [w - 0.1 * (w**2 - 0.1 * x), w - 0.1 * (w**2 - 0.5 * y), w - 0.3 * (w**2 - 0.1 * z)])
+    assert_close(
+        [a, b, c],
+        [w - 0.1 * (w**2 - 0.1 * x), w - 0.1 * (w**2 - 0.5 * y), w - 0.3 * (w**2 - 0.1 * z)],
+    )

@@ -10,7 +10,13 @@ from lightning_cmi._per_example.rules import RULES
 
 MEAN, VARIANCE = torch.linspace(-1, 1, 4), torch.linspace(0.5, 2, 4)
 GEOMETRY = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 1), "groups": 1}
-STATISTICS = {"running_mean": MEAN, "running_var": VARIANCE, "training": False, "epsilon": 0.1, "eps": 0.1}
+STATISTICS = {
+    "running_mean": MEAN,
+    "running_var": VARIANCE,
+    "training": False,
+    "epsilon": 0.1,
+    "eps": 0.1,
+}
 
 
 def batch_norm(x, weight, bias):
@@ -25,7 +31,10 @@ LAYERS = {
     "MiopenBatchNormBackward0": (batch_norm, [(4,), (4,)]),
     "NativeBatchNormLegitNoTrainingBackward0": (batch_norm, [(4,), (4,)]),
     "MpsConvolutionBackward0": (lambda *x: F.conv2d(*x, **GEOMETRY), [(2, 4, 3, 3), (2,)]),
-    "MpsConvolutionTransposeBackward0": (lambda *x: F.conv_transpose2d(*x, **GEOMETRY), [(4, 2, 3, 3)]),
+    "MpsConvolutionTransposeBackward0": (
+        lambda *x: F.conv_transpose2d(*x, **GEOMETRY),
+        [(4, 2, 3, 3)],
+    ),
     "ConvolutionOverrideableBackward0": (lambda *x: F.conv2d(*x, **GEOMETRY), [(2, 4, 3, 3), (2,)]),
 }
 
@@ -40,11 +49,23 @@ def test_the_rule_gives_each_examples_gradient(name):
     d = torch.randn_like(layer(x, *params))
     values = {"input": x, "self": x, "transposed": False, **GEOMETRY, **STATISTICS}
     values["result1"] = (x.square().mean((2, 3), keepdim=True) + 0.1).rsqrt()
-    fields = [field for field in dir(getattr(torch._C._functions, name)) if field.startswith(("_saved", "_raw_saved"))]
+    fields = [
+        field
+        for field in dir(getattr(torch._C._functions, name))
+        if field.startswith(("_saved", "_raw_saved"))
+    ]
     node = SimpleNamespace(**{field: values.get(field.split("saved_")[1]) for field in fields})
     node.name, node._input_metadata = lambda: name, [d]
     for position, param in enumerate(params, 1):
         recipe = RULES[name](node, position, param.shape)
-        pieces = [t.reshape(3, -1, *t.shape[t.ndim - dims :]) for t, dims in ((d, recipe.dims), *recipe.saved)]
-        expected = [torch.autograd.grad(layer(x[i, None], *params), param, d[i, None])[0].flatten() for i in range(3)]
-        torch.testing.assert_close(recipe.build(*pieces).dense(), torch.stack(expected), rtol=1e-4, atol=1e-4)
+        pieces = [
+            t.reshape(3, -1, *t.shape[t.ndim - dims :])
+            for t, dims in ((d, recipe.dims), *recipe.saved)
+        ]
+        expected = [
+            torch.autograd.grad(layer(x[i, None], *params), param, d[i, None])[0].flatten()
+            for i in range(3)
+        ]
+        torch.testing.assert_close(
+            recipe.build(*pieces).dense(), torch.stack(expected), rtol=1e-4, atol=1e-4
+        )

@@ -18,8 +18,14 @@ pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
 @contextmanager
 def observed(noise_multiplier):
     net, updates = GradSampleModule(mlp()), []
-    settings = {"noise_multiplier": noise_multiplier, "max_grad_norm": 2.0, "expected_batch_size": 1000}
-    optimizer = DPOptimizer(torch.optim.SGD(net.parameters(), 0.1), **settings, generator=torch.manual_seed(3))
+    settings = {
+        "noise_multiplier": noise_multiplier,
+        "max_grad_norm": 2.0,
+        "expected_batch_size": 1000,
+    }
+    optimizer = DPOptimizer(
+        torch.optim.SGD(net.parameters(), 0.1), **settings, generator=torch.manual_seed(3)
+    )
     handle = PrivateOptimizer(optimizer, Ranks(1)).register_observer(updates.append)
     yield net, optimizer, updates
     handle.remove()
@@ -35,8 +41,12 @@ def test_the_noise_is_recovered_in_float32_beside_a_large_sum(noise_multiplier, 
         optimizer.step()
     (update,) = updates
     torch.manual_seed(3)
-    torch.testing.assert_close(update.noise, [-torch.randn_like(p) for p in update.params], rtol=0, atol=tolerance)
-    assert torch.cat([x.flatten() for x in update.clipped_sum]).norm() == pytest.approx(2000, rel=1e-4)
+    torch.testing.assert_close(
+        update.noise, [-torch.randn_like(p) for p in update.params], rtol=0, atol=tolerance
+    )
+    assert torch.cat([x.flatten() for x in update.clipped_sum]).norm() == pytest.approx(
+        2000, rel=1e-4
+    )
     assert update.noise_stds == [2 * noise_multiplier] * 4
 
 

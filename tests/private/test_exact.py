@@ -15,7 +15,16 @@ from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, PoissonSampler
 from lightning_cmi._measure import private_shifts
-from tests.helpers.private import USUAL_WARNINGS, Module, Oracle, Private, Recording, compare, convolutional, mlp
+from tests.helpers.private import (
+    USUAL_WARNINGS,
+    Module,
+    Oracle,
+    Private,
+    Recording,
+    compare,
+    convolutional,
+    mlp,
+)
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
 
@@ -65,12 +74,19 @@ KNOWN = {
     "dropout": Private(lambda: mlp(nn.Dropout())),
     "Opacus's LSTM": replace(SHUFFLED, net=Recurrent),
     "a sum": Private(
-        loss=lambda net, x, y: F.cross_entropy(net(x), y, reduction="sum"), options={"loss_reduction": "sum"}
+        loss=lambda net, x, y: F.cross_entropy(net(x), y, reduction="sum"),
+        options={"loss_reduction": "sum"},
     ),
     "schedulers": Private(after_step=schedulers),
-    "per-layer clipping": Private(options={"clipping": "per_layer", "max_grad_norm": [0.3, 2.0, 1.0, 0.5]}),
-    "Adam, and a frozen weight": Private(partly_frozen, inner=lambda params: torch.optim.Adam(params, 0.1)),
-    "a target ε": Private(options={"target_epsilon": 8, "target_delta": 1e-3, "epochs": 2, "alphas": [2, 4, 8]}),
+    "per-layer clipping": Private(
+        options={"clipping": "per_layer", "max_grad_norm": [0.3, 2.0, 1.0, 0.5]}
+    ),
+    "Adam, and a frozen weight": Private(
+        partly_frozen, inner=lambda params: torch.optim.Adam(params, 0.1)
+    ),
+    "a target ε": Private(
+        options={"target_epsilon": 8, "target_delta": 1e-3, "epochs": 2, "alphas": [2, 4, 8]}
+    ),
     "what Opacus ignores": Private(loss=penalised, trainer={"gradient_clip_val": 0.01}),
     "accumulation and repeats": replace(
         SHUFFLED,
@@ -79,19 +95,30 @@ KNOWN = {
         options={"max_grad_norm": 0.7},
     ),
     "a worker and a collate_fn": Private(
-        loader=lambda data: {"batch_size": 4, "num_workers": 1, "collate_fn": lambda x: default_collate(x)}
+        loader=lambda data: {
+            "batch_size": 4,
+            "num_workers": 1,
+            "collate_fn": lambda x: default_collate(x),
+        }
     ),
     "no wrapper": Private(options={"wrap_model": False}),
     "functorch": Private(options={"grad_sample_mode": "functorch"}),
     "expanded weights": replace(
-        SHUFFLED, options={"grad_sample_mode": "ew"}, module=ThroughWrapper, after_step=lambda x: x.zero_grad
+        SHUFFLED,
+        options={"grad_sample_mode": "ew"},
+        module=ThroughWrapper,
+        after_step=lambda x: x.zero_grad,
     ),
 }
 HIDDEN = {
     **{name: (KNOWN[name], 1 / 3) for name in ("Poisson", "schedulers", "per-layer clipping")},
     "empty batches": (SPARSE, 1 / 6),
     "our sampler": (
-        replace(SHUFFLED, size=24, loader=lambda data: {"batch_sampler": PoissonSampler(24, 0.6, seed=0)}),
+        replace(
+            SHUFFLED,
+            size=24,
+            loader=lambda data: {"batch_sampler": PoissonSampler(24, 0.6, seed=0)},
+        ),
         0.6,
     ),
 }
@@ -103,9 +130,16 @@ def watch(case, *ours, **options):
     for callbacks in ([], ours):
         recording = Recording()
         module = case.fit(*callbacks, recording, **options)
-        attributes = [vars(x).keys() for x in (*module.net.modules(), *module.parameters(), *module.trainer.optimizers)]
-        tensors = [[step[key] for key in ("before", "seen", "gradients")] for step in recording.steps]
-        runs.append(([tensors, torch.get_rng_state()], [module.engine.accountant.history, attributes]))
+        attributes = [
+            vars(x).keys()
+            for x in (*module.net.modules(), *module.parameters(), *module.trainer.optimizers)
+        ]
+        tensors = [
+            [step[key] for key in ("before", "seen", "gradients")] for step in recording.steps
+        ]
+        runs.append(
+            ([tensors, torch.get_rng_state()], [module.engine.accountant.history, attributes])
+        )
     torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
     assert runs[0][1] == runs[1][1]
     return recording
@@ -131,7 +165,11 @@ NUMBERS = {
 
 @pytest.mark.parametrize("name", NUMBERS)
 def test_settings_that_are_no_python_floats(name, tmp_path):
-    case, callback, recording = replace(SHUFFLED, options=NUMBERS[name]), CMIBound(num_pairs=2, seed=0), Recording()
+    case, callback, recording = (
+        replace(SHUFFLED, options=NUMBERS[name]),
+        CMIBound(num_pairs=2, seed=0),
+        Recording(),
+    )
     case.fit(callback, recording, max_epochs=1)
     compare(case, callback, recording)
     torch.save(callback.state_dict(), tmp_path / "state.pt")
@@ -147,7 +185,8 @@ def test_hidden_batches(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate"), [("accumulation and repeats", None), ("empty batches", None), ("empty batches", 1 / 6)]
+    ("name", "rate"),
+    [("accumulation and repeats", None), ("empty batches", None), ("empty batches", 1 / 6)],
 )
 def test_leaving_one_out_beside_twins(name, rate):
     case = KNOWN[name]
@@ -158,7 +197,9 @@ def test_leaving_one_out_beside_twins(name, rate):
     recording = watch(case, left_out, swapped)
     oracle, found = Oracle(case, recording), left_out.members()
     members = found["member"].tolist()
-    expected = [oracle.hidden(rate, member) if rate else oracle.known(member)[0] for member in members]
+    expected = [
+        oracle.hidden(rate, member) if rate else oracle.known(member)[0] for member in members
+    ]
     assert found["llr"].tolist() == pytest.approx(expected, abs=1e-8) and any(expected)
     assert found["loss"].tolist() == errors(case.fit(), oracle.train[members]).tolist()
     compare(case, swapped, recording)
@@ -173,7 +214,9 @@ def test_side_passes_in_chunks():
 
 def test_float32():
     callback = CMIBound(num_pairs=4, seed=0, hide_batches=True)
-    compare(Private(), callback, watch(Private(), callback, precision="32-true"), 1 / 3, tolerance=1e-4)
+    compare(
+        Private(), callback, watch(Private(), callback, precision="32-true"), 1 / 3, tolerance=1e-4
+    )
 
 
 def test_mixed_precision_is_right_up_to_its_rounding():
@@ -186,7 +229,9 @@ def test_absent_candidates_get_fresh_masks_also_beside_an_empty_batch(capsys):
 
     def note(layer, inputs, output):
         if len(output) > 20:
-            print(*(output[:16] != 0).int().flatten().tolist(), sep="", file=sys.stderr)  # a list would be put back
+            print(
+                *(output[:16] != 0).int().flatten().tolist(), sep="", file=sys.stderr
+            )  # a list would be put back
 
     dropout.register_forward_hook(note)
     case = Private(lambda: mlp(dropout), loader=lambda data: {"batch_size": 1})
@@ -206,9 +251,14 @@ def test_dropout_that_sets_in_later_is_followed():
     case = Private(lambda: mlp(nn.Dropout()), module=Later)
     case.fit(callback, recording)
     oracles = [Oracle(case, recording), Oracle(case, recording)]
-    oracles[0].steps, oracles[0].net[2].p, oracles[1].steps = recording.steps[:3], 0, recording.steps[3:]
+    oracles[0].steps, oracles[0].net[2].p, oracles[1].steps = (
+        recording.steps[:3],
+        0,
+        recording.steps[3:],
+    )
     found = callback.pairs()
     expected = [
-        sum(x.known(int(m), int(t))[0] for x in oracles) for m, t in zip(found["member"], found["twin"], strict=True)
+        sum(x.known(int(m), int(t))[0] for x in oracles)
+        for m, t in zip(found["member"], found["twin"], strict=True)
     ]
     assert found["llr"].tolist() == pytest.approx(expected)

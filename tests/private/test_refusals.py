@@ -35,7 +35,9 @@ def changed(change):
 
 def split_batches(module, optimizer):
     loaders = module.trainer.fit_loop._combined_loader
-    loaders.flattened = [wrap_data_loader(data_loader=loaders.flattened[0], max_batch_size=2, optimizer=optimizer)]
+    loaders.flattened = [
+        wrap_data_loader(data_loader=loaders.flattened[0], max_batch_size=2, optimizer=optimizer)
+    ]
 
 
 class Subclass(DPOptimizer):
@@ -84,7 +86,11 @@ REFUSED = {
     "adaptive clipping": (Private(options=ADAPTIVE), {}, "Adaptive clipping"),
     "ghost clipping": (Private(options={"grad_sample_mode": "ghost"}), {}, "Ghost clipping"),
     "secure mode": (changed(lambda _, x: setattr(x, "secure_mode", True)), {}, "secure mode"),
-    "a subclass": (changed(lambda _, x: setattr(x, "__class__", Subclass)), {}, "This Subclass may clip"),
+    "a subclass": (
+        changed(lambda _, x: setattr(x, "__class__", Subclass)),
+        {},
+        "This Subclass may clip",
+    ),
     "virtual batches": (changed(split_batches), {}, "BatchMemoryManager"),
     "a skipped step": (changed(lambda _, x: x.signal_skip_step()), {}, "signal_skip_step"),
     "made-up examples": (
@@ -92,12 +98,24 @@ REFUSED = {
         {},
         "rand_on_empty",
     ),
-    "the inner optimizer": (changed(lambda _, x: x.original_optimizer), {}, "Opacus's hooks, but .* plain SGD"),
-    "our optimizer": (changed(lambda m, _: LangevinDynamics(m.parameters(), 0.1, beta=1)), {}, "Opacus's hooks"),
+    "the inner optimizer": (
+        changed(lambda _, x: x.original_optimizer),
+        {},
+        "Opacus's hooks, but .* plain SGD",
+    ),
+    "our optimizer": (
+        changed(lambda m, _: LangevinDynamics(m.parameters(), 0.1, beta=1)),
+        {},
+        "Opacus's hooks",
+    ),
     "no noise": (Private(options={"noise_multiplier": 0}), {}, "no noise"),
     "noise below rounding": (shuffled(options={"noise_multiplier": 1e-16}), {}, "rounding erases"),
     "hiding shuffled batches": (shuffled(), {"hide_batches": True}, "poisson_sampling=True"),
-    "hiding several draws": (Private(trainer={"accumulate_grad_batches": 2}), {"hide_batches": True}, "one draw"),
+    "hiding several draws": (
+        Private(trainer={"accumulate_grad_batches": 2}),
+        {"hide_batches": True},
+        "one draw",
+    ),
     "replay": (Private(), {"engine": "replay"}, "engine='auto'"),
     "mixed precision": (Private(trainer={"precision": "bf16-mixed"}), {}, "engine='per_example'"),
     "a GradScaler": (
@@ -106,12 +124,24 @@ REFUSED = {
         "GradScaler",
     ),
     "a sum called a mean": (shuffled(loss=summed), {}, "size of its batch.*loss_reduction"),
-    "a mean called a sum": (shuffled(options={"loss_reduction": "sum"}), {}, "size of its batch.*loss_reduction"),
-    "a weighted mean": (shuffled(loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS)), {}, NOT_OWN),
+    "a mean called a sum": (
+        shuffled(options={"loss_reduction": "sum"}),
+        {},
+        "size of its batch.*loss_reduction",
+    ),
+    "a weighted mean": (
+        shuffled(loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS)),
+        {},
+        NOT_OWN,
+    ),
     "a coupled layer": (shuffled(net=lambda: mlp(Centred())), {}, NOT_OWN),
     "edited gradients": (shuffled(module=EditsGradSamples), {}, NOT_OWN),
     "an edited sum": (shuffled(module=EditsSum), {}, "`summed_grad` is not the sum"),
-    "one batch size only": (shuffled(loss=lambda net, x, y: net(x.view(4, 4)).mean()), {}, "batches of any size"),
+    "one batch size only": (
+        shuffled(loss=lambda net, x, y: net(x.view(4, 4)).mean()),
+        {},
+        "batches of any size",
+    ),
     "two rows an example": (shuffled(loss=two_views), {}, "one row per example"),
 }
 
@@ -130,7 +160,9 @@ def test_refused_before_the_first_update(name):
 def test_a_coupling_that_sets_in_later_spoils_the_sums(on_host, monkeypatch):
     """On an accelerator the verdict waits there until the next report."""
     monkeypatch.setattr(Checks, "are_immediate", property(lambda self: on_host or self.may_wait))
-    case = shuffled(loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS if net.global_step > 3 else None))
+    case = shuffled(
+        loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS if net.global_step > 3 else None)
+    )
     callback = CMIBound(num_pairs=12, seed=0)
     with pytest.raises(UnsupportedSetupError, match=NOT_OWN):
         case.fit(callback)

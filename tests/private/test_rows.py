@@ -43,7 +43,10 @@ def by_label_after_stacking(examples):
 
 
 def collating(collate, **options):
-    return Private(loader=lambda data: {"batch_size": 4, "collate_fn": collate}, **{"poisson": False, **options})
+    return Private(
+        loader=lambda data: {"batch_size": 4, "collate_fn": collate},
+        **{"poisson": False, **options},
+    )
 
 
 def with_dropout():
@@ -67,11 +70,16 @@ def errors(module, batch):
 def assert_exact(case, rate=None):
     """Both callbacks. The oracle takes the examples in the order of the real batch."""
     hidden = {"hide_batches": rate is not None, "seed": 0}
-    pairs, left_out = CMIBound(num_pairs=4, **hidden), LeaveOneOutBound(num_members=4, loss=errors, **hidden)
+    pairs, left_out = (
+        CMIBound(num_pairs=4, **hidden),
+        LeaveOneOutBound(num_members=4, loss=errors, **hidden),
+    )
     case.fit(pairs, left_out, recording := Recording())
     compare(case, pairs, recording, rate)
     oracle, members = Oracle(case, recording), left_out.members()
-    expected = [oracle.hidden(rate, x) if rate else oracle.known(x)[0] for x in members["member"].tolist()]
+    expected = [
+        oracle.hidden(rate, x) if rate else oracle.known(x)[0] for x in members["member"].tolist()
+    ]
     assert members["llr"].tolist() == pytest.approx(expected, abs=1e-8)
     return recording
 
@@ -80,7 +88,9 @@ def assert_exact(case, rate=None):
 @pytest.mark.parametrize("name", REORDERED)
 def test_a_collator_that_reorders(name):
     recording = assert_exact(REORDERED[name], 1 / 3 if name == "hidden" else None)
-    assert any(indices != sorted(indices) for step in recording.steps for indices, _ in step["batches"])
+    assert any(
+        indices != sorted(indices) for step in recording.steps for indices, _ in step["batches"]
+    )
 
 
 class Pooled(nn.Module):
@@ -111,7 +121,10 @@ def lengths(monkeypatch):
 
     def use(length):
         def sequences(count, seed):
-            return [(x.expand(length(int(index)), 4).cumsum(0), y, index) for x, y, index in vectors(count, seed)]
+            return [
+                (x.expand(length(int(index)), 4).cumsum(0), y, index)
+                for x, y, index in vectors(count, seed)
+            ]
 
         monkeypatch.setattr(private, "examples", sequences)
         monkeypatch.setattr(private, "default_collate", padding)
@@ -127,7 +140,9 @@ class NoValidation(private.Module):
 @pytest.mark.parametrize("rate", [None, 1 / 3])
 def test_a_collator_that_sorts_and_pads(rate, lengths):
     lengths(lambda index: 1 + index % 3)
-    assert_exact(collating(longest_first, net=Pooled, poisson=bool(rate), module=NoValidation), rate)
+    assert_exact(
+        collating(longest_first, net=Pooled, poisson=bool(rate), module=NoValidation), rate
+    )
 
 
 def test_rows_are_found_time_first_and_when_one_example_begins_as_another():
@@ -180,7 +195,9 @@ class DropoutOracle(Oracle):
         without = self.total(step, member, [])
         if member in indices:
             row = indices.index(member)
-            swapped = self.clipped(step, [*batch[:row], self.held_out[twin], *batch[row + 1 :]], state)
+            swapped = self.clipped(
+                step, [*batch[:row], self.held_out[twin], *batch[row + 1 :]], state
+            )
             return without, self.clipped(step, batch, state)[row], swapped[row]
         self.net.load_state_dict(step["weights"])
         mask, added = MASKS[key_of(self.net[:2](self.train[member][0]))], []
@@ -195,7 +212,10 @@ class DropoutOracle(Oracle):
         for step in self.steps:
             without, *added = self.candidates(step, member, twin)
             out = self.log_density(step, without) + math.log(1 - rate)
-            one, other = (np.logaddexp(out, self.log_density(step, without + x) + math.log(rate)) for x in added)
+            one, other = (
+                np.logaddexp(out, self.log_density(step, without + x) + math.log(rate))
+                for x in added
+            )
             llr += one - other
         return llr
 
@@ -205,13 +225,19 @@ def test_hidden_batches_with_dropout(collate):
     MASKS.clear()
     case = collating(collate, net=keeping_masks, poisson=True)
     case.fit(
-        callback := CMIBound(num_pairs=4, seed=0, hide_batches=True), recording := Recording(), limit_val_batches=0
+        callback := CMIBound(num_pairs=4, seed=0, hide_batches=True),
+        recording := Recording(),
+        limit_val_batches=0,
     )
     oracle, found = DropoutOracle(replace(case, net=with_dropout), recording), callback.pairs()
     pairs = list(zip(found["member"].tolist(), found["twin"].tolist(), strict=True))
-    is_present = {member in step["batches"][0][0] for step in recording.steps for member, _ in pairs}
+    is_present = {
+        member in step["batches"][0][0] for step in recording.steps for member, _ in pairs
+    }
     assert is_present == {True, False}
-    assert found["llr"].tolist() == pytest.approx([oracle.hidden(1 / 3, *pair) for pair in pairs], abs=1e-8)
+    assert found["llr"].tolist() == pytest.approx(
+        [oracle.hidden(1 / 3, *pair) for pair in pairs], abs=1e-8
+    )
 
 
 def cross_entropies(net, x, y):
@@ -255,12 +281,20 @@ def unlabelled(monkeypatch):
 
 #: One pass in order. Only its last batch has ignored labels: the rows that a check takes first,
 #: or half of them, which is then also their share in a side pass.
-LATE = Private(size=40, poisson=False, loader=lambda data: {"batch_size": 8}, trainer={"max_epochs": 1})
-IGNORED = {"the first rows": [32, 33, 34], "every other row": [33, 35, 37, 39], "all but one": list(range(32, 39))}
+LATE = Private(
+    size=40, poisson=False, loader=lambda data: {"batch_size": 8}, trainer={"max_epochs": 1}
+)
+IGNORED = {
+    "the first rows": [32, 33, 34],
+    "every other row": [33, 35, 37, 39],
+    "all but one": list(range(32, 39)),
+}
 
 
 @pytest.mark.parametrize("rows", IGNORED)
-@pytest.mark.parametrize("loss", [Private.loss, by_hand, by_selection], ids=["built in", "by hand", "selected"])
+@pytest.mark.parametrize(
+    "loss", [Private.loss, by_hand, by_selection], ids=["built in", "by hand", "selected"]
+)
 def test_a_divisor_that_changes_in_the_last_step_stops_the_run(loss, rows, unlabelled, verdicts):
     unlabelled(IGNORED[rows])
     with pytest.raises(UnsupportedSetupError, match=NOT_OWN):
@@ -282,7 +316,9 @@ def test_ignored_labels_in_a_mean_over_the_whole_batch_are_exact(unlabelled, ver
 
 def test_unmasked_padding_is_seen_though_the_first_rows_are_the_longest(lengths, verdicts):
     lengths(lambda index: 2 if index == 39 else 3)
-    case = replace(LATE, loader=lambda data: {"batch_size": 8, "collate_fn": padding}, module=NoValidation)
+    case = replace(
+        LATE, loader=lambda data: {"batch_size": 8, "collate_fn": padding}, module=NoValidation
+    )
     with pytest.raises(UnsupportedSetupError, match=NOT_OWN):
         replace(case, net=lambda: Pooled(masks=False)).fit(LeaveOneOutBound(loss=errors))
 

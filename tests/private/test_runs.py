@@ -51,7 +51,9 @@ def test_a_model_made_private_before_the_fit():
     torch.manual_seed(0)
     module, recording = MadePrivateOutside(Private()), Recording()
     callback = CMIBound(examples(12, 2), num_pairs=3, hide_batches=True)
-    pl.Trainer(**QUIET, max_epochs=2, callbacks=[callback, recording], limit_val_batches=0).fit(module, module.loader)
+    pl.Trainer(**QUIET, max_epochs=2, callbacks=[callback, recording], limit_val_batches=0).fit(
+        module, module.loader
+    )
     compare(Private(), callback, recording, 1 / 3)
 
 
@@ -61,11 +63,18 @@ def saved(path, case, *callbacks):
 
 
 def test_resuming_continues_the_sums_and_warns_of_privacy_only_once(tmp_path):
-    recording, (first, second) = Recording(), (CMIBound(num_pairs=3, hide_batches=True) for _ in range(2))
+    recording, (first, second) = (
+        Recording(),
+        (CMIBound(num_pairs=3, hide_batches=True) for _ in range(2)),
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Private().fit(second, recording, seed=1, ckpt_path=saved(tmp_path, Private(), first, recording))
-    messages = [str(x.message) for x in caught if x.filename.endswith(("shifts.py", "dashboard.py"))]
+        Private().fit(
+            second, recording, seed=1, ckpt_path=saved(tmp_path, Private(), first, recording)
+        )
+    messages = [
+        str(x.message) for x in caught if x.filename.endswith(("shifts.py", "dashboard.py"))
+    ]
     assert len(messages) == 1 and "privacy guarantee does not cover" in messages[0]
     assert len(recording.steps) == 6
     compare(Private(), second, recording, 1 / 3)
@@ -93,7 +102,12 @@ def test_a_generator_that_goes_on_is_no_repeat(tmp_path):
     assert not any("same random" in text for text in callback.state_dict()["run"]["warnings"])
 
 
-TWO = Private(size=7, poisson=False, loader=lambda data: {"batch_size": 4}, trainer={"strategy": "ddp", "devices": 2})
+TWO = Private(
+    size=7,
+    poisson=False,
+    loader=lambda data: {"batch_size": 4},
+    trainer={"strategy": "ddp", "devices": 2},
+)
 
 
 class EachAlone(Module):
@@ -104,11 +118,22 @@ class EachAlone(Module):
 
 def on_each_process(rank):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    per_layer = replace(TWO, options={"clipping": "per_layer", "max_grad_norm": [0.3, 2.0, 1.0, 0.5]})
-    poisson = replace(TWO, size=48, loader=lambda data: {"batch_sampler": PoissonSampler(48, 0.6, seed=0)})
+    per_layer = replace(
+        TWO, options={"clipping": "per_layer", "max_grad_norm": [0.3, 2.0, 1.0, 0.5]}
+    )
+    poisson = replace(
+        TWO, size=48, loader=lambda data: {"batch_sampler": PoissonSampler(48, 0.6, seed=0)}
+    )
     found = []
-    for case, rate in ((TWO, None), (per_layer, None), (poisson, 0.6)):  # of 7 examples, one is on both processes
-        callback, recording = CMIBound(num_pairs=2 if rate else 7, seed=0, hide_batches=bool(rate)), Recording()
+    for case, rate in (
+        (TWO, None),
+        (per_layer, None),
+        (poisson, 0.6),
+    ):  # of 7 examples, one is on both processes
+        callback, recording = (
+            CMIBound(num_pairs=2 if rate else 7, seed=0, hide_batches=bool(rate)),
+            Recording(),
+        )
         case.fit(callback, recording, use_distributed_sampler=not rate, max_epochs=1 if rate else 2)
         compare(case, callback, recording, rate)
         found.append(callback.pairs()["llr"])
@@ -138,12 +163,20 @@ def test_nothing_is_read_from_the_device_between_reports(hide_batches, monkeypat
             real(self, update)
 
     monkeypatch.setattr(Pipeline, "on_update", on_update)
-    module = Private(lambda: mlp(torch.nn.Dropout())).fit(CMIBound(num_pairs=12, hide_batches=hide_batches))
+    module = Private(lambda: mlp(torch.nn.Dropout())).fit(
+        CMIBound(num_pairs=12, hide_batches=hide_batches)
+    )
     assert module.trainer.global_step == 6 and not reads.counts
 
 
 def test_the_example(folder, tmp_path, capsys):  # noqa: F811
-    options = ["--epsilons=[0.25]", "--num_runs=2", "--epochs=1", "--num_members=8", f"--folder={folder}"]
+    options = [
+        "--epsilons=[0.25]",
+        "--num_runs=2",
+        "--epochs=1",
+        "--num_members=8",
+        f"--folder={folder}",
+    ]
     with mock.patch.object(example, "STEPS_PER_EPOCH", 3):
         run_command(example.sweep, [*options, f"--figure={tmp_path / 'figure.png'}"])
     epsilon, worst, average, *_ = capsys.readouterr().out.splitlines()[1].split()

@@ -38,15 +38,21 @@ def test_imports_point_one_way():
 def test_no_two_modules_depend_on_each_other():
     modules = {file.removesuffix(".py").replace(os.sep, "."): file for file in FILES}
     needs = {
-        module: {".".join(path[1:end]) for path in imports(file) for end in (-1, None)} & modules.keys()
+        module: {".".join(path[1:end]) for path in imports(file) for end in (-1, None)}
+        & modules.keys()
         for module, file in modules.items()
     }
-    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(FILES)  # a cycle raises
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(
+        FILES
+    )  # a cycle raises
 
 
 def test_per_example_gradients_need_nothing_but_the_base():
     for file in [file for file in FILES if file.startswith("_per_example")]:
-        assert {path[1] for path in imports(file) if path[0] == "lightning_cmi"} <= {"_base", "_per_example"}, file
+        assert {path[1] for path in imports(file) if path[0] == "lightning_cmi"} <= {
+            "_base",
+            "_per_example",
+        }, file
 
 
 def test_no_error_is_swallowed_whatever_its_kind():
@@ -59,9 +65,15 @@ def test_no_error_is_swallowed_whatever_its_kind():
 def test_only_one_module_touches_private_parts_of_the_trainer():
     for file in set(FILES) - {str(Path("_lightning/internals.py"))}:
         for node in ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr.startswith("_")
+                and not node.attr.startswith("__")
+            ):
                 owner = ast.unparse(node.value)
-                assert not any(word in owner for word in ("trainer", "strategy", "plugin")), f"{file}: {owner}"
+                assert not any(word in owner for word in ("trainer", "strategy", "plugin")), (
+                    f"{file}: {owner}"
+                )
 
 
 def test_importing_the_callback_needs_no_extra():

@@ -26,7 +26,9 @@ def write_cifar(folder):
     """Two images a batch. The label is the batch's number, and the channels are 10, 20 and 30."""
     folder.mkdir(parents=True, exist_ok=True)
     for label, name in enumerate(["test_batch", *(f"data_batch_{i}" for i in range(1, 6))]):
-        (folder / f"{name}.bin").write_bytes(bytes([label] + [10] * 1024 + [20] * 1024 + [30] * 1024) * 2)
+        (folder / f"{name}.bin").write_bytes(
+            bytes([label] + [10] * 1024 + [20] * 1024 + [30] * 1024) * 2
+        )
 
 
 def pack_cifar(scratch, folder):
@@ -37,7 +39,8 @@ def pack_cifar(scratch, folder):
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 @pytest.mark.parametrize(
-    ("name", "place"), [("mnist", "."), ("mnist", "MNIST/raw"), ("fashion-mnist", "FashionMNIST/raw")]
+    ("name", "place"),
+    [("mnist", "."), ("mnist", "MNIST/raw"), ("fashion-mnist", "FashionMNIST/raw")],
 )
 def test_idx_layouts(tmp_path, name, place, suffix):
     write_mnist(tmp_path / place, suffix)
@@ -86,7 +89,9 @@ def test_damaged_idx_files(tmp_path, suffix, file, damage, message):
 
 def test_one_set_is_not_taken_for_the_other(tmp_path, monkeypatch):
     write_mnist(tmp_path)
-    monkeypatch.setitem(_read.CONTENTS, hashlib.md5((tmp_path / IMAGE_FILE).read_bytes()).hexdigest(), "mnist")
+    monkeypatch.setitem(
+        _read.CONTENTS, hashlib.md5((tmp_path / IMAGE_FILE).read_bytes()).hexdigest(), "mnist"
+    )
     with pytest.raises(ValueError, match="belongs to mnist, not fashion-mnist"):
         load("fashion-mnist", tmp_path)
 
@@ -121,9 +126,14 @@ def published(tmp_path, monkeypatch):
     pack_cifar(tmp_path / "scratch", folder)
     monkeypatch.setenv("LIGHTNING_CMI_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+    with HTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    ) as server:
         for name, files in list(_download.CHECKSUMS.items()):
-            sums = {file: "md5:" + hashlib.md5((folder / file).read_bytes()).hexdigest() for file in files}
+            sums = {
+                file: "md5:" + hashlib.md5((folder / file).read_bytes()).hexdigest()
+                for file in files
+            }
             monkeypatch.setitem(_download.CHECKSUMS, name, sums)
             monkeypatch.setitem(_download.URLS, name, f"http://127.0.0.1:{server.server_port}/")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -147,7 +157,9 @@ def test_a_damaged_cache_is_repaired(published, tmp_path):
     torch.testing.assert_close(load("mnist"), expected)
 
 
-@pytest.mark.parametrize(("damage", "message"), [(partial(cut, size=10), "MD5"), (lambda path: path.unlink(), "404")])
+@pytest.mark.parametrize(
+    ("damage", "message"), [(partial(cut, size=10), "MD5"), (lambda path: path.unlink(), "404")]
+)
 def test_a_bad_download_is_refused_and_not_kept(published, tmp_path, damage, message):
     damage(published / f"{IMAGE_FILE}.gz")
     with pytest.raises(OSError, match=f"Could not download .*{IMAGE_FILE}.*{message}"):

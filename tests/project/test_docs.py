@@ -19,8 +19,13 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-FIRST_SCRIPT = BLOCK.findall(PAGES["getting-started.md"])[0]  # the module and data that other pages continue from
-PUBLIC_MODULES = ["lightning_cmi", *(f"lightning_cmi.{n}" for n in ("functional", "metrics", "schedules", "study"))]
+FIRST_SCRIPT = BLOCK.findall(PAGES["getting-started.md"])[
+    0
+]  # the module and data that other pages continue from
+PUBLIC_MODULES = [
+    "lightning_cmi",
+    *(f"lightning_cmi.{n}" for n in ("functional", "metrics", "schedules", "study")),
+]
 
 
 def run(code, monkeypatch, **names):
@@ -42,17 +47,24 @@ def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_the_plain_loop_gives_the_callbacks_numbers(monkeypatch):
     setup, loop = [
-        block for block in BLOCK.findall(PAGES["extending.md"]) if "batches" in block and "optimizer" in block
+        block
+        for block in BLOCK.findall(PAGES["extending.md"])
+        if "batches" in block and "optimizer" in block
     ]
     script = run(FIRST_SCRIPT + setup, monkeypatch)
     module = script.Classifier()
     module.linear = copy.deepcopy(script.model)
-    module.configure_optimizers = lambda: script.LangevinDynamics(module.parameters(), lr=0.5, beta=1e3, seed=0)
+    module.configure_optimizers = lambda: script.LangevinDynamics(
+        module.parameters(), lr=0.5, beta=1e3, seed=0
+    )
     bound = script.CMIBound(script.held_out, num_pairs=64)
     trainer = script.pl.Trainer(
         callbacks=[bound], max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False
     )
-    trainer.fit(module, script.DataLoader(script.train, batch_sampler=[batch.tolist() for batch in script.batches]))
+    trainer.fit(
+        module,
+        script.DataLoader(script.train, batch_sampler=[batch.tolist() for batch in script.batches]),
+    )
 
     script.members, script.twins = bound.pairs()["member"], bound.pairs()["twin"]
     exec(loop, vars(script))
@@ -66,7 +78,12 @@ def test_the_readmes_lines_give_a_bound(tmp_path, monkeypatch):
     (code,) = BLOCK.findall(README)
     start = run(FIRST_SCRIPT, monkeypatch)
     loaders = [start.DataLoader(data, len(data)) for data in (start.train, start.held_out)]
-    names = {"pl": start.pl, "MyModule": start.Classifier, "train_loader": loaders[0], "val_loader": loaders[1]}
+    names = {
+        "pl": start.pl,
+        "MyModule": start.Classifier,
+        "train_loader": loaders[0],
+        "val_loader": loaders[1],
+    }
     assert 0 < run(code, monkeypatch, **names).trainer.callback_metrics["bound/tv"] < 1
 
 
@@ -78,7 +95,9 @@ def test_ci_calls_the_readmes_test_command():
 def test_every_logged_key_is_documented():
     fit(Setup(), callback := lightning_cmi.CMIBound())
     page = PAGES["dashboard.md"]
-    assert [key for key in callback.compute() if f"`{key}`" not in page and not key.startswith("bound_")] == []
+    assert [
+        key for key in callback.compute() if f"`{key}`" not in page and not key.startswith("bound_")
+    ] == []
 
 
 def api_entries():
@@ -95,7 +114,11 @@ def api_entries():
 
 
 def names_and_defaults(function):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    return [
+        (p.name, p.kind, p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
 
 
 @pytest.mark.parametrize("module", PUBLIC_MODULES)
@@ -124,7 +147,11 @@ def test_the_readme_lists_every_page_and_every_image_is_used():
 
 def test_the_docs_build_and_the_readmes_links_hold(tmp_path):
     """Sphinx checks the links and anchors between pages, but does not read the README."""
-    subprocess.run([sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path], check=True
+    )
     for page, anchor in re.findall(r"\(docs/([\w-]+)\.md#(.+?)\)", README):
         headings = re.findall(r"^#+ (.+)", PAGES[f"{page}.md"], re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]

@@ -12,7 +12,9 @@ from lightning_cmi import pool_runs
 def test_it_pools_its_runs_and_keeps_them(tmp_path, monkeypatch, capsys):
     def load(name, folder, train):
         generator = torch.Generator().manual_seed(int(train))
-        return torch.randint(256, (60, 1, 28, 28), generator=generator), torch.randint(10, (60,), generator=generator)
+        return torch.randint(256, (60, 1, 28, 28), generator=generator), torch.randint(
+            10, (60,), generator=generator
+        )
 
     monkeypatch.chdir(tmp_path)
     for name, value in {"load": load, "BATCH": 30, "MEMBERS": 8}.items():

@@ -17,8 +17,20 @@ from lightning_cmi import CMIBound
 from tests.helpers.idx import write_idx
 
 CONFIGS = Path(train.__file__).parent / "configs"
-TINY = ["--settings.num_examples=100", "--settings.batch_size=25", "--settings.steps=4", "--num_runs=2"]
-SMALL = {"features": "pooled", "hidden_units": 0, "num_examples": 100, "batch_size": 25, "steps": 4, "lr": 0.5}
+TINY = [
+    "--settings.num_examples=100",
+    "--settings.batch_size=25",
+    "--settings.steps=4",
+    "--num_runs=2",
+]
+SMALL = {
+    "features": "pooled",
+    "hidden_units": 0,
+    "num_examples": 100,
+    "batch_size": 25,
+    "steps": 4,
+    "lr": 0.5,
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +38,10 @@ def folder(tmp_path_factory):
     """700 noisy images, in which the place of a bar gives the label."""
     folder, generator = tmp_path_factory.mktemp("mnist"), np.random.default_rng(0)
     for split, size in (("train", 600), ("t10k", 100)):
-        images, labels = generator.integers(40, size=(size, 28, 28)), generator.integers(10, size=size)
+        images, labels = (
+            generator.integers(40, size=(size, 28, 28)),
+            generator.integers(10, size=size),
+        )
         for row in (4, 5):
             images[np.arange(size), row + 2 * labels, 6:22] = 255
         write_idx(folder / f"{split}-images-idx3-ubyte", images)
@@ -39,7 +54,9 @@ def run(folder, capsys):
     """Runs a command, and returns what it printed."""
 
     def run(function, config, *options):
-        run_command(function, [f"--config={CONFIGS / config}", f"--folder={folder}", *TINY, *options])
+        run_command(
+            function, [f"--config={CONFIGS / config}", f"--folder={folder}", *TINY, *options]
+        )
         return capsys.readouterr().out
 
     return run
@@ -51,7 +68,9 @@ def table(printed):
     return np.array([row for row in rows if all(cell[0].isdigit() for cell in row)], float)
 
 
-@pytest.mark.parametrize("config", sorted(p.name for p in CONFIGS.iterdir() if not p.match("sweep-*")))
+@pytest.mark.parametrize(
+    "config", sorted(p.name for p in CONFIGS.iterdir() if not p.match("sweep-*"))
+)
 def test_train(run, config):
     printed = run(train.train, config, "--num_pairs=32")
     rows = table(printed)
@@ -67,7 +86,9 @@ def test_train(run, config):
 @pytest.mark.parametrize("config", sorted(p.name for p in CONFIGS.glob("sweep-*")))
 def test_sweep(run, config, tmp_path):
     figure = tmp_path / "new" / "sweep.png"
-    low, high = table(run(sweep.sweep, config, "--num_pairs=32", "--factors=[30,1]", f"--figure={figure}"))
+    low, high = table(
+        run(sweep.sweep, config, "--num_pairs=32", "--factors=[30,1]", f"--figure={figure}")
+    )
     assert high[0] == pytest.approx(30 * low[0], rel=1e-2)
     assert high[3] < low[3] and high[4] < low[4]
     assert imread(figure).std() > 0
@@ -75,7 +96,9 @@ def test_sweep(run, config, tmp_path):
 
 def test_exposure(run, tmp_path):
     figure = tmp_path / "exposure.png"
-    printed = run(exposure.exposure, "exposure.yaml", "--settings.num_examples=50", f"--figure={figure}")
+    printed = run(
+        exposure.exposure, "exposure.yaml", "--settings.num_examples=50", f"--figure={figure}"
+    )
     assert "Most exposed" in printed and "Least exposed" in printed
     assert imread(figure).std() > 0
 
@@ -93,7 +116,10 @@ def test_exposures_belong_to_their_examples(folder, tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["langevin", "adam"])
 def test_it_learns_and_repeats(folder, optimizer):
-    digits, settings = read_digits(folder, "pooled"), Settings(**SMALL, optimizer=optimizer, gradient_noise=1e-3)
+    digits, settings = (
+        read_digits(folder, "pooled"),
+        Settings(**SMALL, optimizer=optimizer, gradient_noise=1e-3),
+    )
     first, second = (measure(settings, digits, num_pairs=16, seed=3)[1] for _ in range(2))
     assert first == second
     assert first["error/test"] < 0.3
@@ -106,7 +132,9 @@ def test_langevin_gets_the_noise_of_the_config():
     for expected in (0.1, 0.05, 0.025):
         before = model.network.weight.detach().clone()
         optimizer.step()
-        assert (model.network.weight.detach() - before).std().item() == pytest.approx(expected, rel=0.02)
+        assert (model.network.weight.detach() - before).std().item() == pytest.approx(
+            expected, rel=0.02
+        )
 
 
 @pytest.mark.parametrize("name", FEATURES)
@@ -119,10 +147,16 @@ def test_features_depend_on_one_image_alone(folder, name):
 
 def test_deals_are_disjoint_and_fresh(folder):
     digits = read_digits(folder, "pixels")
-    parts = [{image.numpy().tobytes() for image in part.images} for s in (0, 1) for part in deal(digits, 600, s)]
+    parts = [
+        {image.numpy().tobytes() for image in part.images}
+        for s in (0, 1)
+        for part in deal(digits, 600, s)
+    ]
     assert [len(part) for part in parts] == [600, 60, 600, 60]
     assert not parts[0] & parts[1] and parts[1] != parts[3]
-    assert parts[0] | parts[1] == parts[2] | parts[3]  # the 40 images that are set aside never return
+    assert (
+        parts[0] | parts[1] == parts[2] | parts[3]
+    )  # the 40 images that are set aside never return
 
 
 def test_a_config_as_people_save_it(run, tmp_path):
@@ -130,7 +164,9 @@ def test_a_config_as_people_save_it(run, tmp_path):
     assert "gradient_noise: 0.05\n" in text
     saved = tmp_path / "saved.yaml"
     saved.write_bytes(text.replace("0.05\n", "5e-2\n").replace("\n", "\r\n").encode("utf-8-sig"))
-    assert run(train.train, saved, "--num_pairs=8") == run(train.train, "adam-5.yaml", "--num_pairs=8")
+    assert run(train.train, saved, "--num_pairs=8") == run(
+        train.train, "adam-5.yaml", "--num_pairs=8"
+    )
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ def _no_command_line(monkeypatch):
 @pytest.mark.parametrize("name", PAPER)
 def test_each_experiment_runs(data, tmp_path, name):
     found = state(run(data, tmp_path, name))
-    assert found["run"]["updates"] == 2 and found["run"]["baselines"] and not found["run"]["warnings"]
+    assert (
+        found["run"]["updates"] == 2 and found["run"]["baselines"] and not found["run"]["warnings"]
+    )
     assert all(0 < kl < math.inf for kl in found["sums"]["kl"])
 
 
@@ -73,8 +75,12 @@ def test_each_experiment_runs(data, tmp_path, name):
 def test_configs_hold_the_papers_settings(name, monkeypatch, tmp_path):
     examples, steps, parameters, (lr, factor), (start, end, rate), every = PAPER[name]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(train, "load", lambda *_: (torch.zeros(30_000, 1), torch.zeros(30_000, dtype=torch.long)))
-    cli = train.Experiment(train.Classifier, train.Images, run=False, args=[f"--config={CONFIGS / name}.yaml"])
+    monkeypatch.setattr(
+        train, "load", lambda *_: (torch.zeros(30_000, 1), torch.zeros(30_000, dtype=torch.long))
+    )
+    cli = train.Experiment(
+        train.Classifier, train.Images, run=False, args=[f"--config={CONFIGS / name}.yaml"]
+    )
     assert (len(cli.datamodule.train), cli.trainer.max_epochs) == (examples, steps)
     assert len(cli.datamodule.train_dataloader()) == cli.trainer.accumulate_grad_batches
     assert sum(p.numel() for p in cli.model.parameters()) == parameters
@@ -83,11 +89,17 @@ def test_configs_hold_the_papers_settings(name, monkeypatch, tmp_path):
     group = optimizer.param_groups[0]
     assert (group["lr"], scheduler.gamma, scheduler.step_size) == (lr, factor, every)
     variances = [group["noise_std"](step) ** 2 for step in (0, every - 1, every, 100 * every)]
-    assert variances == pytest.approx([start, start, end + (start - end) * math.exp(-rate), end], rel=1e-6, abs=0)
+    assert variances == pytest.approx(
+        [start, start, end + (start - end) * math.exp(-rate), end], rel=1e-6, abs=0
+    )
 
 
 def test_an_interrupted_run_resumes_to_the_same_sums(data, tmp_path, monkeypatch):
-    stairs = {"lr_scheduler__step_size": 2, "optimizer__noise_std__every": 2, "trainer__max_epochs": 5}
+    stairs = {
+        "lr_scheduler__step_size": 2,
+        "optimizer__noise_std__every": 2,
+        "trainer__max_epochs": 5,
+    }
     whole = run(data, tmp_path / "whole", **stairs)
     steps, training_step = [], train.Classifier.training_step
 
@@ -106,11 +118,16 @@ def test_an_interrupted_run_resumes_to_the_same_sums(data, tmp_path, monkeypatch
     assert read_curves(cut, 5) == read_curves(whole, 5)
 
     count = len(steps)
-    assert state(run(data, tmp_path / "cut", **stairs)) == state(whole) and len(steps) == count  # already finished
+    assert (
+        state(run(data, tmp_path / "cut", **stairs)) == state(whole) and len(steps) == count
+    )  # already finished
 
 
 def test_accumulation_does_not_change_the_result(data, tmp_path):
-    one, four = (state(run(data, tmp_path / str(k), trainer__accumulate_grad_batches=k))["sums"] for k in (1, 4))
+    one, four = (
+        state(run(data, tmp_path / str(k), trainer__accumulate_grad_batches=k))["sums"]
+        for k in (1, 4)
+    )
     for name in ("llr", "li", "negrea"):
         assert four[name] == pytest.approx(one[name], rel=1e-3)
 
@@ -119,16 +136,27 @@ def test_the_logged_errors_are_those_of_the_final_weights(data, tmp_path):
     folder = run(data, tmp_path, trainer__check_val_every_n_epoch=1)
     model, images = train.Classifier("mnist-mlp"), train.Images("mnist", 8, 7, folder=data, seed=0)
     model.load_state_dict(torch.load(folder / "last.ckpt", weights_only=True)["state_dict"])
-    wrong = [np.mean([int(model(x[None]).argmax()) != y for x, y in part]) for part in (images.train, images.held_out)]
+    wrong = [
+        np.mean([int(model(x[None]).argmax()) != y for x, y in part])
+        for part in (images.train, images.held_out)
+    ]
     curves = read_curves(folder, 2)
-    assert [curves[key][1] for key in ("error/train", "error/test", "gap")] == pytest.approx([*wrong, *np.diff(wrong)])
+    assert [curves[key][1] for key in ("error/train", "error/test", "gap")] == pytest.approx(
+        [*wrong, *np.diff(wrong)]
+    )
 
 
 def test_each_seed_has_its_own_folder_and_a_data_seed_shares_the_examples(data, tmp_path):
     shared = {"data__seed": 7, "cmi__seed": 7}
     first, second = (state(run(data, tmp_path, seed_everything=seed, **shared)) for seed in (1, 2))
-    assert first["run"]["data"] == second["run"]["data"] and first["sums"]["llr"] != second["sums"]["llr"]
-    assert state(run(data, tmp_path, seed_everything=3, cmi__seed=7))["run"]["data"] != first["run"]["data"]
+    assert (
+        first["run"]["data"] == second["run"]["data"]
+        and first["sums"]["llr"] != second["sums"]["llr"]
+    )
+    assert (
+        state(run(data, tmp_path, seed_everything=3, cmi__seed=7))["run"]["data"]
+        != first["run"]["data"]
+    )
 
 
 def test_other_settings_do_not_overwrite_a_run(data, tmp_path):
@@ -140,9 +168,13 @@ def test_other_settings_do_not_overwrite_a_run(data, tmp_path):
 
 
 def test_a_config_as_windows_saves_it(data, tmp_path):
-    text = (CONFIGS / "mnist-mlp.yaml").read_text().replace("3.0e-6", "3e-6").replace("0.06", "6e-2")
+    text = (
+        (CONFIGS / "mnist-mlp.yaml").read_text().replace("3.0e-6", "3e-6").replace("0.06", "6e-2")
+    )
     (config := tmp_path / "saved.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert state(run(data, tmp_path / "saved", config=config)) == state(run(data, tmp_path / "clean"))
+    assert state(run(data, tmp_path / "saved", config=config)) == state(
+        run(data, tmp_path / "clean")
+    )
 
 
 @pytest.mark.parametrize(

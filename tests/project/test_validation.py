@@ -30,19 +30,35 @@ def test_the_plain_loop_gives_the_callbacks_sums_on_the_same_draws(rate):
     members = LeaveOneOutBound(loss=lambda module, batch: batch[1], hide_batches=True)
     pairs, sampler = CMIBound(others, hide_batches=True), PoissonSampler(40, rate, seed=0)
     trainer = pl.Trainer(**QUIET, callbacks=[members, pairs], max_epochs=2)
-    trainer.fit(Setup(lambda: net, optimizer=optimizer).build()[0], DataLoader(train, batch_sampler=sampler))
+    trainer.fit(
+        Setup(lambda: net, optimizer=optimizer).build()[0], DataLoader(train, batch_sampler=sampler)
+    )
 
-    order, sampler, totals = pairs.pairs()["member"], PoissonSampler(40, rate, seed=0), torch.zeros(5, 40).double()
+    order, sampler, totals = (
+        pairs.pairs()["member"],
+        PoissonSampler(40, rate, seed=0),
+        torch.zeros(5, 40).double(),
+    )
     runs.others = [x[:, pairs.pairs()["twin"][order.argsort()]] for x in runs.others]
     for batch, noise in zip([*sampler, *sampler], noises, strict=True):
         noise = [torch.cat([weight.T, bias[None]])[None] for weight, bias in (noise[:2], noise[2:])]
-        runs.draw = lambda batch=batch, noise=noise: (F.one_hot(torch.tensor(batch), 40).sum(0)[None].float(), noise)
+        runs.draw = lambda batch=batch, noise=noise: (
+            F.one_hot(torch.tensor(batch), 40).sum(0)[None].float(),
+            noise,
+        )
         both = runs.step(40, 40)
         known = [terms["squared_shift"] / 2 - terms["noise_product"] for terms in both]
-        tested = [terms.get("hidden_llr_increment", x) for terms, x in zip(both, known, strict=True)]
-        totals += torch.cat([*tested, known[1], both[1]["squared_gradient"] / 2, both[1]["squared_incoherence"] / 2])
+        tested = [
+            terms.get("hidden_llr_increment", x) for terms, x in zip(both, known, strict=True)
+        ]
+        totals += torch.cat(
+            [*tested, known[1], both[1]["squared_gradient"] / 2, both[1]["squared_incoherence"] / 2]
+        )
     sums = pairs.state_dict()["sums"]
-    expected = [members.members()["llr"], *(sums[name] for name in ("hidden_llr", "llr", "li", "negrea"))]
+    expected = [
+        members.members()["llr"],
+        *(sums[name] for name in ("hidden_llr", "llr", "li", "negrea")),
+    ]
     torch.testing.assert_close(totals[:, order], torch.stack(expected), rtol=1e-4, atol=1e-5)
 
 

@@ -35,16 +35,26 @@ def run(*arguments, cwd):
 def test_the_wheel_holds_the_whole_package_and_trains_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("lightning_cmi", "examples", "tests"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    expected = {path.relative_to(source).as_posix() for path in source.glob("lightning_cmi/**/*") if path.is_file()}
+    expected = {
+        path.relative_to(source).as_posix()
+        for path in source.glob("lightning_cmi/**/*")
+        if path.is_file()
+    }
     run("-m", "build", "--wheel", "--no-isolation", cwd=source)
 
     with zipfile.ZipFile(next(source.glob("dist/*-py3-none-any.whl"))) as wheel:
         names = wheel.namelist()
         wheel.extractall(site)
-    assert {name for name in names if ".dist-info/" not in name} == expected > {"lightning_cmi/py.typed"}
+    assert (
+        {name for name in names if ".dist-info/" not in name}
+        == expected
+        > {"lightning_cmi/py.typed"}
+    )
     assert any(name.endswith("/LICENSE") for name in names)
 
     value, *files = run("-I", "-c", USE, site, source, cwd=tmp_path).splitlines()

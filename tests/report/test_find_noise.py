@@ -31,7 +31,9 @@ def constant_shifts(noise):
 
 
 def training(noise, optimizer=LangevinDynamics):
-    setup = Setup(size=64, optimizer=lambda net: optimizer(net.parameters(), lr=0.1, noise_std=noise))
+    setup = Setup(
+        size=64, optimizer=lambda net: optimizer(net.parameters(), lr=0.1, noise_std=noise)
+    )
     setup.loader = lambda data: {"batch_size": 64}
     torch.manual_seed(1)
     return fit(setup, CMIBound(vectors(64)), max_epochs=3, precision="32-true", limit_val_batches=0)
@@ -68,7 +70,11 @@ def test_six_trials_reach_the_target(size, start):
 def test_the_lowest_bound_between_two_plateaus(start):
     goal, trials, noise = Lowest("risk/bound"), [], start
     for _ in range(6):
-        trials.append(Trial(noise, "trained", min(0.1 + math.log(noise) ** 2 / 5, 0.9), llr=llr_of(0.3 / noise)))
+        trials.append(
+            Trial(
+                noise, "trained", min(0.1 + math.log(noise) ** 2 / 5, 0.9), llr=llr_of(0.3 / noise)
+            )
+        )
         noise = next_noise(goal, trials)
     assert 0.7 < goal.suggestion(trials) < 1.4 and goal.shortfall(trials) is None
 
@@ -76,16 +82,27 @@ def test_the_lowest_bound_between_two_plateaus(start):
 def test_real_trainings_from_a_refused_start(said):
     search = find_noise(training, 1e-9)
     assert search.results["outcome"][0] == "refused" and math.isnan(search.results["bound/tv"][0])
-    assert float(training(search.suggestion()).callback_metrics["bound/tv"]) == pytest.approx(0.5, abs=0.05)
-    assert sum(line.startswith("find_noise, training") for line in said) == len(search.results["noise"]) <= 6
+    assert float(training(search.suggestion()).callback_metrics["bound/tv"]) == pytest.approx(
+        0.5, abs=0.05
+    )
+    assert (
+        sum(line.startswith("find_noise, training") for line in said)
+        == len(search.results["noise"])
+        <= 6
+    )
     assert sum("fresh seeds" in line for line in said) == 1
     curve, refused, target, suggestion = search.plot(suggest=True).axes[0].lines
-    assert list(curve.get_xdata()) == sorted(search.results["noise"][1:]) and refused.get_xdata()[0] == 1e-9
+    assert (
+        list(curve.get_xdata()) == sorted(search.results["noise"][1:])
+        and refused.get_xdata()[0] == 1e-9
+    )
     assert (target.get_ydata()[0], suggestion.get_xdata()[0]) == (0.5, search.suggestion())
 
 
 def test_divergence_is_survived():
-    search = find_noise(logging(lambda noise: constant_shifts(noise) if noise < 1.5 else math.nan), 75)
+    search = find_noise(
+        logging(lambda noise: constant_shifts(noise) if noise < 1.5 else math.nan), 75
+    )
     assert search.results["outcome"][:3] == ["diverged", "diverged", "trained"]
     assert constant_shifts(search.suggestion()) == pytest.approx(0.5, abs=0.05)
 
@@ -93,7 +110,10 @@ def test_divergence_is_survived():
 @pytest.mark.parametrize(
     ("curve", "message"),
     [
-        (lambda noise: constant_shifts(noise) if noise < 0.2 else math.nan, "out of reach.*more data"),
+        (
+            lambda noise: constant_shifts(noise) if noise < 0.2 else math.nan,
+            "out of reach.*more data",
+        ),
         (lambda noise: 0.3 * constant_shifts(noise), "out of reach.*already lower"),
         (lambda noise: math.nan, "No training gave a value"),
     ],
@@ -106,18 +126,25 @@ def test_a_target_out_of_reach(curve, message):
 
 def test_a_target_between_two_trials_is_interpolated():
     with pytest.warns(UserWarning, match="interpolated, and untried"):
-        assert 0.5 < find_noise(logging(lambda noise: 0.7 if noise < 1 else 0.3), 0.8).suggestion() < 2
+        assert (
+            0.5 < find_noise(logging(lambda noise: 0.7 if noise < 1 else 0.3), 0.8).suggestion() < 2
+        )
 
 
 def test_another_key():
-    assert find_noise(logging(lambda noise: noise**-0.7, "bound/li"), 1e3, key="bound/li").suggestion() ** -0.7 == (
-        pytest.approx(0.5, abs=0.05)
-    )
+    assert find_noise(
+        logging(lambda noise: noise**-0.7, "bound/li"), 1e3, key="bound/li"
+    ).suggestion() ** -0.7 == (pytest.approx(0.5, abs=0.05))
 
 
 def test_a_refusal_that_the_noise_does_not_cause_is_raised():
     with pytest.raises(UnsupportedSetupError, match="adds no noise"):
-        find_noise(lambda noise: training(noise, lambda params, lr, noise_std: torch.optim.SGD(params, lr)), 0.1)
+        find_noise(
+            lambda noise: training(
+                noise, lambda params, lr, noise_std: torch.optim.SGD(params, lr)
+            ),
+            0.1,
+        )
 
 
 @pytest.mark.parametrize(
@@ -137,9 +164,16 @@ def test_bad_input(change, message):
 
 @pytest.mark.parametrize(
     ("key", "value", "start", "max_runs"),
-    [("bound/tv", 0.9, 1, 1000), ("bound/tv", 0.1, 1, 1000), ("bound/cmi", 0, 1e-290, 20), ("risk/bound", 1, 1, 6)],
+    [
+        ("bound/tv", 0.9, 1, 1000),
+        ("bound/tv", 0.1, 1, 1000),
+        ("bound/cmi", 0, 1e-290, 20),
+        ("risk/bound", 1, 1, 6),
+    ],
 )
-def test_a_value_that_ignores_the_noise_ends_the_search_with_its_trials(key, value, start, max_runs):
+def test_a_value_that_ignores_the_noise_ends_the_search_with_its_trials(
+    key, value, start, max_runs
+):
     with pytest.warns(UserWarning, match="the same at every noise.*passes its argument"):
         search = find_noise(logging(lambda noise: value, key), start, key=key, max_runs=max_runs)
     assert 2 < len(search.results["noise"]) < 50 and set(search.results["outcome"]) == {"trained"}

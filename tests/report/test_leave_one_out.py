@@ -21,17 +21,27 @@ ENDS = ("risk/bound", "risk_low/bound", "risk_high/bound")
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Two runs with the callback alone, and one with both callbacks."""
-    folder, callbacks = tmp_path_factory.mktemp("runs"), [LeaveOneOutBound(loss=bounded_loss) for _ in range(3)]
+    folder, callbacks = (
+        tmp_path_factory.mktemp("runs"),
+        [LeaveOneOutBound(loss=bounded_loss) for _ in range(3)],
+    )
     for seed, name in enumerate(("alone", "alone", "both")):
         others = [CMIBound()] if name == "both" else []
-        fit(Setup(), callbacks[seed], seed, callbacks=others, logger=TensorBoardLogger(folder, name))
+        fit(
+            Setup(), callbacks[seed], seed, callbacks=others, logger=TensorBoardLogger(folder, name)
+        )
     return folder, callbacks
 
 
 def with_sums(template, seed, count=100, **sums):
     """A state with made-up sums, in which each member's value is its loss plus its control."""
     state = template.state_dict()
-    state["run"] |= {"member": list(range(seed, seed + count)), "weights": seed, "updates": 30, "data": ["1000:"]}
+    state["run"] |= {
+        "member": list(range(seed, seed + count)),
+        "weights": seed,
+        "updates": 30,
+        "data": ["1000:"],
+    }
     state["sums"] |= {name: torch.zeros(count) for name in ("llr", "variance", "control", "loss")}
     state["sums"] |= {"squared_control": torch.zeros(1)} | sums
     return state
@@ -44,34 +54,60 @@ def charts(folder):
 
 def test_the_charts(runs):
     alone, both = (charts(runs[0] / name / "version_0") for name in ("alone", "both"))
-    assert list(alone) == ["Test error"] and list(both) == ["Test error", "Generalization bounds", "95% intervals"]
+    assert list(alone) == ["Test error"] and list(both) == [
+        "Test error",
+        "Generalization bounds",
+        "95% intervals",
+    ]
     errors, interval = alone["Test error"]
     assert list(errors.multiline.tag) == ["risk/bound$", "risk/train$", "risk/held_out$"]
     assert [(x.value, x.lower, x.upper) for x in interval.margin.series] == [ENDS]
-    assert [chart.title for chart in both["95% intervals"]] == ["tv", "cmi"]  # one run has none for the baselines
+    assert [chart.title for chart in both["95% intervals"]] == [
+        "tv",
+        "cmi",
+    ]  # one run has none for the baselines
 
 
 def test_one_run_pools_to_what_it_logged(runs):
     folder, logged = runs[0] / "both" / "version_0", runs[1][2].compute()
     for given in (runs[1][2], runs[1][2].state_dict(), folder / "leave_one_out_bound.json", folder):
         pooled = pool_runs([given])
-        assert {key: pooled[key] for key in logged} == pytest.approx({key: x.item() for key, x in logged.items()})
+        assert {key: pooled[key] for key in logged} == pytest.approx(
+            {key: x.item() for key, x in logged.items()}
+        )
         assert ("bound/tv" in pooled) == (given is folder)
 
 
 def test_several_runs_give_students_interval_also_below_0(runs):
     means = [-0.2, 0.05, 0.03]
-    pooled = pool_runs([with_sums(runs[1][0], k, control=torch.full((100,), x)) for k, x in enumerate(means)])
+    pooled = pool_runs(
+        [with_sums(runs[1][0], k, control=torch.full((100,), x)) for k, x in enumerate(means)]
+    )
     expected = [np.mean(means), *stats.ttest_1samp(means, 0).confidence_interval()]
     assert [pooled[key] for key in ENDS] == pytest.approx(expected)
 
 
 def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
-    main(["table", str(runs[0] / "alone"), str(runs[0] / "both"), "--intervals", "--figure", str(tmp_path / "f.png")])
-    rows = {cells[1]: cells[3:5] for line in capsys.readouterr().out.splitlines() if len(cells := line.split("|")) > 4}
+    main(
+        [
+            "table",
+            str(runs[0] / "alone"),
+            str(runs[0] / "both"),
+            "--intervals",
+            "--figure",
+            str(tmp_path / "f.png"),
+        ]
+    )
+    rows = {
+        cells[1]: cells[3:5]
+        for line in capsys.readouterr().out.splitlines()
+        if len(cells := line.split("|")) > 4
+    }
     rows = {label.strip(): [cell.strip() for cell in cells] for label, cells in rows.items()}
     pooled = pool_runs(runs[1][:2])
-    assert rows["Leave-one-out bound"][0] == "{:.2f} ({:.2f} to {:.2f})".format(*(100 * pooled[key] for key in ENDS))
+    assert rows["Leave-one-out bound"][0] == "{:.2f} ({:.2f} to {:.2f})".format(
+        *(100 * pooled[key] for key in ENDS)
+    )
     assert rows["Members per run"] == ["12", "12"] and rows["Pairs per run"] == ["", "8"]
     assert rows["Li et al."][1].endswith("(needs several runs)") and (tmp_path / "f.png").exists()
 
@@ -79,13 +115,23 @@ def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("sums", "shown", "advice"),
     [
-        ({"loss": torch.full((100,), 0.25), "squared_control": torch.tensor([1e-4])}, "0.25   0.24 to 0.26", None),
-        ({"control": torch.tensor([-1.1, 1.0] * 50)}, "-0.05   -0.257 to 0.157", "raise `num_members`"),
+        (
+            {"loss": torch.full((100,), 0.25), "squared_control": torch.tensor([1e-4])},
+            "0.25   0.24 to 0.26",
+            None,
+        ),
+        (
+            {"control": torch.tensor([-1.1, 1.0] * 50)},
+            "-0.05   -0.257 to 0.157",
+            "raise `num_members`",
+        ),
         ({"squared_control": torch.tensor([0.04])}, "0   -0.196 to 0.196", "add more noise"),
         ({"squared_control": torch.tensor([1e-4])}, "0   -0.0098 to 0.0098", "reaches below 0"),
     ],
 )
-def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narrow_it(runs, sums, shown, advice):
+def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narrow_it(
+    runs, sums, shown, advice
+):
     (callback := LeaveOneOutBound()).load_state_dict(with_sums(runs[1][0], 0, **sums))
     text = risk_table(callback.metrics, callback._run, Batching("", False))
     assert "one example fewer" in text and text.splitlines()[2].endswith(shown)

@@ -35,11 +35,17 @@ def train(seed, noise=0.1, folder=None, lr=0.01, hparams=None, factor=None, setu
             self.log_dict({"error/test": 0.25 + seed / 64, ODD: -1234.5})
 
         def configure_optimizers(self):
-            optimizer = NoisyOptimizer(self.parameters(), torch.optim.Adam, gradient_noise=noise, lr=lr)
-            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, factor)] if factor else []
+            optimizer = NoisyOptimizer(
+                self.parameters(), torch.optim.Adam, gradient_noise=noise, lr=lr
+            )
+            return [optimizer], [
+                torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+            ] if factor else []
 
     logger = CSVLogger(folder, "") if folder else False
-    trainer = fit(Setup(module=Logging, **setup or {}), callback := CMIBound(), seed, logger=logger, **options)
+    trainer = fit(
+        Setup(module=Logging, **setup or {}), callback := CMIBound(), seed, logger=logger, **options
+    )
     return callback, trainer
 
 
@@ -67,7 +73,9 @@ def test_a_parent_folder_is_grouped_by_setting_and_not_by_seed(sweep):
 def test_a_list_with_different_noise_is_refused(sweep):
     with pytest.raises(ValueError, match="gradient_noise=10, gradient_noise=2"):
         pool_runs(sweep[1])
-    falling = [train(seed, lambda step, rate=rate: rate**step)[0] for seed, rate in enumerate((0.5, 0.9))]
+    falling = [
+        train(seed, lambda step, rate=rate: rate**step)[0] for seed, rate in enumerate((0.5, 0.9))
+    ]
     means = [sum(rate**step for step in range(6)) / 6 for rate in (0.5, 0.9)]
     with pytest.raises(ValueError, match="mean_noise={:.5g}, mean_noise={:.5g}".format(*means)):
         pool_runs(falling)
@@ -82,7 +90,10 @@ def test_a_list_with_different_noise_is_refused(sweep):
         ({"setup": {"net": lambda: mlp(nn.ReLU())}}, "layers"),
         ({"gradient_clip_val": 0.5}, "gradient_clip_val"),
         ({"precision": "32-true"}, "precision"),
-        ({"hparams": {"loss": argparse.Namespace(smoothing=0.1, data_seed=3)}}, "hparams.loss.smoothing"),
+        (
+            {"hparams": {"loss": argparse.Namespace(smoothing=0.1, data_seed=3)}},
+            "hparams.loss.smoothing",
+        ),
     ],
 )
 def test_any_other_difference_in_a_list_is_named(sweep, change, name):
@@ -96,7 +107,14 @@ def test_odd_hyperparameters_are_stored_as_plain_values(tmp_path):
     callback, _ = train(0, hparams=odd | {"d": np.str_("text"), "e": nn.ReLU, "f": torch.ones(3)})
     torch.save(callback.state_dict(), tmp_path / "state.pt")
     stored = torch.load(tmp_path / "state.pt", weights_only=True)["run"]["training"]
-    assert [stored[f"hparams.{name}"] for name in "abcdef"] == [0.5, "Kind.ONE", [2, "x"], "text", "ReLU", "Tensor"]
+    assert [stored[f"hparams.{name}"] for name in "abcdef"] == [
+        0.5,
+        "Kind.ONE",
+        [2, "x"],
+        "text",
+        "ReLU",
+        "Tensor",
+    ]
 
 
 def test_a_resumed_run_has_the_settings_of_an_uninterrupted_one_and_counts_once(tmp_path):
@@ -108,7 +126,9 @@ def test_a_resumed_run_has_the_settings_of_an_uninterrupted_one_and_counts_once(
     assert resumed.state_dict()["run"]["training"] == whole.state_dict()["run"]["training"]
     with pytest.raises(ValueError, match="are one run, after different numbers of updates"):
         pool_runs([resumed, short])
-    stop = LambdaCallback(on_train_epoch_end=lambda trainer, module: setattr(trainer, "should_stop", True))
+    stop = LambdaCallback(
+        on_train_epoch_end=lambda trainer, module: setattr(trainer, "should_stop", True)
+    )
     train(0, folder=tmp_path, callbacks=[stop], **options)
     with pytest.warns(UserWarning, match="another run continues it: .*version_1"):
         assert list(pool_runs(tmp_path).values()) == [pool_runs([resumed])]
@@ -122,24 +142,41 @@ def test_runs_of_the_first_release_open_apart_with_a_note(sweep, tmp_path, capsy
     assert "earlier release are unknown" in table(capsys, tmp_path / "old")
 
 
-@pytest.mark.parametrize(("other", "differs"), [("seed: 2\nlr: 0.1", False), ("seed: 1\nlr: 0.2", True)])
+@pytest.mark.parametrize(
+    ("other", "differs"), [("seed: 2\nlr: 0.1", False), ("seed: 1\nlr: 0.2", True)]
+)
 def test_their_hparams_file_is_compared_without_the_seed(tmp_path, other, differs):
     for name, text in (("a", "seed: 1\nlr: 0.1"), ("b", other)):
         (shutil.copytree(OLD_RUN, tmp_path / name) / "hparams.yaml").write_text(text)
     (experiment,) = read_experiments(tmp_path)
-    assert experiment.notes[0].endswith("hparams.yaml differ in lr." if differs else "of one setting.")
+    assert experiment.notes[0].endswith(
+        "hparams.yaml differ in lr." if differs else "of one setting."
+    )
 
 
 def test_the_table_has_a_column_for_each_setting_in_three_formats(sweep, tmp_path, capsys):
     files = "--csv", tmp_path / "t.csv", "--latex", tmp_path / "t.tex"
-    printed = table(capsys, sweep[0], "--names", r"[\x]", "--metrics", ODD, "--only", "error/test", *files)
+    printed = table(
+        capsys, sweep[0], "--names", r"[\x]", "--metrics", ODD, "--only", "error/test", *files
+    )
     lines = [[cell.strip() for cell in line.split(" | ")] for line in printed.splitlines()]
-    assert lines[0][2] == r"\[\\x\]: gradient_noise=2" and lines[3][0] == r"| a\|b\_\`c\` \<i\>\&50%"
+    assert (
+        lines[0][2] == r"\[\\x\]: gradient_noise=2" and lines[3][0] == r"| a\|b\_\`c\` \<i\>\&50%"
+    )
     assert lines[2][1:3] == ["`error/test`", "28.91 ± 0.78"] and lines[3][2] == "-1234.50 ± 0.00"
     with open(tmp_path / "t.csv", encoding="utf-8") as file:
-        rows = [(row["experiment"][6:], row["key"], float(row["value"])) for row in csv.DictReader(file)]
-    assert rows[1:3] == [("gradient_noise=2", ODD, -1234.5), ("gradient_noise=10", "error/test", 0.25 + 1 / 128)]
-    latex = [line for line in (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines() if line[0] != "%"]
+        rows = [
+            (row["experiment"][6:], row["key"], float(row["value"])) for row in csv.DictReader(file)
+        ]
+    assert rows[1:3] == [
+        ("gradient_noise=2", ODD, -1234.5),
+        ("gradient_noise=10", "error/test", 0.25 + 1 / 128),
+    ]
+    latex = [
+        line
+        for line in (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
+        if line[0] != "%"
+    ]
     assert latex[:6] == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
@@ -152,15 +189,24 @@ def test_the_table_has_a_column_for_each_setting_in_three_formats(sweep, tmp_pat
 
 
 def test_a_run_in_two_columns_is_noted(sweep, capsys):
-    assert "shares runs with a," in table(capsys, *[sweep[0] / "version_0"] * 2, "--names", "a", "b")
+    assert "shares runs with a," in table(
+        capsys, *[sweep[0] / "version_0"] * 2, "--names", "a", "b"
+    )
 
 
 def test_the_figure_joins_the_noise_levels(sweep, tmp_path, capsys):
     keys = {key: key for key in ("gap", "error/train", "error/test")}
-    tv, cmi = draw([read_column("", experiment, keys) for experiment in read_experiments(sweep[0])]).axes
+    tv, cmi = draw(
+        [read_column("", experiment, keys) for experiment in read_experiments(sweep[0])]
+    ).axes
     for axes, key in ((tv, "bound/tv"), (cmi, "bound/cmi")):
-        points = [[0.25 + 5 / 128, pool_runs(sweep[1][2:])[key]], [0.25 + 1 / 128, pool_runs(sweep[1][:2])[key]]]
-        assert axes.lines[0].get_xydata().tolist() == points and [x.get_text() for x in axes.texts] == ["2", "10"]
+        points = [
+            [0.25 + 5 / 128, pool_runs(sweep[1][2:])[key]],
+            [0.25 + 1 / 128, pool_runs(sweep[1][:2])[key]],
+        ]
+        assert axes.lines[0].get_xydata().tolist() == points and [
+            x.get_text() for x in axes.texts
+        ] == ["2", "10"]
     table(capsys, sweep[0], "--tradeoff", tmp_path / "figure.png", "--only", "bound/tv")
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="needs an error for every column"):

@@ -35,7 +35,9 @@ def train(folder, seed, logs=None, logger=TensorBoardLogger, decision="bayes", *
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    return folder, [train(folder, seed, {"gap": gap, "error/train": 0.5}) for seed, gap in enumerate(GAPS)]
+    return folder, [
+        train(folder, seed, {"gap": gap, "error/train": 0.5}) for seed, gap in enumerate(GAPS)
+    ]
 
 
 @pytest.fixture
@@ -58,7 +60,14 @@ def numbers(row):
 def test_a_column_pools_the_runs_below_a_folder(runs, table):
     printed, rows = table(runs[0])
     pooled = pool_runs(runs[1])
-    for label in ("Li et al.", "Negrea et al.", "CMI, bayes", "CMI-OPT", "CMI as a bound, bayes", "Total variation"):
+    for label in (
+        "Li et al.",
+        "Negrea et al.",
+        "CMI, bayes",
+        "CMI-OPT",
+        "CMI as a bound, bayes",
+        "Total variation",
+    ):
         key = rows[label]["key"]
         assert numbers(rows[label]) == pytest.approx(
             [pooled[key.replace("/", end)] for end in ("/", "_low/", "_high/")]
@@ -66,14 +75,26 @@ def test_a_column_pools_the_runs_below_a_folder(runs, table):
     interval = stats.ttest_1samp(GAPS, 0).confidence_interval()
     assert numbers(rows["Measured gap"]) == pytest.approx([np.mean(GAPS), *interval])
     assert f"37.50 ± {100 * stats.sem(GAPS):.2f}" in printed and "Note" not in printed
-    assert "37.50 ({:.2f} to {:.2f})".format(*100 * np.array(interval)) in table(runs[0], "--intervals")[0]
+    assert (
+        "37.50 ({:.2f} to {:.2f})".format(*100 * np.array(interval))
+        in table(runs[0], "--intervals")[0]
+    )
 
 
 def test_rows_for_erf_and_bayes_come_from_any_decision(tmp_path, table):
-    logged = {name: train(tmp_path / name, 0, decision=name).compute() for name in ("erf", "bayes", "sign")}
+    logged = {
+        name: train(tmp_path / name, 0, decision=name).compute()
+        for name in ("erf", "bayes", "sign")
+    }
     rows = table(tmp_path / "sign")[1]
-    for label, name in {"CMI, erf": "erf", "CMI, sign": "sign", "CMI as a bound, bayes": "bayes"}.items():
-        assert float(rows[label]["value"]) == pytest.approx(float(logged[name][rows[label]["key"]]), rel=1e-12)
+    for label, name in {
+        "CMI, erf": "erf",
+        "CMI, sign": "sign",
+        "CMI as a bound, bayes": "bayes",
+    }.items():
+        assert float(rows[label]["value"]) == pytest.approx(
+            float(logged[name][rows[label]["key"]]), rel=1e-12
+        )
 
 
 def test_patterns_and_several_columns(runs, table):
@@ -87,10 +108,15 @@ def test_csv_logs_with_the_users_own_keys_also_after_a_spreadsheet(tmp_path, tab
     train(tmp_path, 0, {"fit_err": 0.25, "val_err": 0.75}, CSVLogger)
     arguments = tmp_path / "version_0", "--train_error", "fit_err", "--test_error", "val_err"
     clean = table(*arguments)
-    assert [clean[1][label]["value"] for label in ("Training error", "Measured gap")] == ["0.25", "0.5"]
+    assert [clean[1][label]["value"] for label in ("Training error", "Measured gap")] == [
+        "0.25",
+        "0.5",
+    ]
     text = (path := tmp_path / "version_0" / "metrics.csv").read_text()
     path.write_text(
-        text.replace(",", ", ").replace("\n", ",remark\n") + ",,\n \n", encoding="utf-8-sig", newline="\r\n"
+        text.replace(",", ", ").replace("\n", ",remark\n") + ",,\n \n",
+        encoding="utf-8-sig",
+        newline="\r\n",
     )
     assert table(*arguments) == clean
     path.write_text(text.replace(",", ";"))
@@ -102,7 +128,11 @@ def test_what_is_missing_stale_or_unequal_is_noted(tmp_path, table):
     train(tmp_path, 0, {"gap": 0.5}, max_epochs=3, check_val_every_n_epoch=2)
     train(tmp_path, 1, {"gap": 0.5})
     printed, rows = table(tmp_path, "--ignore", "max_epochs")
-    for note in ("6 to 9 updates", "`error/train` is not in the logs of 2 of 2", "up to 3 updates before"):
+    for note in (
+        "6 to 9 updates",
+        "`error/train` is not in the logs of 2 of 2",
+        "up to 3 updates before",
+    ):
         assert note in printed
     assert "Training error" not in rows
 
@@ -110,14 +140,27 @@ def test_what_is_missing_stale_or_unequal_is_noted(tmp_path, table):
 def test_an_unfinished_run_is_noted(runs, tmp_path, table):
     shutil.copytree(runs[0], tmp_path / "runs")
     (tmp_path / "runs" / "version_1" / "cmi_bound.json").unlink()
-    assert f"Left out, having no cmi_bound.json: {tmp_path / 'runs' / 'version_1'}" in table(tmp_path / "runs")[0]
+    assert (
+        f"Left out, having no cmi_bound.json: {tmp_path / 'runs' / 'version_1'}"
+        in table(tmp_path / "runs")[0]
+    )
 
 
 def test_the_figure_averages_inside_the_root(runs, tmp_path, table):
-    bounds, incoherences, errors = draw([read_column("runs", *read_experiments(runs[0]), KEYS)]).axes
+    bounds, incoherences, errors = draw(
+        [read_column("runs", *read_experiments(runs[0]), KEYS)]
+    ).axes
     ends = {line.get_label(): line.get_xydata()[-1] for line in bounds.lines}
     expected = {**pool_runs(runs[1]), "gap": np.mean(GAPS)}
-    for key in ("bound/cmi", "bound/li", "bound/negrea", "bound/tv", "pathwise/cmi", "pathwise/negrea", "gap"):
+    for key in (
+        "bound/cmi",
+        "bound/li",
+        "bound/negrea",
+        "bound/tv",
+        "pathwise/cmi",
+        "pathwise/negrea",
+        "gap",
+    ):
         assert ends[key] == pytest.approx([6, expected[key]], rel=1e-5)
     assert (len(incoherences.lines), len(errors.lines)) == (2, 1)
     table(runs[0], "--names", "$\\broken$", "--figure", path := tmp_path / "new" / "figure.png")

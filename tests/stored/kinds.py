@@ -21,7 +21,14 @@ import torch
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
-from lightning_cmi import CMIBound, GradientDispersion, LeaveOneOutBound, UnsupportedSetupError, metrics, pool_runs
+from lightning_cmi import (
+    CMIBound,
+    GradientDispersion,
+    LeaveOneOutBound,
+    UnsupportedSetupError,
+    metrics,
+    pool_runs,
+)
 from lightning_cmi.study import Study, read_report
 from tests.stored.additions import MovesABias, PrivateModel, TotalShift, missed_probability
 from tests.stored.model import FINISHED, Data, Model, examples, sixteenths
@@ -38,7 +45,9 @@ TRAINER = {
 
 
 def plain(values):
-    return {key: torch.as_tensor(value, dtype=torch.float64).tolist() for key, value in values.items()}
+    return {
+        key: torch.as_tensor(value, dtype=torch.float64).tolist() for key, value in values.items()
+    }
 
 
 def results(callbacks, weights):
@@ -65,7 +74,9 @@ class Checkpoint:
     def fit(self, epochs, ckpt_path=None):
         pl.seed_everything(0, verbose=False)
         trainer = pl.Trainer(
-            **TRAINER | {"max_epochs": epochs}, callbacks=self.callbacks(), gradient_clip_val=self.clip
+            **TRAINER | {"max_epochs": epochs},
+            callbacks=self.callbacks(),
+            gradient_clip_val=self.clip,
         )
         trainer.fit(Model(self.optimizer), Data(self.hide_batches), ckpt_path=ckpt_path)
         return trainer, results(trainer.callbacks, trainer.lightning_module.state_dict())
@@ -91,8 +102,12 @@ class BothBounds(Checkpoint):
 
     def callbacks(self):
         return [
-            CMIBound(num_pairs=4, seed=1, hide_batches=self.hide_batches, metrics={"shift": TotalShift()}),
-            LeaveOneOutBound(num_members=6, loss=missed_probability, seed=2, hide_batches=self.hide_batches),
+            CMIBound(
+                num_pairs=4, seed=1, hide_batches=self.hide_batches, metrics={"shift": TotalShift()}
+            ),
+            LeaveOneOutBound(
+                num_members=6, loss=missed_probability, seed=2, hide_batches=self.hide_batches
+            ),
         ]
 
 
@@ -182,7 +197,9 @@ class RunFolder:
     def fit(self, seed, logger=False):
         model, callback = Model(), CMIBound(num_pairs=4, seed=seed)
         model.net[0].bias.data += seed / 8  # runs that trained identically cannot be pooled
-        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(model, Data())
+        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(
+            model, Data()
+        )
         return callback
 
     def save(self, path):
@@ -211,9 +228,14 @@ class RunFolder:
 
 class LeaveOneOutFolder(RunFolder):
     def fit(self, seed, logger=False):
-        model, callback = Model(), LeaveOneOutBound(num_members=6, loss=missed_probability, seed=seed)
+        model, callback = (
+            Model(),
+            LeaveOneOutBound(num_members=6, loss=missed_probability, seed=seed),
+        )
         model.net[0].bias.data += seed / 8
-        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(model, Data())
+        pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(
+            model, Data()
+        )
         return callback
 
     def open(self, path):
@@ -238,7 +260,9 @@ class StudyFolder:
     def run(self, path, **options):
         FINISHED.clear()
         trainer = TRAINER | {"callbacks": [CMIBound(num_pairs=2)]}
-        study = Study(Model, trainer, examples(), n=8, k1=2, k2=5, loader={"batch_size": 4}, every_n_epochs=1)
+        study = Study(
+            Model, trainer, examples(), n=8, k1=2, k2=5, loader={"batch_size": 4}, every_n_epochs=1
+        )
         return study.run(path, **options)
 
     def values(self, report):
@@ -274,13 +298,22 @@ class Config:
             "init_args": {"start": 100, "factor": 2, "every": 2},
         }
         callbacks = [
-            {"class_path": "lightning_cmi.CMIBound", "init_args": {"num_pairs": 4, "decision": "erf"}},
-            {"class_path": "lightning_cmi.GradientDispersion", "init_args": {"num_twins": 6, "domain_kl": 0.1}},
+            {
+                "class_path": "lightning_cmi.CMIBound",
+                "init_args": {"num_pairs": 4, "decision": "erf"},
+            },
+            {
+                "class_path": "lightning_cmi.GradientDispersion",
+                "init_args": {"num_twins": 6, "domain_kl": 0.1},
+            },
         ]
         config = {
             "seed_everything": 4,
             "trainer": TRAINER | {"callbacks": callbacks},
-            "optimizer": {"class_path": "lightning_cmi.LangevinDynamics", "init_args": {"lr": 0.1, "beta": schedule}},
+            "optimizer": {
+                "class_path": "lightning_cmi.LangevinDynamics",
+                "init_args": {"lr": 0.1, "beta": schedule},
+            },
         }
         values = self.fit(f"--config={json.dumps(config)}")
         shutil.move("config.yaml", path)  # without a logger, it is saved in the working directory

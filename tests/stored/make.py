@@ -18,13 +18,17 @@ STORED = Path(__file__).resolve().parent
 def main(checkout, name):
     folder = STORED / name
     if (folder / "values.json").exists():
-        sys.exit(f"{folder} is already made, and a release's files are never written again. Choose another name.")
+        sys.exit(
+            f"{folder} is already made, and a release's files are never written again. Choose another name."
+        )
     sys.path.insert(0, str(checkout))
     import lightning_cmi
 
     if Path(lightning_cmi.__file__).parents[1] != checkout:
         sys.exit(f"{checkout} holds no lightning_cmi. Name the root of the release's checkout.")
-    sys.path[0] = str(STORED.parents[1])  # the package is the release's, and the tests are this checkout's
+    sys.path[0] = str(
+        STORED.parents[1]
+    )  # the package is the release's, and the tests are this checkout's
     from tests.stored.kinds import KINDS
 
     values = {}

@@ -27,8 +27,12 @@ def optimizer(kind, params):
     if kind == "sgd":
         return torch.optim.SGD(params, 0.2)
     if kind == "adam":
-        return NoisyOptimizer(params, torch.optim.AdamW, gradient_noise=StepDecay(0.3, 0.9), lr=0.05, seed=3)
-    return LangevinDynamics(params, 0.2, noise_std=VarianceDecay(4e-3, 1e-3, 0.5, 2), weight_decay=0.1, seed=3)
+        return NoisyOptimizer(
+            params, torch.optim.AdamW, gradient_noise=StepDecay(0.3, 0.9), lr=0.05, seed=3
+        )
+    return LangevinDynamics(
+        params, 0.2, noise_std=VarianceDecay(4e-3, 1e-3, 0.5, 2), weight_decay=0.1, seed=3
+    )
 
 
 class Model(pl.LightningModule):

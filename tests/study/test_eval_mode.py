@@ -39,5 +39,8 @@ def test_evaluating_every_epoch_does_not_change_the_final_model(layer):
         def on_train_end(self):
             weights.append(torch.cat([param.detach().flatten() for param in self.parameters()]))
 
-    runs = [train(toys.study(module=Net, every_n_epochs=every)._design, RunKey(12, 0, 0)) for every in (1, None)]
+    runs = [
+        train(toys.study(module=Net, every_n_epochs=every)._design, RunKey(12, 0, 0))
+        for every in (1, None)
+    ]
     assert torch.equal(*weights) and np.array_equal(runs[0].losses[-1], runs[1].losses[-1])

@@ -37,8 +37,15 @@ def test_a_local_worker_and_then_the_study_are_killed(undisturbed, tmp_path, log
     monkeypatch.setenv("TOY_FATES", '{"3": "die", "6": "hang"}')
     folder = tmp_path / "study"
     (tmp_path / "study.yaml").write_text(toys.YAML)
-    with running(main, ["study", str(tmp_path / "study.yaml"), f"--folder={folder}", "--max_workers=1"]) as study:
-        wait_until(lambda: study.exitcode or (len(toys.trained(log)), len(list(folder.glob("runs/*.npz")))) == (6, 4))
+    with running(
+        main, ["study", str(tmp_path / "study.yaml"), f"--folder={folder}", "--max_workers=1"]
+    ) as study:
+        wait_until(
+            lambda: (
+                study.exitcode
+                or (len(toys.trained(log)), len(list(folder.glob("runs/*.npz")))) == (6, 4)
+            )
+        )
         worker = psutil.Process(toys.trained(log)[-1])
 
     def worker_is_gone():
@@ -65,7 +72,10 @@ def test_a_dask_cluster_loses_a_worker(undisturbed, tmp_path, log, forkserver):
         local_directory=str(tmp_path),
         env={"TOY_LOG": str(log), "TOY_FATES": '{"3": "die"}'},
     ) as cluster:
-        options = [f"--folder={tmp_path / 'study'}", f"--dask_scheduler={cluster.scheduler_address}"]
+        options = [
+            f"--folder={tmp_path / 'study'}",
+            f"--dask_scheduler={cluster.scheduler_address}",
+        ]
         main(["study", str(tmp_path / "study.yaml"), *options])
     assert len(set(toys.trained(log))) == 2  # Dask replaced the worker and ran its jobs again
     assert read_report(tmp_path / "study") == undisturbed[1]

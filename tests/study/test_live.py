@@ -33,12 +33,15 @@ def test_live_bounds_are_those_of_the_same_runs_made_one_by_one(tmp_path, monkey
     for key in (RunKey(12, 0, repeat) for repeat in range(5)):
         examples = design.examples(key, len(dataset))
         chosen, others = (
-            Subset(dataset, examples[range(12), m].tolist()) for m in (design.mask(key), 1 - design.mask(key))
+            Subset(dataset, examples[range(12), m].tolist())
+            for m in (design.mask(key), 1 - design.mask(key))
         )
         pl.seed_everything(design.training_seed(key), workers=True)
         callbacks.append(CMIBound(others))
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        pl.Trainer(**trainer(callbacks[-1]), **quiet).fit(Noisy(), DataLoader(chosen, batch_size=6, shuffle=True))
+        pl.Trainer(**trainer(callbacks[-1]), **quiet).fit(
+            Noisy(), DataLoader(chosen, batch_size=6, shuffle=True)
+        )
     expected = pool_runs(callbacks)
     early, late = (row for row in report.rows if row["key"] == "bound/cmi")
     ends = [expected[f"{group}/cmi"] for group in ("bound", "bound_low", "bound_high")]
@@ -46,10 +49,14 @@ def test_live_bounds_are_those_of_the_same_runs_made_one_by_one(tmp_path, monkey
     assert 0 < early["value"] < late["value"]
     assert report.final()["bound/tv"] == pytest.approx(expected["bound/tv"])
 
-    unwatched = toys.study(module=Noisy, trainer=trainer(), k1=1).run(tmp_path / "plain", max_workers=0)
+    unwatched = toys.study(module=Noisy, trainer=trainer(), k1=1).run(
+        tmp_path / "plain", max_workers=0
+    )
     assert unwatched.rows == [row for row in report.rows if not row["key"].startswith("bound/")]
     with pytest.raises(ValueError, match=r"CMIBound\.decision"):
-        toys.study(module=Noisy, trainer=trainer(CMIBound(decision="erf"))).run(tmp_path / "live", max_workers=0)
+        toys.study(module=Noisy, trainer=trainer(CMIBound(decision="erf"))).run(
+            tmp_path / "live", max_workers=0
+        )
 
 
 class NoisyWithStatistics(Noisy):
@@ -63,7 +70,9 @@ class NoisyWithStatistics(Noisy):
 
 
 def test_broken_assumptions_reach_the_report(tmp_path):
-    report = toys.study(module=NoisyWithStatistics, trainer=trainer(CMIBound()), k1=1).run(tmp_path, max_workers=0)
+    report = toys.study(module=NoisyWithStatistics, trainer=trainer(CMIBound()), k1=1).run(
+        tmp_path, max_workers=0
+    )
     (note,) = report.notes
     assert "total" in note
 

@@ -26,9 +26,14 @@ def store(tmp_path, monkeypatch):
         )
         folder.write_manifest(manifest)
         for i, j in np.ndindex(k1, k2):
-            arrays = [np.stack([array[i, j]] * len(epochs(j))) for array in (losses.astype(float), predictions)]
+            arrays = [
+                np.stack([array[i, j]] * len(epochs(j)))
+                for array in (losses.astype(float), predictions)
+            ]
             examples = Draws(0).examples(key := RunKey(n, i, j), 2 * n)
-            folder.write_run(manifest, key, Run(examples, masks[i, j], np.array(epochs(j)), *arrays, [], []))
+            folder.write_run(
+                manifest, key, Run(examples, masks[i, j], np.array(epochs(j)), *arrays, [], [])
+            )
         return folder.path
 
     return write
@@ -48,9 +53,14 @@ def test_values_and_intervals(store):
     assert tuple(stats.ttest_1samp(gaps, 0).confidence_interval()) == interval("gap")
     each = [supersample_bounds(masks[[i]], losses[[i]])["weighted"].item() for i in range(4)]
     assert tuple(stats.ttest_1samp(each, 0).confidence_interval()) == interval("weighted")
-    without = [supersample_bounds(np.delete(masks, i, 0), np.delete(losses, i, 0))["ld_cmi_pooled"] for i in range(4)]
+    without = [
+        supersample_bounds(np.delete(masks, i, 0), np.delete(losses, i, 0))["ld_cmi_pooled"]
+        for i in range(4)
+    ]
     jackknife = np.sqrt(3 * np.var(without))
-    assert stats.t.interval(0.95, 3, rows["ld_cmi_pooled"]["value"], jackknife) == interval("ld_cmi_pooled")
+    assert stats.t.interval(0.95, 3, rows["ld_cmi_pooled"]["value"], jackknife) == interval(
+        "ld_cmi_pooled"
+    )
 
 
 def test_the_floor_forgets_the_masks(store):
@@ -65,7 +75,9 @@ def test_the_floor_forgets_the_masks(store):
 
 
 def test_runs_that_end_at_different_epochs(store):
-    report = read_report(store(*oracle.runs(0), epochs=lambda repeat: [2, 4, 4] if repeat else [2, 3]))
+    report = read_report(
+        store(*oracle.runs(0), epochs=lambda repeat: [2, 4, 4] if repeat else [2, 3])
+    )
     assert {(row["epoch"], row["final"]) for row in report.rows} == {(2, False), (None, True)}
     assert "final models" in str(report)
 
@@ -74,7 +86,11 @@ def test_tensorboard_holds_each_curve_once(undisturbed, finished):
     toys.study().run(finished, max_workers=0)
     events = EventAccumulator(str(finished / "tensorboard/n12")).Reload()
     rows = [row for row in undisturbed[1].rows if row["key"] == "f_cmi"]
-    for tag, column in (("supersample", "value"), ("supersample_high", "high"), ("supersample_floor", "floor")):
+    for tag, column in (
+        ("supersample", "value"),
+        ("supersample_high", "high"),
+        ("supersample_floor", "floor"),
+    ):
         found = {event.step: event.value for event in events.Scalars(f"{tag}/f_cmi")}
         assert found == pytest.approx({row["epoch"]: row[column] for row in rows})
         assert len(events.Scalars(f"{tag}/f_cmi")) == 2
@@ -84,8 +100,12 @@ def test_csv_and_figure_hold_the_rows(undisturbed, tmp_path):
     report = undisturbed[1]
     report.write_csv(tmp_path / "new/rows.csv")
     written = list(csv.DictReader((tmp_path / "new/rows.csv").read_text().splitlines()))
-    assert [(row["key"], float(row["value"])) for row in written] == [(row["key"], row["value"]) for row in report.rows]
-    curves = [line.get_xydata().tolist() for line in draw(report.rows, None, ["e_cmi"]).axes[0].lines]
+    assert [(row["key"], float(row["value"])) for row in written] == [
+        (row["key"], row["value"]) for row in report.rows
+    ]
+    curves = [
+        line.get_xydata().tolist() for line in draw(report.rows, None, ["e_cmi"]).axes[0].lines
+    ]
     for key in ("e_cmi", "gap"):
         assert [[row["epoch"], row["value"]] for row in report.rows if row["key"] == key] in curves
     with pytest.raises(ValueError, match="no e-cmi"):

@@ -46,12 +46,16 @@ def assert_left_out(folder, cause):
 def test_a_wrong_array_makes_the_run_damaged(finished, name, change, cause):
     arrays = dict(np.load(finished / LAST))
     arrays[name] = change(arrays[name])
-    np.savez(finished / LAST, **{name: array for name, array in arrays.items() if array is not None})
+    np.savez(
+        finished / LAST, **{name: array for name, array in arrays.items() if array is not None}
+    )
     assert_left_out(finished, cause)
 
 
 def test_a_run_of_another_study_with_the_same_masks(finished, tmp_path):
-    toys.study(module=partial(toys.Net, lr=0.2), trainer={"max_steps": 1}).run(tmp_path / "other", max_workers=0)
+    toys.study(module=partial(toys.Net, lr=0.2), trainer={"max_steps": 1}).run(
+        tmp_path / "other", max_workers=0
+    )
     shutil.copy(tmp_path / "other" / LAST, finished / LAST)
     assert_left_out(finished, "another run")
 
@@ -59,13 +63,17 @@ def test_a_run_of_another_study_with_the_same_masks(finished, tmp_path):
 def test_a_copied_file_of_the_first_release(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored/8451400/study", tmp_path / "study")
     shutil.copy(folder / "runs/n8-supersample0-run1.npz", folder / "runs/n8-supersample0-run2.npz")
-    with pytest.raises(ValueError, match=r"(?s)first 5 runs yet.*run2.npz is damaged: It holds another run"):
+    with pytest.raises(
+        ValueError, match=r"(?s)first 5 runs yet.*run2.npz is damaged: It holds another run"
+    ):
         read_report(folder)
 
 
 def test_an_edited_setting_keeps_the_runs(undisturbed, finished):
     manifest = finished / "study.json"
-    manifest.write_text(manifest.read_text().replace('"module.class": "Net"', '"module.class": "Renamed"'))
+    manifest.write_text(
+        manifest.read_text().replace('"module.class": "Net"', '"module.class": "Renamed"')
+    )
     assert "Renamed" in manifest.read_text() and read_report(finished) == undisturbed[1]
 
 

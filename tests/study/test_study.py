@@ -51,7 +51,9 @@ def test_evaluating_each_epoch_changes_no_result(undisturbed, tmp_path):
 
 
 def test_a_curve_shows_what_shorter_training_gives(undisturbed, tmp_path):
-    report = toys.study(trainer=partial(pl.Trainer, max_epochs=1, logger=False, enable_checkpointing=False))
+    report = toys.study(
+        trainer=partial(pl.Trainer, max_epochs=1, logger=False, enable_checkpointing=False)
+    )
     expected = {row["key"]: row["value"] for row in undisturbed[1].rows if row["epoch"] == 1}
     assert report.run(tmp_path, max_workers=0).final() == expected
 
@@ -75,14 +77,19 @@ def test_eval_dataset_and_predict_are_used(tmp_path):
 
 def test_other_namespace_and_double_precision(tmp_path):
     lightning = pytest.importorskip("lightning.pytorch")
-    methods = {name: getattr(toys.Net, name) for name in ("forward", "training_step", "configure_optimizers")}
+    methods = {
+        name: getattr(toys.Net, name)
+        for name in ("forward", "training_step", "configure_optimizers")
+    }
 
     def build():
         module = type("Other", (lightning.LightningModule,), methods)()
         module.net, module.lr = nn.Linear(10, 2), 0.3
         return module
 
-    study = toys.study(module=build, trainer={"max_epochs": 3, "precision": "64-true", "accelerator": "cpu"}, k1=1)
+    study = toys.study(
+        module=build, trainer={"max_epochs": 3, "precision": "64-true", "accelerator": "cpu"}, k1=1
+    )
     assert study.run(tmp_path, max_workers=0).final()["gap"] > 0
 
 
@@ -110,10 +117,15 @@ def test_raising_k1_k2_and_n_trains_only_what_is_missing(undisturbed, tmp_path, 
 def test_a_failed_run_is_reported_and_loses_no_other(undisturbed, tmp_path, log, monkeypatch):
     monkeypatch.setenv("TOY_FATES", '{"3": "raise"}')
     folder = tmp_path / "study"
-    with pytest.raises(RuntimeError, match=r"(?s)1 of 10 runs failed.*n12-supersample0-run2: ArithmeticError: no luck"):
+    with pytest.raises(
+        RuntimeError,
+        match=r"(?s)1 of 10 runs failed.*n12-supersample0-run2: ArithmeticError: no luck",
+    ):
         toys.study().run(folder, max_workers=0)
     assert "on_train_end" in (folder / "failures/n12-supersample0-run2.txt").read_text()
-    assert "1 of 2 x 5 runs are unfinished, failed or damaged. Reported on 1 x 5" in str(read_report(folder))
+    assert "1 of 2 x 5 runs are unfinished, failed or damaged. Reported on 1 x 5" in str(
+        read_report(folder)
+    )
     assert toys.study().run(folder, max_workers=0) == undisturbed[1]
     assert len(toys.trained(log)) == 11
     assert not list(folder.glob("failures/*"))
@@ -147,7 +159,10 @@ def edited_net():
         ({"trainer": {"max_epochs": 3}}, "trainer.max_epochs: 2 in the folder, 3 now"),
         ({"trainer": {"max_epochs": 2, "limit_train_batches": 1}}, "limit_train_batches"),
         ({"loader": {"batch_size": 4}}, "loader.batch_size: 6"),
-        ({"dataset": TensorDataset(torch.ones(200, 10), torch.ones(200).long())}, "dataset.contents"),
+        (
+            {"dataset": TensorDataset(torch.ones(200, 10), torch.ones(200).long())},
+            "dataset.contents",
+        ),
         ({"loss": toys.wrong_label}, "loss: null in the folder"),
         ({"every_n_epochs": None}, "every_n_epochs: 1"),
     ],
@@ -188,13 +203,19 @@ SHARED = toys.Net()
         ({"trainer": {"devices": 2, "accelerator": "cpu"}}, "devices=1"),
         ({"dataset": DataLoader(NUMBERS)}, "map-style dataset"),
         ({"dataset": TensorDataset(torch.ones(50, 10))}, "not a pair"),
-        ({"dataset": TensorDataset(torch.ones(50, 10), torch.ones(50, 2))}, "For other targets, pass `loss=`"),
+        (
+            {"dataset": TensorDataset(torch.ones(50, 10), torch.ones(50, 2))},
+            "For other targets, pass `loss=`",
+        ),
         ({"eval_dataset": NUMBERS}, "has 40 examples"),
         ({"loader": {}}, "batch_size"),
         ({"loader": {"batch_size": 2, "sampler": [0]}}, "cannot set sampler"),
         ({"loss": lambda module, batch: batch[1] * 2}, r"\[0, 1\]"),
         ({"loss": lambda module, batch: module(batch[0]).softmax(1)[:, 0]}, "discrete"),
-        ({"loss": lambda module, batch: batch[1].float().mean()}, r"one value per example, shape \(6,\)"),
+        (
+            {"loss": lambda module, batch: batch[1].float().mean()},
+            r"one value per example, shape \(6,\)",
+        ),
         ({"predict": lambda module, batch: module(batch[0])[:, 0]}, "class labels"),
     ],
 )

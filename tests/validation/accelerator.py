@@ -22,7 +22,13 @@ from tests.helpers.setups import Setup, fit
 
 def mlp():
     return nn.Sequential(
-        nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Dropout(0.1), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 3)
+        nn.Flatten(),
+        nn.Linear(64, 48),
+        nn.ReLU(),
+        nn.Dropout(0.1),
+        nn.Linear(48, 48),
+        nn.ReLU(),
+        nn.Linear(48, 3),
     )
 
 
@@ -31,7 +37,10 @@ def deep_cnn():
     for layer in layers:
         nn.init.kaiming_normal_(layer.weight)
     return nn.Sequential(
-        *(x for layer in layers for x in (layer, nn.ReLU())), nn.Flatten(), nn.LayerNorm(128), nn.Linear(128, 3)
+        *(x for layer in layers for x in (layer, nn.ReLU())),
+        nn.Flatten(),
+        nn.LayerNorm(128),
+        nn.Linear(128, 3),
     )
 
 
@@ -39,7 +48,11 @@ def transformer():
     encoder = nn.TransformerEncoder(
         nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2, enable_nested_tensor=False
     )
-    return Net(lambda net, x: net.head(net.encoder(x.flatten(2)).mean(1)), encoder=encoder, head=nn.Linear(16, 3))
+    return Net(
+        lambda net, x: net.head(net.encoder(x.flatten(2)).mean(1)),
+        encoder=encoder,
+        head=nn.Linear(16, 3),
+    )
 
 
 def lstm():
@@ -49,7 +62,14 @@ def lstm():
         return net.head(net.two(net.drop(net.one(net.embed(x.flatten(2)))[0]))[0][:, -1])
 
     one, two = (nn.LSTM(16, 16, batch_first=True) for _ in range(2))
-    return Net(forward, embed=nn.Linear(16, 16), one=one, drop=nn.Dropout(0.2), two=two, head=nn.Linear(16, 3))
+    return Net(
+        forward,
+        embed=nn.Linear(16, 16),
+        one=one,
+        drop=nn.Dropout(0.2),
+        two=two,
+        head=nn.Linear(16, 3),
+    )
 
 
 def learnable(count):
@@ -57,7 +77,12 @@ def learnable(count):
     return TensorDataset(inputs, inputs[:, :3].mean((2, 3)).argmax(1))
 
 
-NETS = {"mlp": (mlp, 0.3), "deep cnn": (deep_cnn, 0.01), "transformer": (transformer, 0.1), "lstm": (lstm, 0.5)}
+NETS = {
+    "mlp": (mlp, 0.3),
+    "deep cnn": (deep_cnn, 0.01),
+    "transformer": (transformer, 0.1),
+    "lstm": (lstm, 0.5),
+}
 
 
 def outcome(name, seed, steps=24, declared=True, **changes):
@@ -86,13 +111,19 @@ def main():
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first_seed", type=int, default=100)
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--undeclared", action="store_true", help="torch's flags do not tell of the rounding")
+    parser.add_argument(
+        "--undeclared", action="store_true", help="torch's flags do not tell of the rounding"
+    )
     options = parser.parse_args()
     for name in NETS:
         seeds = range(options.first_seed, options.first_seed + options.seeds)
         print(
             name,
-            dict(Counter(outcome(name, seed, options.steps, not options.undeclared) for seed in seeds)),
+            dict(
+                Counter(
+                    outcome(name, seed, options.steps, not options.undeclared) for seed in seeds
+                )
+            ),
             flush=True,
         )
 

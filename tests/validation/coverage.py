@@ -12,7 +12,14 @@ from lightning_cmi._base.run import Run
 from lightning_cmi._report.pooling import estimates
 from lightning_cmi.metrics._collection import RunMetrics, member_metrics, pair_metrics
 from lightning_cmi.metrics._own import TERMS
-from tests.validation.simulation import Runs, Training, digits, normal_inputs, random_labels, sign_labels
+from tests.validation.simulation import (
+    Runs,
+    Training,
+    digits,
+    normal_inputs,
+    random_labels,
+    sign_labels,
+)
 
 KEYS = ("risk/bound", "bound/tv", "bound/cmi", "bound/negrea", "bound/li")
 QUICKSTART = Training(digits, (64, 32, 10), beta=1e4)
@@ -36,7 +43,9 @@ def follow(training, steps, count):
     collections = [(RunMetrics(), RunMetrics()) for _ in range(count)]
     for both in collections:
         for metrics, make, size in zip(both, (member_metrics, pair_metrics), sizes, strict=True):
-            metrics.restart([x for x in make(Run(0, settings, [], list(range(size)))) if x.keys[0].name in KEYS])
+            metrics.restart(
+                [x for x in make(Run(0, settings, [], list(range(size)))) if x.keys[0].name in KEYS]
+            )
     for _ in range(steps):
         found = runs.step(*sizes)
         for k, both in enumerate(collections):
@@ -44,7 +53,10 @@ def follow(training, steps, count):
                 metrics.update(**{name: terms[name][k] for name in TERMS if name in terms})
     for (members, _), errors in zip(collections, runs.errors(*runs.train), strict=True):
         members["risk/bound"].set_loss(errors[: sizes[0]])
-    return [{x.key.name: x for one in both for x in one.readings() if x.key.name in KEYS} for both in collections]
+    return [
+        {x.key.name: x for one in both for x in one.readings() if x.key.name in KEYS}
+        for both in collections
+    ]
 
 
 def coverage(runs, choices, change=lambda reading: reading):
@@ -52,11 +64,16 @@ def coverage(runs, choices, change=lambda reading: reading):
 
     Beside it stands their median width, over that of ± 1.96 times the estimates' real spread.
     """
-    made = [estimates([[{name: change(x) for name, x in runs[k].items()}] for k in chosen]) for chosen in choices]
+    made = [
+        estimates([[{name: change(x) for name, x in runs[k].items()}] for k in chosen])
+        for chosen in choices
+    ]
     for name in KEYS:
         key = runs[0][name].key
         means = torch.stack([key.values(run[name].sums).mean() for run in runs])
-        truth = key.of_means(torch.stack([(means.sum() - means[x].sum()) / (len(runs) - len(x)) for x in choices]))
+        truth = key.of_means(
+            torch.stack([(means.sum() - means[x].sum()) / (len(runs) - len(x)) for x in choices])
+        )
         value, low, high = torch.tensor([(x[key].value, x[key].low, x[key].high) for x in made]).T
         width = (high - low).median() / (3.92 * value.std())
         yield f"{100 * ((low <= truth) & (truth <= high)).double().mean():.1f} ({width:.1f})"
@@ -71,12 +88,20 @@ def main(arguments=None):
     for name in options.setups:
         training, steps, count = SETUPS[name]
         torch.manual_seed(list(SETUPS).index(name))
-        runs = [x for _ in range(round(options.scale * count / AT_ONCE)) for x in follow(training, steps, AT_ONCE)]
+        runs = [
+            x
+            for _ in range(round(options.scale * count / AT_ONCE))
+            for x in follow(training, steps, AT_ONCE)
+        ]
         singles, rng = [[k] for k in range(len(runs))], random.Random(0)
         rows = {
             "1 run": coverage(runs, singles),
-            "1 run, independent pairs": coverage(runs, singles, lambda reading: reading._replace(widening=1)),
-            "3 runs": coverage(runs, [rng.sample(range(len(runs)), 3) for _ in range(2 * len(runs))]),
+            "1 run, independent pairs": coverage(
+                runs, singles, lambda reading: reading._replace(widening=1)
+            ),
+            "3 runs": coverage(
+                runs, [rng.sample(range(len(runs)), 3) for _ in range(2 * len(runs))]
+            ),
         }
         for row, cells in rows.items():
             print(f"{name}, {row}", len(runs), *cells, sep=" | ", flush=True)

@@ -44,7 +44,11 @@ def main():
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--device", choices=["cuda", "mps"])
     options = parser.parse_args()
-    seeds, tally, faults = range(options.first_seed, options.first_seed + options.count), Counter(), 0
+    seeds, tally, faults = (
+        range(options.first_seed, options.first_seed + options.count),
+        Counter(),
+        0,
+    )
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.workers, context, start_worker, (options.device,)) as executor:
         for seed, outcome in zip(seeds, executor.map(run, seeds, chunksize=5), strict=True):

@@ -67,11 +67,17 @@ def main(mode, count, seed=0):
     for kind in FITS:
         undisturbed(kind)
         ways = moments(kind, mode, chance)
-        print(kind, dict(collections.Counter(outcome(kind, next(ways)) for _ in range(count // len(FITS)))), flush=True)
+        print(
+            kind,
+            dict(collections.Counter(outcome(kind, next(ways)) for _ in range(count // len(FITS)))),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job starts with it ignored
     main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -54,9 +54,19 @@ def known_answers(labels, rate, beta, count):
 def against_retraining(rate, beta, count):
     """On one data set, for each run and member: its training loss, its estimate, and its loss when it is left out."""
     data = normal_inputs(sign_labels)(1)
-    training = Training(lambda n: [(x.expand(n, -1, -1), y.expand(n, -1)) for x, y in data], (40, 1), beta, rate=rate)
-    found, absent = follow(training, count), (retrain(training, count, member) for member in range(SIZE))
-    left_out = torch.stack([runs.errors(*runs.train)[:, member] for member, runs in enumerate(absent)], 1)
+    training = Training(
+        lambda n: [(x.expand(n, -1, -1), y.expand(n, -1)) for x, y in data],
+        (40, 1),
+        beta,
+        rate=rate,
+    )
+    found, absent = (
+        follow(training, count),
+        (retrain(training, count, member) for member in range(SIZE)),
+    )
+    left_out = torch.stack(
+        [runs.errors(*runs.train)[:, member] for member, runs in enumerate(absent)], 1
+    )
     return found["risk/train"], found["risk/bound"], left_out
 
 
@@ -72,16 +82,31 @@ def main(arguments=None):
     print("labels, rate, beta", "true error", *KEYS, sep=" | ")
     for (labels, rate, beta), expected in KNOWN.items():
         cells = [
-            f"{shown(x)} ({y:.3f})" for x, y in zip(known_answers(labels, rate, beta, count), expected, strict=True)
+            f"{shown(x)} ({y:.3f})"
+            for x, y in zip(known_answers(labels, rate, beta, count), expected, strict=True)
         ]
         print(f"{labels.__name__}, {rate}, {beta}", *cells, sep=" | ", flush=True)
-    print("\nrate, beta", "risk/train", "risk/bound", "retrained", "members' range", "lowest z of bound", sep=" | ")
+    print(
+        "\nrate, beta",
+        "risk/train",
+        "risk/bound",
+        "retrained",
+        "members' range",
+        "lowest z of bound",
+        sep=" | ",
+    )
     for rate, beta in [(1, 30), (0.5, 30), (1, 1000)]:
         train, bound, left_out = against_retraining(rate, beta, count)
         truth = left_out.mean(0)
         z = (bound.mean(0) - truth) / ((bound.var(0) + left_out.var(0)) / count).sqrt()
         cells = [shown(x.mean(1)) for x in (train, bound, left_out)]
-        print(f"{rate}, {beta}", *cells, f"{truth.min():.2f} to {truth.max():.2f}", f"{z.min():.1f}", sep=" | ")
+        print(
+            f"{rate}, {beta}",
+            *cells,
+            f"{truth.min():.2f} to {truth.max():.2f}",
+            f"{z.min():.1f}",
+            sep=" | ",
+        )
 
 
 if __name__ == "__main__":

@@ -55,7 +55,9 @@ CASES = {
     "augmentation": Case(beta=100, augment=True, data_sets=80),
     "noisy Adam": Case(adam_noise=0.25, lr=0.05, batch_size=8),
     "hidden batches": Case(beta=3000, **LARGER),
-    "hidden batches, Adam, dropout, augmentation": Case(adam_noise=0.04, lr=0.05, dropout=0.3, augment=True, **LARGER),
+    "hidden batches, Adam, dropout, augmentation": Case(
+        adam_noise=0.04, lr=0.05, dropout=0.3, augment=True, **LARGER
+    ),
 }
 
 
@@ -73,7 +75,9 @@ class Logistic(pl.LightningModule):
         nn.init.zeros_(self.linear.weight)
 
     def training_step(self, batch):
-        return F.binary_cross_entropy_with_logits(self.linear(self.dropout(batch[0]))[:, 0], batch[1])
+        return F.binary_cross_entropy_with_logits(
+            self.linear(self.dropout(batch[0]))[:, 0], batch[1]
+        )
 
     def mistakes(self, x, y):
         return ((self.linear(x)[:, 0] > 0) != y.bool()).double()
@@ -81,7 +85,9 @@ class Logistic(pl.LightningModule):
     def configure_optimizers(self):
         case = self.case
         if case.adam_noise:
-            return NoisyOptimizer(self.parameters(), torch.optim.Adam, gradient_noise=case.adam_noise, lr=case.lr)
+            return NoisyOptimizer(
+                self.parameters(), torch.optim.Adam, gradient_noise=case.adam_noise, lr=case.lr
+            )
         return LangevinDynamics(self.parameters(), lr=case.lr, beta=case.beta)
 
 
@@ -94,27 +100,46 @@ def fit(case, train, held_out, seed):
     module, callback = Logistic(case), CMIBound(held_out, seed=seed, hide_batches=case.hidden)
     clipping = {"gradient_clip_val": case.clip, "gradient_clip_algorithm": case.clip_by}
     pl.Trainer(**QUIET, **clipping, callbacks=[callback], max_steps=case.steps).fit(module, loader)
-    members, twins, pairs = module.mistakes(*train.tensors), module.mistakes(*held_out.tensors), callback.pairs()
+    members, twins, pairs = (
+        module.mistakes(*train.tensors),
+        module.mistakes(*held_out.tensors),
+        callback.pairs(),
+    )
     return callback, 0.5 - members.mean(), twins[pairs["twin"]] - members[pairs["member"]]
 
 
 def one_data_set(case, seed):
     """Everything that is averaged, for one draw of the data."""
     torch.manual_seed(seed)
-    x, y = torch.randn(2, case.n, case.dimensions) / math.sqrt(case.dimensions), torch.randint(2, (2, case.n)).float()
+    x, y = (
+        torch.randn(2, case.n, case.dimensions) / math.sqrt(case.dimensions),
+        torch.randint(2, (2, case.n)).float(),
+    )
     train, held_out = map(Jittered if case.augment else TensorDataset, x, y)
-    callbacks, gaps, deltas = zip(*(fit(case, train, held_out, seed) for _ in range(case.runs)), strict=True)
+    callbacks, gaps, deltas = zip(
+        *(fit(case, train, held_out, seed) for _ in range(case.runs)), strict=True
+    )
     llr = torch.stack([callback.pairs()["llr"] for callback in callbacks])
-    row = {"gap": torch.stack(gaps).mean(), "delta": torch.stack(deltas), "llr": llr, **pool_runs(callbacks)}
+    row = {
+        "gap": torch.stack(gaps).mean(),
+        "delta": torch.stack(deltas),
+        "llr": llr,
+        **pool_runs(callbacks),
+    }
     if case.hidden:
-        row[KNOWN_BATCHES] = torch.stack([callback.compute()[KNOWN_BATCHES] for callback in callbacks]).mean()
+        row[KNOWN_BATCHES] = torch.stack(
+            [callback.compute()[KNOWN_BATCHES] for callback in callbacks]
+        ).mean()
     return row
 
 
 def study(case, first_seed=0):
     """For each quantity, one row per data set."""
     rows = [one_data_set(case, first_seed + index) for index in range(case.data_sets)]
-    return {key: torch.stack([torch.as_tensor(row[key], dtype=torch.float64) for row in rows]) for key in rows[0]}
+    return {
+        key: torch.stack([torch.as_tensor(row[key], dtype=torch.float64) for row in rows])
+        for key in rows[0]
+    }
 
 
 def mean_and_error(values):
@@ -134,23 +159,36 @@ def estimate(results, key):
 def identities(delta, llr):
     """Two differences whose expectation is 0 if llr is the true log-likelihood ratio."""
     belief = torch.tanh(llr / 2)
-    return {"Δ - Δ t": mean_and_error(delta * (1 - belief)), "t - t²": mean_and_error(belief * (1 - belief))}
+    return {
+        "Δ - Δ t": mean_and_error(delta * (1 - belief)),
+        "t - t²": mean_and_error(belief * (1 - belief)),
+    }
 
 
 def violations(results):
     """The bounds that lie below the true gap, and the identities that fail, beyond Monte Carlo error."""
     gap, gap_error = estimate(results, "gap")
-    slack = stats.t.ppf(stats.norm.cdf(3), len(results["gap"]) - 1)  # three standard errors, more for few data sets
+    slack = stats.t.ppf(
+        stats.norm.cdf(3), len(results["gap"]) - 1
+    )  # three standard errors, more for few data sets
     bounds = {key: estimate(results, key) for key in results if key.startswith("bound/")}
-    found = [key for key, (value, error) in bounds.items() if not gap - value <= slack * math.hypot(error, gap_error)]
+    found = [
+        key
+        for key, (value, error) in bounds.items()
+        if not gap - value <= slack * math.hypot(error, gap_error)
+    ]
     differences = identities(results["delta"], results["llr"])
-    return found + [name for name, (value, error) in differences.items() if not abs(value) <= slack * error]
+    return found + [
+        name for name, (value, error) in differences.items() if not abs(value) <= slack * error
+    ]
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of data sets")
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="multiplies the number of data sets"
+    )
     options = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", ".*(many workers|logging interval|LeafSpec)")
     keys = ["gap", "bound/tv", KNOWN_BATCHES, "bound/cmi_per_pair", *ROOTS_OF_MEANS, "pathwise/cmi"]

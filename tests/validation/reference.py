@@ -39,4 +39,7 @@ if __name__ == "__main__":
 
     for beta in (2, 30, 300):
         results = simulate(beta, seed=beta)
-        print(f"beta {beta}:", ", ".join("{} {:.3f} ± {:.3f}".format(key, *estimate(results, key)) for key in results))
+        print(
+            f"beta {beta}:",
+            ", ".join("{} {:.3f} ± {:.3f}".format(key, *estimate(results, key)) for key in results),
+        )

@@ -15,7 +15,10 @@ from sklearn.datasets import load_digits
 def digits(runs):
     """The quickstart's data: 1,300 training images and 497 others, split at random."""
     data, order = load_digits(), torch.rand(runs, 1797).argsort(1)
-    inputs, labels = torch.tensor(data.data / 16, dtype=torch.float32)[order], torch.tensor(data.target)[order]
+    inputs, labels = (
+        torch.tensor(data.data / 16, dtype=torch.float32)[order],
+        torch.tensor(data.target)[order],
+    )
     return (inputs[:, :1300], labels[:, :1300]), (inputs[:, 1300:], labels[:, 1300:])
 
 
@@ -23,7 +26,10 @@ def normal_inputs(label, size=16, others=16):
     """Fresh data in 40 dimensions, each of variance 1/40."""
 
     def draw(runs):
-        return [(x, label(x)) for x in (torch.randn(runs, count, 40) / math.sqrt(40) for count in (size, others))]
+        return [
+            (x, label(x))
+            for x in (torch.randn(runs, count, 40) / math.sqrt(40) for count in (size, others))
+        ]
 
     return draw
 
@@ -63,7 +69,9 @@ class Runs:
         self.train, self.others = training.data(count)
         shapes = zip(training.widths, training.widths[1:], strict=False)
         self.weights = [
-            torch.zeros(count, a, b) if self.is_logistic else (2 * torch.rand(count, a + 1, b) - 1) / math.sqrt(a)
+            torch.zeros(count, a, b)
+            if self.is_logistic
+            else (2 * torch.rand(count, a + 1, b) - 1) / math.sqrt(a)
             for a, b in shapes
         ]
 
@@ -94,7 +102,9 @@ class Runs:
             candidates = [[(a[:, :count], d[:, :count]) for a, d in factors]]
             candidates += [self._factors(*(x[:, :count] for x in self.others))] * (sides - 1)
             gram = _gram(candidates, [gradient, noise])
-            found.append(self._terms(gram, drawn[:, :count, None].double(), size[..., None].double()))
+            found.append(
+                self._terms(gram, drawn[:, :count, None].double(), size[..., None].double())
+            )
         for weight, g, epsilon in zip(self.weights, gradient, noise, strict=True):
             weight -= self.training.lr * (g - epsilon / self.training.gain)
         return found
@@ -117,10 +127,15 @@ class Runs:
         terms = {"squared_shift": inner(shift, shift), "noise_product": inner(shift, noise)}
         if twin:
             own, incoherence = present * gain * member / (others + 1), present * moves[0]
-            terms |= {"squared_gradient": inner(own, own), "squared_incoherence": inner(incoherence, incoherence)}
+            terms |= {
+                "squared_gradient": inner(own, own),
+                "squared_incoherence": inner(incoherence, incoherence),
+            }
         if rate < 1:
             evidence = [inner(move, noise + present * moves[0] - move / 2) for move in moves]
-            ratios = [(a + math.log(rate)).logaddexp(torch.tensor(math.log1p(-rate))) for a in evidence]
+            ratios = [
+                (a + math.log(rate)).logaddexp(torch.tensor(math.log1p(-rate))) for a in evidence
+            ]
             terms["hidden_llr_increment"] = ratios[0] - sum(ratios[1:])
         return terms
 

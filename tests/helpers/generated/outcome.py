@@ -39,7 +39,9 @@ class TimedOracle(Oracle):
         clock, clock.step = self._clock, parcel.step
         if len(examples) < len(parcel.examples):
             clock.real_size = len(parcel.examples)
-            clock.kept = [k for k, x in enumerate(parcel.examples) if any(x is kept for kept in examples)]
+            clock.kept = [
+                k for k, x in enumerate(parcel.examples) if any(x is kept for kept in examples)
+            ]
         if examples:
             super()._backward(parcel, examples, weight)
         clock.kept = None
@@ -50,7 +52,11 @@ class TimedOracle(Oracle):
         def energy_with(added, *, at_the_end=False):
             def change(parcel, rank):
                 rows = zip(parcel.indices, parcel.examples, strict=True)
-                batch = [x for index, own in rows for x in ([own] if index != member else added * (not at_the_end))]
+                batch = [
+                    x
+                    for index, own in rows
+                    for x in ([own] if index != member else added * (not at_the_end))
+                ]
                 return batch + added * at_the_end
 
             return self.energy(step, self.gradient(step, change))
@@ -82,9 +88,14 @@ class Reports(pl.Callback):
 
     def on_train_end(self, trainer, *_):
         for k, watcher in enumerate(self.watchers):
-            logged = trainer.callback_metrics.get("bound/tv" if isinstance(watcher, CMIBound) else "risk/tv")
+            logged = trainer.callback_metrics.get(
+                "bound/tv" if isinstance(watcher, CMIBound) else "risk/tv"
+            )
             if logged is not self._logged[k]:
-                self._logged[k], self.llr[k][trainer.global_step] = logged, watcher.metrics.llr.cpu().double().clone()
+                self._logged[k], self.llr[k][trainer.global_step] = (
+                    logged,
+                    watcher.metrics.llr.cpu().double().clone(),
+                )
 
 
 def _watcher(recipe, kind, twins):
@@ -114,13 +125,22 @@ def outcome_of(recipe):
         except UnsupportedSetupError as error:
             refusal = str(error)
     if refusal is None:
-        torch.testing.assert_close(footprint(trainer)["state"], untouched["state"], rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            footprint(trainer)["state"], untouched["state"], rtol=0, atol=0, equal_nan=True
+        )
         assert all(len(recording.steps) in reported for reported in reports.llr)
     oracle = TimedOracle(setup, recording.steps, clock)
     for watcher, reported in zip(reports.watchers, reports.llr, strict=True):
-        if reported and (error := _error(oracle, watcher, reported, recipe.hide_batches)) > setup.tolerance:
-            return Outcome("wrong", reports.engine, f"{type(watcher).__name__} is off by {error:.2g}")
-    return Outcome("exact" if refusal is None else "stopped", reports.engine, refusal or reports.obstacle or "")
+        if (
+            reported
+            and (error := _error(oracle, watcher, reported, recipe.hide_batches)) > setup.tolerance
+        ):
+            return Outcome(
+                "wrong", reports.engine, f"{type(watcher).__name__} is off by {error:.2g}"
+            )
+    return Outcome(
+        "exact" if refusal is None else "stopped", reports.engine, refusal or reports.obstacle or ""
+    )
 
 
 def _error(oracle, watcher, reported, is_hidden):
@@ -129,6 +149,11 @@ def _error(oracle, watcher, reported, is_hidden):
     stand_ins = [[oracle.held_out[twin]] for twin in run.twin] or [[]] * len(run.member)
     pairs = list(zip(run.member, stand_ins, strict=True))
     steps = oracle.steps[: max(reported)]
-    expected = np.cumsum([[oracle.increment(step, *pair, is_hidden=is_hidden) for pair in pairs] for step in steps], 0)
-    errors = [np.abs(llr.numpy() - expected[updates - 1]).max() for updates, llr in reported.items()]
+    expected = np.cumsum(
+        [[oracle.increment(step, *pair, is_hidden=is_hidden) for pair in pairs] for step in steps],
+        0,
+    )
+    errors = [
+        np.abs(llr.numpy() - expected[updates - 1]).max() for updates, llr in reported.items()
+    ]
     return float(np.nan_to_num(np.max(errors) / max(np.abs(expected).max(), 1), nan=np.inf))

@@ -63,7 +63,10 @@ class Recipe:
         """Whether some step is not separable, or is one that hidden batches are refused for."""
         coupled = self.habits.keys() & {*COUPLINGS, *PADDING_LEAKS}
         averages = self.averages[: 1 + ("other average" in self.habits)]
-        is_replayed = self.collator == "sorts" or {"normalised weights", "mean times the size"} & set(averages)
+        is_replayed = self.collator == "sorts" or {
+            "normalised weights",
+            "mean times the size",
+        } & set(averages)
         return bool(coupled or (self.hide_batches and is_replayed))
 
 
@@ -110,6 +113,8 @@ def draw_recipe(seed: int) -> Recipe:
         dataset=dice.choice(["list", "list", "dicts", "fetches batches"]),
         hide_batches=hide_batches,
         precision=dice.choice(["64-true", "32-true"]),
-        watchers=dice.choice([("twins",), ("twins",), ("left out",), ("left out",), ("twins", "left out")]),
+        watchers=dice.choice(
+            [("twins",), ("twins",), ("left out",), ("left out",), ("twins", "left out")]
+        ),
         is_deferred=dice.random() < 0.5,
     )

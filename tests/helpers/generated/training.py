@@ -90,7 +90,9 @@ def collator(recipe, clock):
         return inputs, labels, torch.stack(weights)
 
     has_habit = recipe.habits.keys() & {"noisy collator", "mixing collator"}
-    return None if recipe.task == "row" and recipe.collator == "plain" and not has_habit else collate
+    return (
+        None if recipe.task == "row" and recipe.collator == "plain" and not has_habit else collate
+    )
 
 
 def _row_noise(clock, inputs):
@@ -126,7 +128,9 @@ def features(recipe, clock, net, inputs):
         hidden = F.batch_norm(hidden, None, None, training=True, eps=0.1)
     if clock.is_on("dropout"):
         shape = (*[1] * (hidden.ndim - 2), 5)
-        hidden = hidden * clock.per_row(lambda size: F.dropout(hidden.new_ones(size, *shape), 0.3), len(hidden))
+        hidden = hidden * clock.per_row(
+            lambda size: F.dropout(hidden.new_ones(size, *shape), 0.3), len(hidden)
+        )
     return hidden.tanh()
 
 
@@ -155,12 +159,18 @@ def average(name, logits, labels, weights):
     if name == "selected logits":
         return F.cross_entropy(logits[is_counted], labels[is_counted])
     if name == "time first":
-        return F.cross_entropy(logits.movedim(0, -2).reshape(-1, 3), labels.movedim(0, -1).reshape(-1))
+        return F.cross_entropy(
+            logits.movedim(0, -2).reshape(-1, 3), labels.movedim(0, -1).reshape(-1)
+        )
     if name == "sum over the count":
-        return F.cross_entropy(flat_logits, flat_labels, reduction="sum") / is_counted.sum().clamp_min(1)
+        return F.cross_entropy(
+            flat_logits, flat_labels, reduction="sum"
+        ) / is_counted.sum().clamp_min(1)
 
     if name == "hinge":
-        each = F.multi_margin_loss(4 * flat_logits, flat_labels.clamp_min(0), margin=0.1, reduction="none")
+        each = F.multi_margin_loss(
+            4 * flat_logits, flat_labels.clamp_min(0), margin=0.1, reduction="none"
+        )
     else:
         each = F.cross_entropy(flat_logits, flat_labels.clamp_min(0), reduction="none")
     each = each.view(labels.shape)
@@ -242,7 +252,9 @@ def make_setup(recipe):
         def on_train_start(self):
             clock.step = self.global_step
             by_value = clock.is_on("clips by value")
-            limit = _CLIP_NORM / 4 if by_value else _CLIP_NORM if clock.is_on("Trainer clips") else None
+            limit = (
+                _CLIP_NORM / 4 if by_value else _CLIP_NORM if clock.is_on("Trainer clips") else None
+            )
             self.trainer.gradient_clip_val = limit
             self.trainer.gradient_clip_algorithm = "value" if by_value else "norm"
 
