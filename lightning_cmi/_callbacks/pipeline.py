@@ -20,14 +20,14 @@ from lightning_cmi._lightning.causes import naming_the_cause
 from lightning_cmi._lightning.recorder import Recorder, untracked
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.comparison import Comparison
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.comparisons.comparison import Comparison
 from lightning_cmi._measure.engine import Engine
-from lightning_cmi._measure.private import PrivateEngine
+from lightning_cmi._measure.engines.opacus import PrivateEngine
 from lightning_cmi._measure.step import Step
 from lightning_cmi._optim.base import Update
 from lightning_cmi._optim.langevin import LangevinDynamics
-from lightning_cmi._optim.private import PrivateOptimizer, is_private
+from lightning_cmi._optim.opacus import PrivateOptimizer, is_private
 from lightning_cmi.metrics._collection import RunMetrics
 
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}

@@ -16,13 +16,13 @@ from lightning_cmi._data.hidden import UsedDraws
 from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.poisson import Drawn
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._lightning import advice, assumptions, private, problems
+from lightning_cmi._lightning import advice, assumptions, opacus, problems
 from lightning_cmi._lightning.dashboard import state_folder
 from lightning_cmi._lightning.settings import TrainingSettings
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.choice import ENGINES
-from lightning_cmi._measure.comparison import Comparison
-from lightning_cmi._optim.private import is_private
+from lightning_cmi._measure.comparisons.comparison import Comparison
+from lightning_cmi._optim.opacus import is_private
 from lightning_cmi.metrics._collection import RunMetrics
 
 
@@ -97,7 +97,7 @@ class ShiftCallback(WatchingCallback):
                 "The callbacks of one Trainer share their engine. Give them the same `engine`."
             )
         if any(map(is_private, trainer.optimizers[:1])):
-            found += private.private_problems(trainer, self._engine)
+            found += opacus.private_problems(trainer, self._engine)
         return found
 
     def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
@@ -133,11 +133,11 @@ class ShiftCallback(WatchingCallback):
 
     def _warn_of_opacus(self, fit: Fit, run: Run) -> Run:
         """Returns the run, with the marks by which a later fit can tell that it repeats this one's noise."""
-        marks, is_repeated = private.mark_streams(fit.trainer, run.marks)
+        marks, is_repeated = opacus.mark_streams(fit.trainer, run.marks)
         if self._is_first:
-            fit.dashboard.warn(private.NOT_PRIVATE, UserWarning)
+            fit.dashboard.warn(opacus.NOT_PRIVATE, UserWarning)
         if is_repeated:
-            fit.dashboard.warn(private.REPLAYED)
+            fit.dashboard.warn(opacus.REPLAYED)
         return replace(run, marks=[*run.marks, *marks])
 
     def _progress(self) -> dict[str, Any]:

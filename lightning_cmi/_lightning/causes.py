@@ -13,7 +13,7 @@ from lightning_cmi._data.contents import digest
 from lightning_cmi._lightning.namespaces import is_ours, overrides
 from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.runner import LightningRunner, ignore
-from lightning_cmi._measure.checks import GRADIENT_EDITED, NOT_REPEATABLE
+from lightning_cmi._measure.checks.ledger import GRADIENT_EDITED, NOT_REPEATABLE
 from lightning_cmi._measure.step import MicroBatch, Step
 
 _ONLY_REAL = "changes the gradient, but not a twin's. Make the change in the module's `on_before_optimizer_step`."
@@ -30,7 +30,7 @@ def naming_the_cause(trainer: Any, runner: LightningRunner, step: Step) -> Itera
             causes := {NOT_REPEATABLE: _of_other_result, GRADIENT_EDITED: _of_edit}.get(str(error))
         ) is None:
             raise
-        with runner.isolated(thorough=False):
+        with runner.isolated(copy_weights=False):
             cause = next(causes(trainer, runner, step), str(error))
         raise UnsupportedSetupError(cause) from None
 

@@ -105,7 +105,7 @@ class MemberLosses:
     def _side_pass(self) -> Iterator[None]:
         self._passes += 1
         with (
-            self._runner.isolated(thorough=self._passes == 1),
+            self._runner.isolated(copy_weights=self._passes == 1),
             evaluating(self._trainer, self._module),
         ):
             self._runner.streams.seed(self._seed)

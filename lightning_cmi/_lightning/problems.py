@@ -15,7 +15,7 @@ from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, overrides
 from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._optim.base import NoiseOptimizer, Update
-from lightning_cmi._optim.private import is_private
+from lightning_cmi._optim.opacus import is_private
 
 #: These derive from the supported strategies, but hide the gradients.
 _FOREIGN = tuple(

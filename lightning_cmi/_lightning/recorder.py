@@ -22,10 +22,10 @@ from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.problems import moved_weights
 from lightning_cmi._lightning.runner import Context, LightningRunner, loss_of, moved_since
 from lightning_cmi._lightning.unoptimized import optimized
-from lightning_cmi._measure.checks import NOT_ZEROED, Checks
-from lightning_cmi._measure.plan import PendingReading
+from lightning_cmi._measure.calibration.plan import PendingReading
+from lightning_cmi._measure.checks.ledger import NOT_ZEROED, Checks
+from lightning_cmi._measure.comparisons.weighting import Clipping
 from lightning_cmi._measure.step import MicroBatch, Step
-from lightning_cmi._measure.weighting import Clipping
 from lightning_cmi._optim.base import Update
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")

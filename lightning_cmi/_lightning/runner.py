@@ -136,8 +136,8 @@ class LightningRunner:
         )
 
     @contextmanager
-    def isolated(self, thorough: bool) -> Iterator[None]:
-        """Undo, afterwards, whatever the side passes did. ``thorough`` also keeps a copy of the parameters.
+    def isolated(self, *, copy_weights: bool) -> Iterator[None]:
+        """Undo, afterwards, whatever the side passes did. ``copy_weights`` also keeps a copy of the parameters.
 
         Inside, Ctrl-C waits until the user's ``training_step`` next runs, or else until the end.
         """
@@ -161,7 +161,7 @@ class LightningRunner:
             if trainer.world_size > 1:
                 undo.enter_context(patched(dist, **_REFUSED_COLLECTIVES))
             torch.set_grad_enabled(True)
-            with self._weights_watched(params, keep_copy=thorough):
+            with self._weights_watched(params, keep_copy=copy_weights):
                 yield
 
     @contextmanager

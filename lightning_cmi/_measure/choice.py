@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_cmi._base.errors import UnsupportedSetupError
-from lightning_cmi._measure.checks import COUPLED, Checks
-from lightning_cmi._measure.culprit import find_culprit
-from lightning_cmi._measure.replay import Replay
+from lightning_cmi._measure.checks.culprit import find_culprit
+from lightning_cmi._measure.checks.ledger import COUPLED, Checks
+from lightning_cmi._measure.engines.replay import Replay
 from lightning_cmi._measure.step import NeedsReplay, Runner, Step
 
 ENGINES = ("auto", "layerwise", "per_example", "replay")

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.tensors import filled, subtract, upload, wide_dtype
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.comparison import Request
-from lightning_cmi._measure.replay import Replay
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.comparisons.comparison import Request
+from lightning_cmi._measure.comparisons.weighting import SUMMED, Clipping
+from lightning_cmi._measure.engines.replay import Replay
 from lightning_cmi._measure.step import Step
 from lightning_cmi._measure.terms import Gradients, Measurement, Pairs, Terms
-from lightning_cmi._measure.weighting import SUMMED, Clipping
 from lightning_cmi._per_example.blocks import Dense
 from lightning_cmi._per_example.products import Basis
 from lightning_cmi.metrics._own import TERMS

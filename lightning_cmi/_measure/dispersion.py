@@ -52,7 +52,7 @@ class DispersionEngine:
         """What the step's gradient would be if each of its examples had the twins' mean gradient."""
         twins = self._twins.draw(range(len(self._twins.indices)), self._seed_for("twins", updates))
         centre = filled(params, [None] * len(params))
-        with self._runner.isolated(thorough=self._is_mean is None):
+        with self._runner.isolated(copy_weights=self._is_mean is None):
             if self._is_mean is None:
                 self._is_mean = self._loss_is_mean(twins, params, updates)
             count = (len(self._sizes) if self._is_mean else sum(self._sizes)) * self._world_size
@@ -91,7 +91,7 @@ class DispersionEngine:
         size, probes = min(self._batch_size, len(self._train.indices)), []
         generator = torch.Generator().manual_seed(self._seed_for("signs", updates))
         with (
-            self._runner.isolated(thorough=False),
+            self._runner.isolated(copy_weights=False),
             sdpa_kernel(SDPBackend.MATH),
         ):  # the others have no second derivative
             for probe in range(num_probes):

@@ -16,22 +16,27 @@ from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._measure.audit import Audit
-from lightning_cmi._measure.checks import COUPLED, NOT_SEPARABLE, NOT_SEPARABLE_HIDDEN, Checks
+from lightning_cmi._measure.calibration.plan import PendingReading
+from lightning_cmi._measure.checks.audit import Audit
+from lightning_cmi._measure.checks.ledger import (
+    COUPLED,
+    NOT_SEPARABLE,
+    NOT_SEPARABLE_HIDDEN,
+    Checks,
+)
+from lightning_cmi._measure.checks.nested_backward import REENTRANT
+from lightning_cmi._measure.checks.rounding import measure_rounding
+from lightning_cmi._measure.checks.schedule import Due, due_at
+from lightning_cmi._measure.checks.step_checks import StepChecks
+from lightning_cmi._measure.checks.verdict import Flag, Verdict, either
 from lightning_cmi._measure.choice import EDITED, Choice
 from lightning_cmi._measure.collect import add_up_shared, all_terms, written_out_terms
-from lightning_cmi._measure.comparison import Comparison, Request
-from lightning_cmi._measure.kept_masks import KeptMasks
-from lightning_cmi._measure.nested_backward import REENTRANT
-from lightning_cmi._measure.plan import PendingReading
-from lightning_cmi._measure.planner import Attempt, Planner
-from lightning_cmi._measure.replay import Replay
-from lightning_cmi._measure.rounding import measure_rounding
-from lightning_cmi._measure.schedule import Due, due_at
+from lightning_cmi._measure.comparisons.comparison import Comparison, Request
+from lightning_cmi._measure.engines.kept_masks import KeptMasks
+from lightning_cmi._measure.engines.planner import Attempt, Planner
+from lightning_cmi._measure.engines.replay import Replay
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, Step
-from lightning_cmi._measure.step_checks import StepChecks
 from lightning_cmi._measure.terms import Measurement, Terms
-from lightning_cmi._measure.verdict import Flag, Verdict, either
 
 #: No side pass is as small as such a batch is without its member, so no check would see a training
 #: step that skips it. These batches are replayed, which costs no more than a side pass.
@@ -118,7 +123,7 @@ class Engine:
 
         # A second call of a CUDA graph would overwrite what the first has handed to the user.
         with (
-            self._runner.isolated(thorough=due.copy_weights),
+            self._runner.isolated(copy_weights=due.copy_weights),
             _uncompiled(_uses_cuda_graphs()),
             _naming_reentrancy(),
         ):
@@ -325,7 +330,7 @@ class Engine:
         """Check the latest steps after the event, on examples that have a gradient."""
         with (
             torch.inference_mode(mode=False),
-            self._runner.isolated(thorough=False),
+            self._runner.isolated(copy_weights=False),
             _uncompiled(_has_compiled()),
         ):
             try:
@@ -367,7 +372,7 @@ class Engine:
         parts = list(found.terms)
         for pair, gradients in add_up_shared(step, request, found, self._ranks).items():
             assert replay is not None
-            with self._runner.isolated(thorough=False):
+            with self._runner.isolated(copy_weights=False):
                 parts.append(([pair], written_out_terms(step, gradients, found, replay)))
         inseparable = bool(self.choice.obstacle or step.clipping) or found.is_uneven
         return all_terms(request, parts, inseparable, self._checks, self._ranks)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
-from lightning_cmi._measure.plan import Reading
-from lightning_cmi._measure.weighting import Clipping
+from lightning_cmi._measure.calibration.plan import Reading
+from lightning_cmi._measure.comparisons.weighting import Clipping
 from lightning_cmi._optim.base import Update
 from lightning_cmi._state.randomness import Streams
 
@@ -102,7 +102,7 @@ class Runner(Protocol):
     def weight(self) -> float:
         """What a micro-batch's loss is multiplied by on its way into G: 1/(accumulation factor × processes)."""
 
-    def isolated(self, thorough: bool) -> AbstractContextManager[None]:
+    def isolated(self, *, copy_weights: bool) -> AbstractContextManager[None]:
         """Whatever the side passes inside do to the module and the random streams is undone afterwards."""
 
     def collate(self, micro: MicroBatch, examples: Sequence[Any]) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add
-from lightning_cmi._measure.weighting import (
+from lightning_cmi._measure.comparisons.weighting import (
     NOTHING,
     Candidate,
     Clipping,

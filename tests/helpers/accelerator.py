@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_cmi._measure import checks
-from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.checks import ledger
+from lightning_cmi._measure.checks.ledger import Checks
 
 
 def tf32(x):
@@ -91,6 +91,6 @@ def deferred_checks(declares_tf32=False):
         real(self, *arguments)
         self._on_host = False
 
-    products = mock.patch.object(checks, "product_dtype", lambda *_: torch.float16)
+    products = mock.patch.object(ledger, "product_dtype", lambda *_: torch.float16)
     with mock.patch.object(Checks, "__init__", init), products if declares_tf32 else nullcontext():
         yield

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_cmi import CMIBound, UnsupportedSetupError
 from lightning_cmi._base.tensors import upload
-from lightning_cmi._measure.tolerance import product_dtype
+from lightning_cmi._measure.checks.tolerance import product_dtype
 from tests.helpers.accelerator import deferred_checks, fused_attention
 from tests.helpers.checks import EngineName, assert_refused, check
 from tests.helpers.models import MODELS, Net, recurrent, transformer

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_cmi import CMIBound
-from lightning_cmi._measure import draws
+from lightning_cmi._measure.engines import draws
 from lightning_cmi._per_example import blocks, graph, reader
 from tests.helpers.setups import Setup, cross_entropies, fit, mlp
 

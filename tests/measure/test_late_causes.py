@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from lightning_cmi import AssumptionWarning, CMIBound, UnsupportedSetupError
-from lightning_cmi._measure.planner import Planner
+from lightning_cmi._measure.engines.planner import Planner
 from tests.helpers.accelerator import deferred_checks
 from tests.helpers.checks import EngineName, assert_refused, check
 from tests.helpers.generated.outcome import Outcome, outcome_of

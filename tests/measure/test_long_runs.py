@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, UnsupportedSetupError
-from lightning_cmi._measure import draws, planner
+from lightning_cmi._measure.engines import draws, planner
 from tests.helpers import leave_one_out
 from tests.helpers.accelerator import deferred_checks, fused_attention
 from tests.helpers.checks import EngineName, check

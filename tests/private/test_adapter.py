@@ -8,8 +8,8 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._measure.private_rows import grad_samples_kept
-from lightning_cmi._optim.private import PrivateOptimizer
+from lightning_cmi._measure.engines.opacus_rows import grad_samples_kept
+from lightning_cmi._optim.opacus import PrivateOptimizer
 from tests.helpers.private import USUAL_WARNINGS, mlp
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)

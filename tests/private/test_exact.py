@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, PoissonSampler
-from lightning_cmi._measure import private_shifts
+from lightning_cmi._measure.engines import opacus_shifts
 from tests.helpers.private import (
     USUAL_WARNINGS,
     Module,
@@ -207,7 +207,7 @@ def test_leaving_one_out_beside_twins(name, rate):
 
 def test_side_passes_in_chunks():
     callback, recording = CMIBound(num_pairs=8, seed=0, hide_batches=True), Recording()
-    with mock.patch.object(private_shifts, "_MAX_ELEMENTS", 4 * 51):  # four examples
+    with mock.patch.object(opacus_shifts, "_MAX_ELEMENTS", 4 * 51):  # four examples
         Private().fit(callback, recording, max_epochs=1)
     compare(Private(), callback, recording, 1 / 3)
 

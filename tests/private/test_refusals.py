@@ -9,7 +9,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
-from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.checks.ledger import Checks
 from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, mlp
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)

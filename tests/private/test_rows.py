@@ -14,8 +14,8 @@ from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, UnsupportedSetupError
 from lightning_cmi._data.row_order import row_order
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.private_rows import PrivateRows
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.engines.opacus_rows import PrivateRows
 from tests.helpers import private
 from tests.helpers.private import USUAL_WARNINGS, Oracle, Private, Recording, compare, mlp
 

@@ -17,7 +17,7 @@ from examples import private as example
 from examples.minibatch.command import run_command
 from lightning_cmi import AssumptionWarning, CMIBound, PoissonSampler, UnsupportedSetupError
 from lightning_cmi._callbacks.pipeline import Pipeline
-from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.checks.ledger import Checks
 from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, compare, examples, mlp
 from tests.helpers.processes import in_two_processes
 from tests.helpers.setups import QUIET

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_cmi._base.opacus import opacus_class
-from lightning_cmi._optim.private import VIRTUAL_BATCHES, private_optimizer_problems
+from lightning_cmi._optim.opacus import VIRTUAL_BATCHES, private_optimizer_problems
 
 NOT_PRIVATE = (
     "The values that lightning-cmi logs, and its state in checkpoints, are computed from single examples without "

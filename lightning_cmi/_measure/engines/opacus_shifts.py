@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.tensors import upload
-from lightning_cmi._measure.comparison import Request, Swap
-from lightning_cmi._measure.private_rows import ClippedExamples, PrivateRows, Rows
+from lightning_cmi._measure.comparisons.comparison import Request, Swap
+from lightning_cmi._measure.comparisons.weighting import SUMMED, Clipping
+from lightning_cmi._measure.engines.opacus_rows import ClippedExamples, PrivateRows, Rows
 from lightning_cmi._measure.step import MicroBatch, Step
 from lightning_cmi._measure.terms import Pairs, Terms, hidden_terms
-from lightning_cmi._measure.weighting import SUMMED, Clipping
-from lightning_cmi._optim.private import PrivateUpdate
+from lightning_cmi._optim.opacus import PrivateUpdate
 from lightning_cmi._per_example.blocks import Dense
 from lightning_cmi._per_example.products import Basis
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cmi._measure.verdict import Flag, either
+from lightning_cmi._measure.checks.verdict import Flag, either
 from lightning_cmi._per_example.graph import Graph, as_number
 from lightning_cmi._per_example.rules import output_shape, saved
 

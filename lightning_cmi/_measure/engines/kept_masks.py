@@ -7,11 +7,11 @@ bound too, but a far looser one, so it is only the last resort.
 from collections.abc import Hashable
 from contextlib import suppress
 
-from lightning_cmi._measure.calibration import Calibration, calibration_pool
-from lightning_cmi._measure.comparison import Request
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import Plan
-from lightning_cmi._measure.replay import Replay
+from lightning_cmi._measure.calibration.experiments import Calibration, calibration_pool
+from lightning_cmi._measure.calibration.plan import Plan
+from lightning_cmi._measure.comparisons.comparison import Request
+from lightning_cmi._measure.engines.draws import BatchDraws
+from lightning_cmi._measure.engines.replay import Replay
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step
 from lightning_cmi._measure.terms import Measurement
 

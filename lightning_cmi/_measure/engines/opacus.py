@@ -12,13 +12,14 @@ from torch import Tensor
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.tensors import add, norm, subtract, upload
-from lightning_cmi._measure.calibration import Calibration
-from lightning_cmi._measure.checks import NOT_PER_EXAMPLE, Checks
+from lightning_cmi._measure.calibration.experiments import Calibration
+from lightning_cmi._measure.calibration.plan import Plan
+from lightning_cmi._measure.checks.ledger import NOT_PER_EXAMPLE, Checks
+from lightning_cmi._measure.checks.step_checks import StepChecks
 from lightning_cmi._measure.collect import all_terms
-from lightning_cmi._measure.comparison import Comparison, Request
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import Plan
-from lightning_cmi._measure.private_rows import (
+from lightning_cmi._measure.comparisons.comparison import Comparison, Request
+from lightning_cmi._measure.engines.draws import BatchDraws
+from lightning_cmi._measure.engines.opacus_rows import (
     ClippedExamples,
     ExampleCheck,
     NotPerExample,
@@ -27,11 +28,10 @@ from lightning_cmi._measure.private_rows import (
     as_rows,
     grad_samples_kept,
 )
-from lightning_cmi._measure.private_shifts import ClippedShifts
+from lightning_cmi._measure.engines.opacus_shifts import ClippedShifts
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, Step
-from lightning_cmi._measure.step_checks import StepChecks
 from lightning_cmi._measure.terms import Terms
-from lightning_cmi._optim.private import PrivateUpdate
+from lightning_cmi._optim.opacus import PrivateUpdate
 
 _FIRST_STEPS = 3  # that may wait for the device
 _ANY_BATCH = " Let it take batches of any size, and give any twins the form of training examples."
@@ -87,7 +87,7 @@ class PrivateEngine:
         checks = self._checks
         checks.may_wait = self._measured <= _FIRST_STEPS
         with (
-            self._runner.isolated(thorough=checks.may_wait),
+            self._runner.isolated(copy_weights=checks.may_wait),
             grad_samples_kept(step.update.params),
             torch.compiler.set_stance(
                 "force_eager"

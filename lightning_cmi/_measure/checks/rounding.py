@@ -4,7 +4,7 @@ import torch
 
 from lightning_cmi._base.tensors import gradient, norm, subtract
 from lightning_cmi._base.undo import UndoStack
-from lightning_cmi._measure.checks import Checks
+from lightning_cmi._measure.checks.ledger import Checks
 from lightning_cmi._measure.step import MicroBatch, Runner, side_loss
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.graph import walk

@@ -11,17 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_cmi._base.tensors import norm, subtract, upload
 from lightning_cmi._data.appearance import signs_of_being_ignored
-from lightning_cmi._measure.checks import COUPLED, Checks
-from lightning_cmi._measure.comparison import Request
-from lightning_cmi._measure.draws import BatchDraws, DrawRecorder
-from lightning_cmi._measure.find_weighting import Averaging, Probe, find_averaging
-from lightning_cmi._measure.plan import CHANGED_DIVISOR, Plan, saved_factors
-from lightning_cmi._measure.rounding import measure_rounding
-from lightning_cmi._measure.row_check import Picked, RowCheck, compare_rows
-from lightning_cmi._measure.side_pass import SidePass, SidePasses
+from lightning_cmi._measure.calibration.averaging import Averaging, Probe, find_averaging
+from lightning_cmi._measure.calibration.plan import CHANGED_DIVISOR, Plan, saved_factors
+from lightning_cmi._measure.checks.ledger import COUPLED, Checks
+from lightning_cmi._measure.checks.rounding import measure_rounding
+from lightning_cmi._measure.checks.row_check import Picked, RowCheck, compare_rows
+from lightning_cmi._measure.checks.tolerance import Tolerance, narrowest
+from lightning_cmi._measure.checks.verdict import Verdict
+from lightning_cmi._measure.comparisons.comparison import Request
+from lightning_cmi._measure.engines.draws import BatchDraws, DrawRecorder
+from lightning_cmi._measure.engines.side_pass import SidePass, SidePasses
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, side_loss
-from lightning_cmi._measure.tolerance import Tolerance, narrowest
-from lightning_cmi._measure.verdict import Verdict
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.graph import Graph, walk
 from lightning_cmi._per_example.reader import BATCH_FIRST, BATCH_LAST

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.side_pass import SidePass
-from lightning_cmi._measure.verdict import PASSED, SAW_NOTHING, Verdict
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks.verdict import PASSED, SAW_NOTHING, Verdict
+from lightning_cmi._measure.engines.side_pass import SidePass
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
 

@@ -21,9 +21,9 @@ from lightning_cmi._base.tensors import scaled, upload
 from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.contents import is_on_host, shapes
 from lightning_cmi._data.row_order import row_order
-from lightning_cmi._measure.checks import NOT_PER_EXAMPLE, Checks
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.private_divisors import read_divisors
+from lightning_cmi._measure.checks.ledger import NOT_PER_EXAMPLE, Checks
+from lightning_cmi._measure.engines.draws import BatchDraws
+from lightning_cmi._measure.engines.opacus_divisors import read_divisors
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step, side_loss
 
 Rows = list[Tensor]

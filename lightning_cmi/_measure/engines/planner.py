@@ -13,19 +13,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_cmi._base.tensors import scaled
 from lightning_cmi._data.appearance import example_length
 from lightning_cmi._data.contents import digest
-from lightning_cmi._measure.calibration import TRIED, Calibration, calibration_pool
-from lightning_cmi._measure.checked_rows import RowChoice
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.comparison import Request, swapped
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.layerwise import Layerwise
-from lightning_cmi._measure.plan import PendingReading, Plan, Reading
-from lightning_cmi._measure.replay import losses_differ
-from lightning_cmi._measure.row_check import RowCheck
+from lightning_cmi._measure.calibration.experiments import TRIED, Calibration, calibration_pool
+from lightning_cmi._measure.calibration.plan import PendingReading, Plan, Reading
+from lightning_cmi._measure.checks.checked_rows import RowChoice
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks.row_check import RowCheck
+from lightning_cmi._measure.checks.verdict import PASSED, Verdict
+from lightning_cmi._measure.comparisons.comparison import Request, swapped
+from lightning_cmi._measure.comparisons.weighted_mean import WeightedMean
+from lightning_cmi._measure.engines.draws import BatchDraws
+from lightning_cmi._measure.engines.layerwise import Layerwise
+from lightning_cmi._measure.engines.replay import losses_differ
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step, side_loss
 from lightning_cmi._measure.terms import Measurement
-from lightning_cmi._measure.verdict import PASSED, Verdict
-from lightning_cmi._measure.weighted_mean import WeightedMean
 from lightning_cmi._per_example.graph import walk
 
 #: Graphs that differ only in their number of nodes count as new up to this many. A loop over

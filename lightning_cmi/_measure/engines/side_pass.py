@@ -11,10 +11,10 @@ from torch.func import functional_call, grad, vmap
 from torch.utils import _pytree as pytree
 
 from lightning_cmi._base.tensors import gradient, scaled
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import CHANGED_DIVISOR, LossReading, Plan
+from lightning_cmi._measure.calibration.plan import CHANGED_DIVISOR, LossReading, Plan
+from lightning_cmi._measure.comparisons.weighting import Counts
+from lightning_cmi._measure.engines.draws import BatchDraws
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, side_loss
-from lightning_cmi._measure.weighting import Counts
 from lightning_cmi._per_example.graph import Graph, walk
 from lightning_cmi._per_example.reader import RowGradients, RowReader
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import inner
-from lightning_cmi._measure.batch_rows import Blocks
-from lightning_cmi._measure.weighting import SUMMED, Counts
+from lightning_cmi._measure.comparisons.weighting import SUMMED, Counts
+from lightning_cmi._measure.engines.batch_rows import Blocks
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.products import Basis
 

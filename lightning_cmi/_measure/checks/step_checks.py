@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
-from lightning_cmi._measure.checks import GRADIENT_EDITED, NOT_REPEATABLE, Checks
-from lightning_cmi._measure.replay import Replay, losses_differ
+from lightning_cmi._measure.checks.ledger import GRADIENT_EDITED, NOT_REPEATABLE, Checks
+from lightning_cmi._measure.checks.verdict import Flag
+from lightning_cmi._measure.engines.replay import Replay, losses_differ
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, Runner, Step, side_loss
-from lightning_cmi._measure.verdict import Flag
 
 _HUGE = 1e6  # times a real gradient: enough for any clipping to act
 

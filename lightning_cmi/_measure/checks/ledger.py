@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi._measure.tolerance import Tolerance, narrowest, product_dtype
-from lightning_cmi._measure.verdict import Flag
+from lightning_cmi._measure.checks.tolerance import Tolerance, narrowest, product_dtype
+from lightning_cmi._measure.checks.verdict import Flag
 
 COUPLED = "an example's gradient depends on the rest of its batch"
 _SET_IN_LATE = (

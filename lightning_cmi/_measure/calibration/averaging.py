@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_cmi._measure.loss_factors import (
+from lightning_cmi._measure.comparisons.loss_factors import (
     Factor,
     FactorRules,
     Proportion,
@@ -16,8 +16,8 @@ from lightning_cmi._measure.loss_factors import (
     loss_factors,
     varying_places,
 )
-from lightning_cmi._measure.weighted_mean import CountSource, WeightedMean
-from lightning_cmi._measure.weighting import Mean, Weighting
+from lightning_cmi._measure.comparisons.weighted_mean import CountSource, WeightedMean
+from lightning_cmi._measure.comparisons.weighting import Mean, Weighting
 from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.rules import saved
 

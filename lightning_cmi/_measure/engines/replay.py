@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add, gradient, inner, subtract, upload
-from lightning_cmi._measure.checks import NOT_REPEATABLE, Checks
-from lightning_cmi._measure.comparison import Request, Swap, swapped
-from lightning_cmi._measure.draws import BatchDraws
+from lightning_cmi._measure.checks.ledger import NOT_REPEATABLE, Checks
+from lightning_cmi._measure.comparisons.comparison import Request, Swap, swapped
+from lightning_cmi._measure.engines.draws import BatchDraws
 from lightning_cmi._measure.step import MicroBatch, Runner, Step, side_loss
 from lightning_cmi._measure.terms import Gradients, Measurement, Terms
 

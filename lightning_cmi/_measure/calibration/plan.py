@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from lightning_cmi._measure.checked_rows import RowChoice
-from lightning_cmi._measure.find_weighting import Averaging
-from lightning_cmi._measure.loss_factors import Factor, loss_factors
-from lightning_cmi._measure.nested_backward import NestedBackwardWatch
-from lightning_cmi._measure.verdict import Flag, either
-from lightning_cmi._measure.weighting import Counts, Weighting
+from lightning_cmi._measure.calibration.averaging import Averaging
+from lightning_cmi._measure.checks.checked_rows import RowChoice
+from lightning_cmi._measure.checks.nested_backward import NestedBackwardWatch
+from lightning_cmi._measure.checks.verdict import Flag, either
+from lightning_cmi._measure.comparisons.loss_factors import Factor, loss_factors
+from lightning_cmi._measure.comparisons.weighting import Counts, Weighting
 from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.reader import RowGradients, RowReader
 from lightning_cmi._per_example.rules import saved

@@ -14,8 +14,12 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import wide_dtype
-from lightning_cmi._measure.loss_factors import Proportion, constant_operand, loss_factors
-from lightning_cmi._measure.weighting import Counts, Mean
+from lightning_cmi._measure.comparisons.loss_factors import (
+    Proportion,
+    constant_operand,
+    loss_factors,
+)
+from lightning_cmi._measure.comparisons.weighting import Counts, Mean
 from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.rules import saved
 

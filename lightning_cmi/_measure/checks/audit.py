@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import inner, upload
-from lightning_cmi._measure.checks import Checks
-from lightning_cmi._measure.comparison import Request
-from lightning_cmi._measure.replay import DrawsOf, Replay
+from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks.verdict import PASSED, Verdict
+from lightning_cmi._measure.comparisons.comparison import Request
+from lightning_cmi._measure.engines.replay import DrawsOf, Replay
 from lightning_cmi._measure.step import Step
 from lightning_cmi._measure.terms import Measurement
-from lightning_cmi._measure.verdict import PASSED, Verdict
 
 _MIXED_PAIRS = 8
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import filled, upload
-from lightning_cmi._measure.checks import COUPLED
-from lightning_cmi._measure.comparison import Swap
-from lightning_cmi._measure.draws import BatchDraws
-from lightning_cmi._measure.plan import CHANGED_DIVISOR, Reading
-from lightning_cmi._measure.row_check import Picked, RowCheck
-from lightning_cmi._measure.side_pass import SidePass, SidePasses
+from lightning_cmi._measure.calibration.plan import CHANGED_DIVISOR, Reading
+from lightning_cmi._measure.checks.ledger import COUPLED
+from lightning_cmi._measure.checks.row_check import Picked, RowCheck
+from lightning_cmi._measure.checks.verdict import PASSED, SAW_NOTHING, Flag, Verdict, either
+from lightning_cmi._measure.comparisons.comparison import Swap
+from lightning_cmi._measure.comparisons.weighting import Mean, member_and_stand_in
+from lightning_cmi._measure.engines.draws import BatchDraws
+from lightning_cmi._measure.engines.side_pass import SidePass, SidePasses
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner, Step
 from lightning_cmi._measure.terms import Gradients
-from lightning_cmi._measure.verdict import PASSED, SAW_NOTHING, Flag, Verdict, either
-from lightning_cmi._measure.weighting import Mean, member_and_stand_in
 from lightning_cmi._per_example.blocks import Block, Dense, join
 
 _MAX_PAIRS = 256  # per side pass

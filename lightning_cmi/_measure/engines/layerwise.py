@@ -7,14 +7,14 @@ from functools import reduce
 from torch import Tensor
 
 from lightning_cmi._data.kept import KeptBatch
-from lightning_cmi._measure.absent import EqualAbsent
-from lightning_cmi._measure.batch_rows import BatchRows
-from lightning_cmi._measure.comparison import Request
-from lightning_cmi._measure.plan import Reading
-from lightning_cmi._measure.row_check import RowCheck
+from lightning_cmi._measure.calibration.plan import Reading
+from lightning_cmi._measure.checks.row_check import RowCheck
+from lightning_cmi._measure.checks.verdict import either
+from lightning_cmi._measure.comparisons.comparison import Request
+from lightning_cmi._measure.engines.absent import EqualAbsent
+from lightning_cmi._measure.engines.batch_rows import BatchRows
 from lightning_cmi._measure.step import MicroBatch, Runner, Step
 from lightning_cmi._measure.terms import Measurement, Pairs, Terms, hidden_terms
-from lightning_cmi._measure.verdict import either
 from lightning_cmi._per_example.products import Basis
 
 

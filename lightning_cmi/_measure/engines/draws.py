@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.tensors import upload
-from lightning_cmi._measure.plan import Draw, Plan
+from lightning_cmi._measure.calibration.plan import Draw, Plan
+from lightning_cmi._measure.checks.tolerance import narrowest
 from lightning_cmi._measure.step import MicroBatch, NeedsReplay, Runner
-from lightning_cmi._measure.tolerance import narrowest
 
 _aten = torch.ops.aten
 _BERNOULLI, _FUSED_DROPOUT = _aten.bernoulli_.float, _aten.native_dropout.default
