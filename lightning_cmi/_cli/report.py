@@ -1,21 +1,21 @@
-"""Report on a study's folder: a table and, if asked, a CSV file and a figure."""
+"""`lightning-cmi report`: prints what `read_report` finds in a study's folder, without training."""
 
 from typing import Any
 
 from lightning_cmi.study import read_report
 
+HELP = "Report on a study's folder: a table and, if asked, a CSV file and a figure."
+
 
 def add_arguments(parser: Any) -> None:
-    parser.add_argument("folder", help="the study's folder, finished or not")
-    parser.add_argument("--csv", help="write every number, for each n and epoch, to this CSV file")
-    parser.add_argument(
-        "--figure", help="draw the bounds and the gap into this file (.png, .pdf or .svg)"
-    )
-    parser.add_argument(
-        "--against", choices=["n", "epoch"], help="the figure's x axis; by default n if it varies"
-    )
-    parser.add_argument("--bounds", nargs="+", help="the bounds to draw; by default a selection")
-    parser.add_argument(
+    """Declare the subcommand's arguments."""
+    add = parser.add_argument
+    add("folder", help="the study's folder, finished or not")
+    add("--csv", help="write every number, for each n and epoch, to this CSV file")
+    add("--figure", help="draw the bounds and the gap into this file (.png, .pdf or .svg)")
+    add("--against", choices=["n", "epoch"], help="the figure's x axis; by default n if it varies")
+    add("--bounds", nargs="+", help="the bounds to draw; by default a selection")
+    add(
         "--lam",
         type=float,
         help="also give the variance and sharpness bounds for a lambda in (0, 1]",
@@ -23,6 +23,7 @@ def add_arguments(parser: Any) -> None:
 
 
 def run(arguments: Any) -> None:
+    """Print the report, and write the files that were asked for."""
     report = read_report(arguments.folder, lam=arguments.lam)
     print(report)
     if arguments.csv:

@@ -1,1 +1,12 @@
-"""Pooling, tables and figures of finished runs."""
+"""What is made of finished runs: pooled estimates, tables, figures, and the search for a noise.
+
+`pool_runs` and `lightning-cmi table` go through these modules in this order:
+
+1. `runs` loads what each callback stored, and `logs` loads the curves that the logger wrote.
+2. `folders` finds the runs below a folder, and sorts them into experiments by their `settings`.
+3. `pooling` gives one estimate of each key from the runs of an experiment.
+4. `columns` gathers an experiment's estimates, curves and notes.
+5. `text`, `figure` and `tradeoff` present the columns, and `files` writes the result.
+
+`find_noise` is independent of those. It is in `noise_search`, and `noise_goals` chooses its noises.
+"""

@@ -1,4 +1,7 @@
-"""The files that reports are written to."""
+"""Writes text, figures and CSV files, for the reports on runs and on studies.
+
+Each is built in memory and handed to `write_file`, so that no file is ever left half written.
+"""
 
 import csv
 import io
@@ -9,20 +12,30 @@ from typing import Any
 
 from lightning_cmi._base.files import write_file
 
+#: A spreadsheet runs a cell as a formula if it starts with one of these.
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """As UTF-8, whatever the locale. Under an ASCII locale, names from the command line go back as they came."""
+    """Write text as UTF-8, whatever the locale.
+
+    Under an ASCII locale, Python reads the other bytes of a command-line argument as surrogates.
+    Those are written as the bytes that they were.
+    """
     write_file(path, text.encode("utf-8", errors="surrogateescape"))
 
 
 def write_figure(path: str | os.PathLike[str], figure: Any, dpi: int) -> None:
-    """Write a matplotlib figure in the format that the suffix names. A path without one gets matplotlib's."""
+    """Write a matplotlib figure in the format that the path's suffix names.
+
+    A path without a suffix gets that of matplotlib's default format.
+    """
     import matplotlib
 
-    path, suffix = os.fspath(path), Path(path).suffix.removeprefix(".")
+    suffix = Path(path).suffix.removeprefix(".")
     if not suffix:
         suffix = matplotlib.rcParams["savefig.format"]
-        path = f"{path.rstrip('.')}.{suffix}"
+        path = f"{os.fspath(path).rstrip('.')}.{suffix}"
     content = io.BytesIO()
     figure.savefig(content, format=suffix, dpi=dpi)
     write_file(path, content.getvalue())
@@ -31,15 +44,16 @@ def write_figure(path: str | os.PathLike[str], figure: Any, dpi: int) -> None:
 def write_csv(
     path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]
 ) -> None:
-    """None gives an empty cell. Text stays text: a spreadsheet would run a name such as "=1+1" as a formula."""
+    """Write a header and rows as CSV. None gives an empty cell."""
     text = io.StringIO(newline="")
-    csv.writer(text).writerows([header, *(map(_cell, row) for row in rows)])
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows(map(_escape_formula, row) for row in rows)
     write_text(path, text.getvalue())
 
 
-def _cell(value: Any) -> Any:
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        else value
-    )
+def _escape_formula(value: Any) -> Any:
+    """Put an apostrophe before text such as "=1+1", so that a spreadsheet keeps it as text."""
+    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value

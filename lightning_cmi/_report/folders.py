@@ -1,4 +1,8 @@
-"""Finding the fits below a folder, and putting those of one setting together."""
+"""Finds the finished fits below a folder, and sorts them into experiments, one for each setting.
+
+`pool_runs` and `lightning-cmi table` start here when they are given a folder. They then pool the
+runs of each `Experiment`.
+"""
 
 import glob
 import os
@@ -14,30 +18,40 @@ from lightning_cmi._report.runs import (
     Finished,
     is_continued,
     load_runs,
-    unequal_lengths,
+    unequal_lengths_note,
 )
 from lightning_cmi._report.settings import (
-    OF_EARLIER_RELEASE,
+    MEAN_NOISE,
     UNKNOWN,
+    UNKNOWN_NOTE,
     Settings,
     comparable,
-    differing,
+    differing_names,
+    distinguishing_names,
     is_noise,
     label,
-    order,
     partition,
     settings_of,
-    telling_names,
+    sort_key,
 )
+
+#: How the names of the files of TensorBoardLogger and CSVLogger begin.
+_LOG_FILES = ("events.out.tfevents", "metrics.csv")
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The fits of one setting. ``label`` has what tells it from the others below the same folder."""
+    """The fits that share one setting.
+
+    Attributes:
+        label: What tells it from the others below the same folder, such as "gradient_noise=0.01".
+        settings: What its fits have in common.
+        fits: For each fit's log folder, the run of each of its callbacks.
+        notes: What was left out, and what is doubtful about pooling the rest.
+    """
 
     label: str
     settings: Settings
-    #: Each log folder, with the run of each callback of its fit.
     fits: dict[Path, list[Finished]]
     notes: list[str]
 
@@ -45,42 +59,47 @@ class Experiment:
 def read_experiments(
     place: str | os.PathLike[str], ignore: Collection[str] = ()
 ) -> list[Experiment]:
-    """Those in or below a folder, or all that a pattern matches. The settings named in ``ignore`` may differ."""
+    """Return the experiments in or below a folder, sorted by their settings.
+
+    Args:
+        place: A folder, or a glob pattern for several.
+        ignore: The names of settings in which the fits of one experiment may differ.
+    """
     folders, unfinished = _find_folders(place)
     fits = [load_runs(folder) for folder in folders]
-    own = [
-        {
-            name: x
-            for name, x in settings_of(fit).items()
-            if name not in ignore and name.partition(".")[2] not in ignore
-        }
-        for fit in fits
-    ]
-    settings = comparable(own, [fit[0].run.updates for fit in fits])
-    parts = partition(settings, differing(settings))
-    names = telling_names([settings[part[0]] for part in parts])
-    names = names or [
-        name for name in settings[0] if name == UNKNOWN or (is_noise(name) and name != "mean_noise")
-    ]
-    found: list[Experiment] = []
-    for part in sorted(parts, key=lambda part: order(settings[part[0]], names)):
-        earlier = [
-            k for k in part if any(is_continued(fits[k][0], fits[other][0]) for other in part)
-        ]
-        kept, shared = {folders[k]: fits[k] for k in part if k not in earlier}, settings[part[0]]
-        notes = [f"Left out, as another run continues it: {folders[k]}" for k in earlier]
-        notes += filter(None, [unequal_lengths([fit[0] for fit in kept.values()])])
-        notes += [_unknown_note(list(kept))] if UNKNOWN in shared else []
-        if unfinished and not found:
-            notes.append(
-                f"Left out, having no {fits[0][0].kind.file}: {', '.join(map(str, unfinished))}"
-            )
-        found.append(Experiment(label(shared, names), shared, kept, notes))
-    return found
+    # The callbacks of a fit saw the same training, so the first one's run describes the fit.
+    first_runs = [fit[0] for fit in fits]
+    settings = comparable(
+        [_without(settings_of(fit), ignore) for fit in fits],
+        [one.run.updates for one in first_runs],
+    )
+    parts = partition(settings, differing_names(settings))
+    names = _label_names([settings[part[0]] for part in parts])
+    parts.sort(key=lambda part: sort_key(settings[part[0]], names))
+
+    experiments = []
+    for part in parts:
+        shared = settings[part[0]]
+        kept = {}
+        notes = []
+        for index in part:
+            if any(is_continued(first_runs[index], first_runs[other]) for other in part):
+                notes.append(f"Left out, as another run continues it: {folders[index]}")
+            else:
+                kept[folders[index]] = fits[index]
+        if note := unequal_lengths_note([fit[0] for fit in kept.values()]):
+            notes.append(note)
+        if UNKNOWN in shared:
+            notes.append(_unknown_settings_note(list(kept)))
+        experiments.append(Experiment(label(shared, names), shared, kept, notes))
+    if unfinished:  # Their settings are not stored, so the first experiment takes the note.
+        listed = ", ".join(map(str, unfinished))
+        experiments[0].notes.append(f"Left out, having no {first_runs[0].kind.file}: {listed}")
+    return experiments
 
 
 def _find_folders(place: str | os.PathLike[str]) -> tuple[list[Path], list[Path]]:
-    """The log folders of finished fits, and the others."""
+    """The log folders of finished fits, and those that hold logs but no callback's state."""
     path = Path(place).expanduser()
     matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
     if not matches:
@@ -91,31 +110,45 @@ def _find_folders(place: str | os.PathLike[str]) -> tuple[list[Path], list[Path]
     finished = {file.parent for file in files if file.name in STATE_FILES}
     if not finished:
         raise FileNotFoundError(
-            f"Found no {' or '.join(STATE_FILES)} in or below {place}. CMIBound and LeaveOneOutBound write these into "
-            "the logger's folder when a fit ends."
+            f"Found no {' or '.join(STATE_FILES)} in or below {place}. CMIBound and "
+            "LeaveOneOutBound write these into the logger's folder when a fit ends. Name the "
+            "folder of such a fit, or one above it."
         )
-    logged = {
-        file.parent
-        for file in files
-        if file.name.startswith(("events.out.tfevents", "metrics.csv"))
-    }
-    return sorted(finished), sorted(
-        folder for folder in logged if finished.isdisjoint([folder, *folder.parents])
-    )
+    with_logs = {file.parent for file in files if file.name.startswith(_LOG_FILES)}
+    # Logs in a subfolder of a finished fit belong to that fit.
+    unfinished = [folder for folder in with_logs if finished.isdisjoint([folder, *folder.parents])]
+    return sorted(finished), sorted(unfinished)
 
 
-def _unknown_note(folders: list[Path]) -> str:
-    """The logger's own record may still show a difference."""
-    files = [file for folder in folders if (file := folder / "hparams.yaml").is_file()]
-    try:
-        saved = [
-            yaml.load(file.read_bytes(), yaml.BaseLoader) for file in files
-        ]  # as text: it builds no object
-    except yaml.YAMLError:
-        return f"{OF_EARLIER_RELEASE} An hparams.yaml among them cannot be read."
-    names = [
-        name
-        for name in differing([x for x in saved if isinstance(x, dict)])
-        if not INCIDENTAL.search(name)
+def _without(settings: Settings, ignore: Collection[str]) -> Settings:
+    """The settings that are not ignored. "lr" also ignores "hparams.lr" and "datamodule.lr"."""
+    kept = {}
+    for name, value in settings.items():
+        _, _, short_name = name.partition(".")
+        if name not in ignore and short_name not in ignore:
+            kept[name] = value
+    return kept
+
+
+def _label_names(settings: list[Settings]) -> list[str]:
+    """The settings that label the experiments. A single experiment is labelled by its noise."""
+    if names := distinguishing_names(settings):
+        return names
+    return [
+        name for name in settings[0] if name == UNKNOWN or (is_noise(name) and name != MEAN_NOISE)
     ]
-    return OF_EARLIER_RELEASE + f" Their hparams.yaml differ in {', '.join(names)}." * bool(names)
+
+
+def _unknown_settings_note(folders: list[Path]) -> str:
+    """The note on fits that stored no settings, with any difference that their loggers recorded."""
+    files = [folder / "hparams.yaml" for folder in folders]
+    try:
+        # BaseLoader reads every value as text, and builds no object.
+        saved = [yaml.load(file.read_bytes(), yaml.BaseLoader) for file in files if file.is_file()]
+    except yaml.YAMLError:
+        return f"{UNKNOWN_NOTE} An hparams.yaml among them cannot be read."
+    hparams = [content for content in saved if isinstance(content, dict)]
+    names = [name for name in differing_names(hparams) if not INCIDENTAL.search(name)]
+    if not names:
+        return UNKNOWN_NOTE
+    return f"{UNKNOWN_NOTE} Their hparams.yaml differ in {', '.join(names)}."

@@ -1,207 +1,331 @@
-"""What ``find_noise`` looks for, and which noise it tries next. Every search is over the noise's logarithm."""
+"""What `find_noise` looks for, and which noise it tries next.
+
+A goal is either `Target` (a key should have some value) or `Lowest` (a bound should be lowest).
+After each training, the loop in `noise_search` hands its `Trial`s so far to `next_noise`. Nothing
+here trains or keeps state. Noises span many powers of ten, so all steps are taken in log(noise).
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from lightning_cmi.functional._noise import noise_factor
+from lightning_cmi.metrics._pairs import TotalVariation
 
+#: `bound/tv`, the key that a search follows by default.
+TV_KEY = TotalVariation.keys[0].name
+
+# The limits of every search, in log(noise).
+#: No step leads further than this from a training that gave a value. Forecasts fail far away.
 _LONGEST_STEP = math.log(1000)
-_BLIND_STEP = math.log(30)
+#: The step to take when only its direction is known.
+_DEFAULT_STEP = math.log(30)
 #: A search ends this far from its first noise. Only a value that ignores the noise leads further.
 _WIDEST_SEARCH = math.log(1e15)
-#: Beyond this place, a noise would overflow a float, or round to 0.
-_FURTHEST_PLACE = math.log(1e300)
+#: Beyond this, a noise would overflow a float, or round to 0.
+_LARGEST_LOG_NOISE = math.log(1e300)
+#: A step that covers more than this share of the way to a failed training would likely fail too.
+_NEAR_FAILURE = 0.8
 #: Values within this share of each other have not responded to the noise.
-_FLAT = 1e-3
+_UNCHANGED_RTOL = 1e-3
+
+# The search for a target.
+#: A value has met the target if it is within both of these.
+_TARGET_ATOL = 0.05
+_TARGET_PARTS = 5  # That is, within one fifth of the target.
+#: A forecast step falls by 1 for each 1 added to log(noise), if the gradients stay the same. The
+#: measured slope is kept within this factor of 1, so that chance cannot flatten it.
+_SLOPE_FACTOR = 3
+#: Above this, a total variation is so near to 1 that it hardly says how much noise is missing.
+_SATURATED_TV = 0.9
+#: More noise has not helped if, over more than this distance in log(noise), ...
+_UNHELPFUL_DISTANCE = 0.5
+#: ... the forecast step fell this many times more slowly than it should.
+_UNHELPFUL_SLOWDOWN = 20
+
+# The search for the lowest bound.
+#: At about this total variation a test begins to tell the members, and the bound stops being tight.
+_TV_NEAR_LOWEST = 0.2
+#: The longest step in log(noise) from the best trial, once values are compared.
+_STRIDE = math.log(2.5)
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One training. ``outcome`` is ``trained``, ``diverged`` or ``refused``, and only the first has a value."""
+    """One training of a search. Only one whose `outcome` is "trained" has the last three fields.
+
+    Attributes:
+        noise: What `train` was given.
+        outcome: Whether it gave a value, diverged, or was refused by the callback.
+        value: The key's value at the end.
+        interval: The ends of that value's 95% interval.
+        llr: The test's log-likelihood ratios, of shape (pairs,), if the callback has them.
+    """
 
     noise: float
-    outcome: str
+    outcome: Literal["trained", "diverged", "refused"]
     value: float = math.nan
     interval: tuple[float, float] = (math.nan, math.nan)
     llr: Tensor | None = field(default=None, compare=False)
 
     @property
-    def place(self) -> float:
+    def log_noise(self) -> float:
+        """The natural logarithm of the noise."""
         return math.log(self.noise)
+
+
+class _Forecast(NamedTuple):
+    """What one trial, at `log_noise`, predicts: the target lies at `log_noise + step`."""
+
+    log_noise: float
+    step: float
+
+
+def trained_only(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials that gave a value."""
+    return [trial for trial in trials if trial.outcome == "trained"]
+
+
+def is_total_variation(key: str) -> bool:
+    """Whether a key is a total variation, which stays below 1 however small the noise is."""
+    return key.endswith("/tv")
 
 
 @dataclass(frozen=True)
 class Target:
-    """A noise at which ``key``, which falls as the noise grows, is close to ``target``."""
+    """The goal of a noise at which `key`, which falls as the noise grows, is close to `target`.
+
+    Each method takes the trials that gave a value. All but `is_met` need at least one.
+    """
 
     key: str
     target: float
 
     def is_met(self, trained: Sequence[Trial]) -> bool:
-        return any(
-            abs(trial.value - self.target) <= min(0.05, self.target / 5) for trial in trained
-        )
+        """Whether some trial came close enough to the target."""
+        tolerance = min(_TARGET_ATOL, self.target / _TARGET_PARTS)
+        return any(abs(trial.value - self.target) <= tolerance for trial in trained)
 
-    def next_place(self, trained: Sequence[Trial]) -> float:
-        """The secant method on the forecast steps, kept between the closest trials on either side of the target."""
-        found = sorted((trial.place, self._step(trial)) for trial in trained)
-        if not (points := sorted(_falling(found), key=lambda point: abs(point[1]))):
-            return found[0][0] - _BLIND_STEP
-        (place, step), slope = points[0], 1.0
-        if len(points) > 1 and points[1][0] != place:
-            # A forecast falls by 1 for each 1 added to the place, if the gradients stay. Chance must not flatten that.
-            slope = min(max((step - points[1][1]) / (points[1][0] - place), 1 / 3), 3)
-        guess = place + step / slope
-        below = max((point for point in points if point[1] > 0), default=None)
-        above = min((point for point in points if point[1] <= 0), default=None)
+    def next_log_noise(self, trained: Sequence[Trial]) -> float:
+        """Return the log(noise) to try next, which is where the forecast step should be 0.
+
+        It is found by the secant method, and kept between the trials that enclose the target.
+        """
+        all_forecasts = sorted(_Forecast(trial.log_noise, self._step(trial)) for trial in trained)
+        forecasts = _while_noise_helps(all_forecasts)
+        if not forecasts:
+            return all_forecasts[0].log_noise - _DEFAULT_STEP
+        guess = _secant_guess(forecasts)
+
+        # The highest noise that was too little, and the lowest that was too much.
+        below = max((forecast for forecast in forecasts if forecast.step > 0), default=None)
+        above = min((forecast for forecast in forecasts if forecast.step <= 0), default=None)
+        shortest_step = min(abs(forecast.step) for forecast in forecasts)
         if below and above:
-            if not below[0] < guess < above[0]:
-                guess = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
+            if not below.log_noise < guess < above.log_noise:
+                width = above.log_noise - below.log_noise
+                guess = below.log_noise + width * below.step / (below.step - above.step)
         elif below:
-            guess = max(guess, below[0] + abs(step))
+            guess = max(guess, below.log_noise + shortest_step)
         elif above:
-            guess = min(guess, above[0] - abs(step))
+            guess = min(guess, above.log_noise - shortest_step)
         return guess
 
     def suggestion(self, trained: Sequence[Trial]) -> float | None:
+        """Return a noise that met the target, or else one between trials on both sides of it."""
         if self.is_met(trained):
             return self._closest(trained).noise
-        return (
-            math.exp(self.next_place(trained))
-            if len({x.value > self.target for x in trained}) == 2
-            else None
-        )
+        above_target = [trial.value > self.target for trial in trained]
+        if any(above_target) and not all(above_target):
+            return math.exp(self.next_log_noise(trained))
+        return None
 
     def shortfall(self, trained: Sequence[Trial]) -> str | None:
-        """Why the search has not succeeded, if it has not."""
+        """Return why the search has not succeeded and what to do, or None if it has."""
         if self.is_met(trained):
             return None
-        closest, by_noise = self._closest(trained), sorted(trained, key=lambda trial: trial.noise)
-        came = f"The closest `{self.key}` was {closest.value:.3g}, at noise {closest.noise:.3g}."
+        closest = self._closest(trained)
+        seen = f"The closest `{self.key}` was {closest.value:.3g}, at noise {closest.noise:.3g}."
         if self.suggestion(trained) is not None:
-            return f"No training came close to {self.target:g}. {came} The suggestion is interpolated, and untried."
-        if by_noise[-1].value > by_noise[0].value + 0.05:
-            remedy = "It rose with the number given to `train`, which must grow with the noise: use `beta=1 / noise**2`."
+            return (
+                f"No training came close to {self.target:g}. {seen} The suggestion is "
+                "interpolated, and untried."
+            )
+        by_noise = sorted(trained, key=lambda trial: trial.noise)
+        rose_with_noise = by_noise[-1].value > by_noise[0].value + _TARGET_ATOL
+        if rose_with_noise:
+            remedy = (
+                "It rose with the number given to `train`, which must grow with the noise: use "
+                "`beta=1 / noise**2`."
+            )
         elif closest.value < self.target:
             remedy = "That is already lower, so use that noise, or search on from it."
         else:
-            remedy = "Search on from that noise, or take more data, fewer steps, or larger or hidden batches."
-        return f"The target {self.target:g} is out of reach of these trainings. {came} {remedy}"
+            remedy = (
+                "Search on from that noise, or take more data, fewer steps, or larger or hidden "
+                "batches."
+            )
+        return f"The target {self.target:g} is out of reach of these trainings. {seen} {remedy}"
 
     def _closest(self, trained: Sequence[Trial]) -> Trial:
         return min(trained, key=lambda trial: abs(trial.value - self.target))
 
     def _step(self, trial: Trial) -> float:
-        """The logarithm of the factor that this trial alone suggests."""
-        if not self.key.endswith("/tv"):
-            return _logarithm(trial.value / self.target)
-        if trial.llr is not None and (
-            self.key == "bound/tv" or trial.value > max(self.target, 0.9)
-        ):
-            return _logarithm(noise_factor(trial.llr, self.target))
-        size, wanted = (
-            NormalDist().inv_cdf((1 + min(x, 1 - 1e-15)) / 2) for x in (trial.value, self.target)
-        )
-        return _logarithm(size / wanted)
+        """The step in log(noise) that would reach the target, judged by this trial alone."""
+        if not is_total_variation(self.key):  # Other bounds are about proportional to 1 / noise.
+            return _log_factor(trial.value / self.target)
+        # `bound/tv` is computed from `llr` itself. For another total variation, `llr` is only
+        # better than the value once that is saturated.
+        is_saturated = trial.value > max(self.target, _SATURATED_TV)
+        if trial.llr is not None and (self.key == TV_KEY or is_saturated):
+            return _log_factor(noise_factor(trial.llr, self.target))
+        return _log_factor(_half_distance(trial.value) / _half_distance(self.target))
 
 
 @dataclass(frozen=True)
 class Lowest:
-    """The noise at which ``key``, a bound on the error, is lowest. It uses every training that it is allowed.
+    """The goal of the noise at which `key`, a bound on the error, is lowest.
 
-    Far from that noise the bound is flat on both sides. So ``llr`` first leads to where a test can just begin to tell
-    the members, which is where the bound stops being tight. From there, values are compared.
+    Far from that noise the bound is flat on both sides, so its values give no direction. The
+    search therefore first follows `llr` to where a test can just begin to tell the members, which
+    is where the bound stops being tight. From there on it compares values.
+
+    Each method takes the trials that gave a value. All but `is_met` need at least one.
     """
 
     key: str
-    variation = 0.2
-    stride = math.log(2.5)
 
     def is_met(self, trained: Sequence[Trial]) -> bool:
+        """Return False: a lower value may always exist, so the search uses all its trainings."""
         return False
 
-    def next_place(self, trained: Sequence[Trial]) -> float:
-        steps = {
-            x: _logarithm(noise_factor(x.llr, self.variation)) for x in trained if x.llr is not None
+    def next_log_noise(self, trained: Sequence[Trial]) -> float:
+        """Return the log(noise) to try next."""
+        steps = {  # from each trial to where `llr` puts the lowest bound
+            trial: _log_factor(noise_factor(trial.llr, _TV_NEAR_LOWEST))
+            for trial in trained
+            if trial.llr is not None
         }
-        if steps and abs(steps[nearest := min(steps, key=lambda x: abs(steps[x]))]) > self.stride:
-            guess = nearest.place + steps[nearest]
-            if all(abs(guess - trial.place) > self.stride / 2 for trial in trained):
+        if steps:
+            nearest = min(steps, key=lambda trial: abs(steps[trial]))
+            guess = nearest.log_noise + steps[nearest]
+            is_far = abs(steps[nearest]) > _STRIDE
+            is_untried = all(abs(guess - trial.log_noise) > _STRIDE / 2 for trial in trained)
+            if is_far and is_untried:
                 return guess
+
+        # Go from the best trial halfway to its neighbour, on the side with more room.
         best = self._best(trained)
-        down, up = (
-            min(
-                (gap for x in trained if (gap := side * (x.place - best.place)) > 0),
-                default=math.inf,
-            )
-            for side in (-1, 1)
-        )
-        down, up = min(down / 2, self.stride), min(up / 2, self.stride)
-        return best.place + (up if up > down or (up == down and steps.get(best, 0) > 0) else -down)
+        offsets = [trial.log_noise - best.log_noise for trial in trained]
+        room_below = min((-offset for offset in offsets if offset < 0), default=math.inf)
+        room_above = min((offset for offset in offsets if offset > 0), default=math.inf)
+        step_down = min(room_below / 2, _STRIDE)
+        step_up = min(room_above / 2, _STRIDE)
+        llr_points_up = steps.get(best, 0) > 0
+        if step_up > step_down or (step_up == step_down and llr_points_up):
+            return best.log_noise + step_up
+        return best.log_noise - step_down
 
     def suggestion(self, trained: Sequence[Trial]) -> float | None:
+        """Return the noise that gave the lowest value."""
         return self._best(trained).noise
 
     def shortfall(self, trained: Sequence[Trial]) -> str | None:
-        """Why the search has not succeeded, if it has not."""
-        best, noises = self._best(trained), [trial.noise for trial in trained]
+        """Return what to do if the lowest value lies at an end of the noises tried, else None."""
+        best = self._best(trained)
+        noises = [trial.noise for trial in trained]
         if min(noises) < best.noise < max(noises):
             return None
-        return f"`{self.key}` was lowest at noise {best.noise:.3g}, the end of the range that trained. Search on from it."
+        return (
+            f"`{self.key}` was lowest at noise {best.noise:.3g}, the end of the range that "
+            "trained. Search on from it."
+        )
 
     def _best(self, trained: Sequence[Trial]) -> Trial:
         return min(trained, key=lambda trial: trial.value)
 
 
 def next_noise(goal: Target | Lowest, trials: Sequence[Trial]) -> float | None:
-    """The goal's choice, which falls back to halfway if it comes near a training that failed.
+    """Return the noise to try next, to three digits, or None if no sensible noise is left.
 
-    None if the search has run out of sensible noises.
+    It is the goal's choice, but only half the way there if that would be near a failed training.
     """
-    if trained := [trial for trial in trials if trial.outcome == "trained"]:
-        place = goal.next_place(trained)
-        anchor = min((trial.place for trial in trained), key=lambda known: abs(known - place))
-        place = min(max(place, anchor - _LONGEST_STEP), anchor + _LONGEST_STEP)
-    else:  # too little noise is refused, and too much makes the weights diverge
-        anchor = trials[-1].place
-        place = anchor + (_BLIND_STEP if trials[-1].outcome == "refused" else -_BLIND_STEP)
-    for failed in (
-        trial.place for trial in trials if trial.outcome != "trained" and trial.place != anchor
-    ):
-        if (place - anchor) / (failed - anchor) > 0.8:
-            place = (anchor + failed) / 2
-    if abs(place - trials[0].place) > _WIDEST_SEARCH or abs(place) > _FURTHEST_PLACE:
+    trained = trained_only(trials)
+    if trained:
+        wanted = goal.next_log_noise(trained)
+        start = min(trained, key=lambda trial: abs(trial.log_noise - wanted)).log_noise
+        log_noise = min(max(wanted, start - _LONGEST_STEP), start + _LONGEST_STEP)
+    else:
+        # Too little noise is refused, and too much makes the weights diverge.
+        latest = trials[-1]
+        start = latest.log_noise
+        log_noise = start + (_DEFAULT_STEP if latest.outcome == "refused" else -_DEFAULT_STEP)
+
+    for trial in trials:
+        if trial.outcome == "trained" or trial.log_noise == start:
+            continue
+        share_of_way = (log_noise - start) / (trial.log_noise - start)
+        if share_of_way > _NEAR_FAILURE:
+            log_noise = (start + trial.log_noise) / 2
+
+    is_too_far = abs(log_noise - trials[0].log_noise) > _WIDEST_SEARCH
+    if is_too_far or abs(log_noise) > _LARGEST_LOG_NOISE:
         return None
-    return float(f"{math.exp(place):.3g}")
+    return float(f"{math.exp(log_noise):.3g}")
 
 
-def unresponsive(key: str, trained: Sequence[Trial]) -> str | None:
-    """A remark if different noises have all given the same value."""
-    noises, values = [trial.noise for trial in trained], [trial.value for trial in trained]
-    if len(set(noises)) < 2 or not math.isclose(min(values), max(values), rel_tol=_FLAT):
+def unresponsive_note(key: str, trained: Sequence[Trial]) -> str | None:
+    """Return a note if different noises have all given the same value."""
+    noises = {trial.noise for trial in trained}
+    values = [trial.value for trial in trained]
+    if len(noises) < 2 or not math.isclose(min(values), max(values), rel_tol=_UNCHANGED_RTOL):
         return None
     return (
-        f"`{key}` was the same at every noise from {min(noises):.3g} to {max(noises):.3g}. Check that "
-        "`train` passes its argument on to the optimizer."
+        f"`{key}` was the same at every noise from {min(noises):.3g} to {max(noises):.3g}. Check "
+        "that `train` passes its argument on to the optimizer."
     )
 
 
-def _falling(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Drop the highest noises, from where on more noise has not helped. It blows the weights up, and the gradients."""
-    for k, (place, step) in enumerate(points[:-1]):
-        last, last_step = points[-1]
-        if (
-            all(x > 0 for _, x in points[k:])
-            and last > place + 0.5
-            and last_step > step - (last - place) / 20
-        ):
-            return points[:k]
-    return points
+def _while_noise_helps(forecasts: list[_Forecast]) -> list[_Forecast]:
+    """Drop the highest noises, from the one on after which more noise has not helped.
+
+    Too much noise makes the weights and their gradients grow, so such trials ask for ever more.
+    `forecasts` is sorted by noise.
+    """
+    highest = forecasts[-1]
+    for index, forecast in enumerate(forecasts[:-1]):
+        distance = highest.log_noise - forecast.log_noise
+        all_ask_for_more = all(later.step > 0 for later in forecasts[index:])
+        has_hardly_fallen = highest.step > forecast.step - distance / _UNHELPFUL_SLOWDOWN
+        if all_ask_for_more and distance > _UNHELPFUL_DISTANCE and has_hardly_fallen:
+            return forecasts[:index]
+    return forecasts
 
 
-def _logarithm(factor: float) -> float:
+def _secant_guess(forecasts: list[_Forecast]) -> float:
+    """The log(noise) at which the line through the two shortest forecast steps reaches 0."""
+    nearest, *others = sorted(forecasts, key=lambda forecast: abs(forecast.step))
+    slope = 1.0
+    if others and others[0].log_noise != nearest.log_noise:
+        second = others[0]
+        slope = (nearest.step - second.step) / (second.log_noise - nearest.log_noise)
+        slope = min(max(slope, 1 / _SLOPE_FACTOR), _SLOPE_FACTOR)
+    return nearest.log_noise + nearest.step / slope
+
+
+def _half_distance(total_variation: float) -> float:
+    """Half the distance between two unit normals with this total variation between them.
+
+    It is proportional to 1 / noise if the gradients stay the same.
+    """
+    below_one = min(total_variation, 1 - 1e-15)  # At 1 the distance is infinite.
+    return NormalDist().inv_cdf((1 + below_one) / 2)
+
+
+def _log_factor(factor: float) -> float:
+    """The step in log(noise) that multiplies the noise by `factor`, which may be 0."""
     return math.log(factor) if factor > 0 else -_LONGEST_STEP

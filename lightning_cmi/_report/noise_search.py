@@ -1,4 +1,7 @@
-"""Choosing the noise by training a few times."""
+"""`find_noise`, which chooses the noise by training a few times, and its result.
+
+This file runs the trainings and reads their values. `noise_goals` chooses each next noise.
+"""
 
 import logging
 import math
@@ -9,51 +12,80 @@ from typing import Any
 from lightning_cmi._base.arguments import count_setting, real_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._callbacks.base import WatchingCallback
-from lightning_cmi._report.noise_goals import Lowest, Target, Trial, next_noise, unresponsive
+from lightning_cmi._report.noise_goals import (
+    TV_KEY,
+    Lowest,
+    Target,
+    Trial,
+    is_total_variation,
+    next_noise,
+    trained_only,
+    unresponsive_note,
+)
 from lightning_cmi.metrics._keyed import interval_keys
+from lightning_cmi.metrics._leave_one_out import RISK
 
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
-_CONDITION = (
-    "A noise that was chosen on the examples of the reported runs depends on them slightly, which the bounds do not "
-    "count. To avoid that, search on other examples of the same number, and report runs with fresh seeds."
+_, _RISK_HIGH = interval_keys(RISK.name)
+#: The bounds on the error. Both too little and too much noise raise them, so they have no target.
+_KEYS_TO_MINIMIZE = (RISK.name, _RISK_HIGH)
+_CAVEAT = (
+    "A noise that was chosen on the examples of the reported runs depends on them slightly, which "
+    "the bounds do not count. To avoid that, search on other examples of the same number, and "
+    "report runs with fresh seeds."
 )
 
 
 class NoiseSearch:
-    """What :func:`find_noise` found."""
+    """The trainings that :func:`find_noise` made, and the noise that they suggest."""
 
     def __init__(self, goal: Target | Lowest, trials: Sequence[Trial]) -> None:
-        self._goal, self._trials = goal, trials
+        self._goal = goal
+        self._trials = trials
 
     @property
     def results(self) -> dict[str, list[Any]]:
-        """For each training in turn: its ``noise``, the key's value or NaN, and its ``outcome``."""
-        names = {"noise": "noise", self._goal.key: "value", "outcome": "outcome"}
+        """Three lists with an entry for each training: ``noise``, the key, and ``outcome``.
+
+        The outcome is "trained", "diverged" or "refused". The key's value is NaN unless it trained.
+        """
         return {
-            column: [getattr(trial, name) for trial in self._trials]
-            for column, name in names.items()
+            "noise": [trial.noise for trial in self._trials],
+            self._goal.key: [trial.value for trial in self._trials],
+            "outcome": [trial.outcome for trial in self._trials],
         }
 
     def suggestion(self) -> float | None:
-        """The noise to use, or None if the target was out of reach."""
-        return self._goal.suggestion(trained) if (trained := _trained(self._trials)) else None
+        """Return the noise to use, or None if the target was out of reach."""
+        trained = trained_only(self._trials)
+        return self._goal.suggestion(trained) if trained else None
 
-    def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
-        """Plot the key against the noise, with 95% intervals, and return the figure. This needs matplotlib."""
+    # The booleans can be passed by position, as to the `plot` of Lightning's learning-rate finder.
+    def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:  # noqa: FBT001, FBT002
+        """Plot the key against the noise, with 95% intervals. This needs matplotlib.
+
+        Args:
+            suggest: Whether to mark the suggested noise.
+            show: Whether to call ``plt.show()``.
+            ax: The axes to draw on. By default those of a new figure.
+
+        Returns:
+            The figure.
+        """
         import matplotlib.pyplot as plt
 
-        ax = plt.subplots(layout="constrained")[1] if ax is None else ax
-        trained = sorted(_trained(self._trials), key=lambda trial: trial.noise)
+        if ax is None:
+            _, ax = plt.subplots(layout="constrained")
+        trained = sorted(trained_only(self._trials), key=lambda trial: trial.noise)
         noises = [trial.noise for trial in trained]
+        intervals = [trial.interval for trial in trained]
+        lows = [low for low, _ in intervals]
+        highs = [high for _, high in intervals]
         ax.plot(noises, [trial.value for trial in trained], "o-", color="C0", label=self._goal.key)
-        ax.vlines(
-            noises,
-            *([trial.interval[end] for trial in trained] for end in (0, 1)),
-            color="C0",
-            alpha=0.5,
-        )
+        ax.vlines(noises, lows, highs, color="C0", alpha=0.5)
         for outcome, marker in (("refused", "s"), ("diverged", "X")):
-            if failed := [trial.noise for trial in self._trials if trial.outcome == outcome]:
+            failed = [trial.noise for trial in self._trials if trial.outcome == outcome]
+            if failed:
                 ax.plot(failed, [0] * len(failed), marker, color="grey", label=outcome)
         if isinstance(self._goal, Target):
             ax.axhline(self._goal.target, color="grey", linestyle=":", label="target")
@@ -72,91 +104,113 @@ def find_noise(
     start: float,
     *,
     target: float = 0.5,
-    key: str = "bound/tv",
+    key: str = TV_KEY,
     max_runs: int = 6,
 ) -> NoiseSearch:
-    """Train a few times, to find the noise at which ``key`` is within 0.05, and a fifth, of ``target``.
+    """Train a few times, to find the noise at which ``key`` is close to ``target``.
 
-    A training that diverges, or is refused for too little noise, counts as a run, and the search goes on. If the
-    target is out of reach, it warns.
+    Close means within 0.05 of the target, and also within a fifth of it. A training that diverges,
+    or is refused for too little noise, counts as a run, and the search goes on. If the target is
+    out of reach, there is a warning.
 
     Args:
-        train: ``train(noise)`` trains a fresh model with a fresh callback, and returns its Trainer. A larger number
-            must mean more noise, best in proportion to its standard deviation.
+        train: ``train(noise)`` trains a fresh model with a fresh callback, and returns its Trainer.
+            A larger number must mean more noise, best in proportion to its standard deviation.
         start: The first noise to try. It may be off by a factor of 100 or more.
         target: The value to reach.
-        key: A logged key that falls as the noise grows. For ``risk/bound`` the search looks for the lowest value.
-        max_runs: The most trainings.
+        key: A logged key that falls as the noise grows. For ``risk/bound`` the search ignores
+            ``target``, and looks for the lowest value.
+        max_runs: The largest number of trainings.
 
     Returns:
-        An object with ``suggestion()``, ``results`` and ``plot()``, as Lightning's ``lr_find`` does.
+        An object with ``suggestion()``, ``results`` and ``plot()``, like that of Lightning's
+        ``lr_find``.
+
+    Raises:
+        UnsupportedSetupError: If the callback refuses the training whatever the noise.
     """
-    noise, target, max_runs = (
-        real_setting("start", start),
-        real_setting("target", target),
-        count_setting("max_runs", max_runs),
-    )
-    if not noise or not target or (key.endswith("/tv") and target >= 1):
+    first_noise = real_setting("start", start)
+    target = real_setting("target", target)
+    max_runs = count_setting("max_runs", max_runs)
+    is_unreachable = is_total_variation(key) and target >= 1
+    if first_noise == 0 or target == 0 or is_unreachable:
         raise ValueError(
-            f"`start` is {start!r} and `target` {target!r}. Set both above 0, and a total variation below 1."
+            f"`start` is {start!r} and `target` {target!r}. Set both above 0, and a total "
+            "variation below 1."
         )
-    goal = Lowest(key) if key in ("risk/bound", "risk_high/bound") else Target(key, target)
+    goal = Lowest(key) if key in _KEYS_TO_MINIMIZE else Target(key, target)
+    trials = _run_trials(train, goal, first_noise, max_runs)
+
+    trained = trained_only(trials)
+    if trained:
+        notes = [goal.shortfall(trained), unresponsive_note(key, trained)]
+    else:
+        notes = ["No training gave a value. Lower the learning rate."]
+    if any(notes):
+        warnings.warn(f"find_noise: {' '.join(filter(None, notes))}", stacklevel=2)
+    search = NoiseSearch(goal, trials)
+    if (suggestion := search.suggestion()) is not None:
+        _LOG.info(f"find_noise suggests the noise {suggestion:.3g}. {_CAVEAT}")
+    return search
+
+
+def _run_trials(
+    train: Callable[[float], Any], goal: Target | Lowest, noise: float, max_runs: int
+) -> list[Trial]:
+    """Train, from this noise on, until the goal is met or no training or noise is left."""
     trials: list[Trial] = []
     refusals: list[str] = []
     for number in range(1, max_runs + 1):
         try:
             trainer = train(noise)
         except UnsupportedSetupError as error:
+            all_were_refused = len(refusals) == len(trials)
+            is_same_refusal = str(error) in refusals
+            if all_were_refused and (is_same_refusal or number == max_runs):
+                raise  # The noise is not the cause.
             refusals.append(str(error))
-            if len(refusals) == number and (refusals.count(refusals[-1]) > 1 or number == max_runs):
-                raise  # the noise is not the cause
-            trials.append(Trial(noise, "refused"))
-            said = f"refused. {error}"
+            trial = Trial(noise, "refused")
+            result = f"refused. {error}"
         else:
-            trials.append(_read(trainer, noise, key))
-            said = (
-                f"{key} = {trials[-1].value:.3g}" if trials[-1].outcome == "trained" else "diverged"
-            )
-            del trainer  # with its model, before the next one is built
+            trial = _read_trial(trainer, noise, goal.key)
+            result = f"{goal.key} = {trial.value:.3g}" if trial.outcome == "trained" else "diverged"
+            del trainer  # Free it and its model before the next ones are built.
+        trials.append(trial)
         _LOG.info(
-            f"find_noise, training {number} of at most {max_runs}, at noise {noise:.3g}: {said}"
+            f"find_noise, training {number} of at most {max_runs}, at noise {noise:.3g}: {result}"
         )
-        if goal.is_met(_trained(trials)):
+        if goal.is_met(trained_only(trials)):
             break
-        if (following := next_noise(goal, trials)) is None:
+        following = next_noise(goal, trials)
+        if following is None:
             break
         noise = following
-    search, trained = NoiseSearch(goal, trials), _trained(trials)
-    shortfall = (
-        goal.shortfall(trained) if trained else "No training gave a value. Lower the learning rate."
-    )
-    if remarks := " ".join(filter(None, [shortfall, unresponsive(key, trained)])):
-        warnings.warn(f"find_noise: {remarks}", stacklevel=2)
-    if (suggestion := search.suggestion()) is not None:
-        _LOG.info(f"find_noise suggests the noise {suggestion:.3g}. {_CONDITION}")
-    return search
+    return trials
 
 
-def _read(trainer: Any, noise: float, key: str) -> Trial:
-    """From the callback itself where it can, since testing a model clears ``callback_metrics``."""
+def _read_trial(trainer: Any, noise: float, key: str) -> Trial:
+    """Read a key's value from the Trainer that `train` returned.
+
+    Our callbacks are asked directly, since testing a model clears `trainer.callback_metrics`.
+    """
     if not hasattr(trainer, "callback_metrics"):
         raise TypeError(
             f"`train` returned {type(trainer).__name__}. It must return its Trainer, after `fit`."
         )
-    values, llr = dict(trainer.callback_metrics), None
+    values = dict(trainer.callback_metrics)
+    llr = None
     for callback in getattr(trainer, "callbacks", ()):
-        if isinstance(callback, WatchingCallback) and key in (own := callback.compute()):
-            values, llr = own, getattr(callback._metrics.sums()[0], "llr", None)
+        if isinstance(callback, WatchingCallback) and key in (computed := callback.compute()):
+            values = computed
+            first_sums = callback._metrics.sums()[0]  # The first metric holds the run's test.
+            llr = getattr(first_sums, "llr", None)
     if key not in values:
         raise ValueError(
-            f"The Trainer that `train` returned has no `{key}`. Give it the callback that logs that: `CMIBound` for "
-            "`bound/tv`, or `LeaveOneOutBound` for `risk/bound`."
+            f"The Trainer that `train` returned has no `{key}`. Give it the callback that logs "
+            f"that: `CMIBound` for `{TV_KEY}`, or `LeaveOneOutBound` for `{RISK.name}`."
         )
-    if not math.isfinite(value := float(values[key])):
+    value = float(values[key])
+    if not math.isfinite(value):
         return Trial(noise, "diverged")
     low, high = (float(values.get(end, math.nan)) for end in interval_keys(key))
     return Trial(noise, "trained", value, (low, high), llr)
-
-
-def _trained(trials: Sequence[Trial]) -> list[Trial]:
-    return [trial for trial in trials if trial.outcome == "trained"]

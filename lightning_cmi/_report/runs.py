@@ -1,128 +1,188 @@
-"""Finished runs: reading them, and telling which may be pooled."""
+"""Loads what callbacks stored at the end of their runs, and tells which runs may be pooled.
+
+This is the first stage of pooling. `load_runs` gives a `Finished` for each callback, `by_kind`
+separates the kinds of callback, and `group_runs` hands `pooling` the runs of one kind in groups.
+"""
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import CMI_BOUND, LEAVE_ONE_OUT, Format, read_json
 from lightning_cmi.metrics._collection import Reading, RunMetrics, member_metrics, pair_metrics
 
-#: A run's pooled keys, by name.
+#: A run's reading of each key that can be pooled, by the key's name.
 Readings = dict[str, Reading]
-#: The kinds of state that can be pooled, each with its metrics.
+#: The stored format of each callback that can be pooled, with the function that builds its metrics.
 _KINDS = {CMI_BOUND: pair_metrics, LEAVE_ONE_OUT: member_metrics}
+#: The files that those callbacks write into the log folder.
 STATE_FILES = [kind.file for kind in _KINDS]
 
 
 @dataclass(frozen=True, eq=False)
 class Finished:
-    """One callback's run, with what its metrics hold."""
+    """One callback's finished run.
+
+    Attributes:
+        kind: The stored format, which tells which callback it was.
+        run: The callback's record of the training: its members, settings and number of updates.
+        readings: The sums behind each key that can be pooled.
+        file: Where it was read from, if from a file.
+    """
 
     kind: Format
     run: Run
     readings: Readings
     file: Path | None = None
 
+    @property
+    def llr(self) -> Tensor:
+        """The test's log-likelihood ratios, (pairs,). The first metric of a run holds them."""
+        return next(iter(self.readings.values())).sums.llr
+
+    @property
+    def training_set_size(self) -> int:
+        """The number of examples that the run trained on."""
+        return self.run.sizes[0]
+
 
 def load_runs(given: Any) -> list[Finished]:
-    """From any of the forms that ``pool_runs`` takes. A log folder has one for each callback of its fit."""
+    """Load a callback, its `state_dict()`, its JSON file, or a log folder.
+
+    A log folder gives one run for each callback of its fit. Each other form gives one run.
+    """
     if not isinstance(given, str | os.PathLike):
-        return [_from_state(given.state_dict() if hasattr(given, "state_dict") else given)]
+        state = given.state_dict() if hasattr(given, "state_dict") else given
+        return [_from_state(state)]
     path = Path(given).expanduser()
-    paths = [path / file for file in STATE_FILES] if path.is_dir() else [path]
-    if not (files := [path for path in paths if path.suffix == ".json" and path.is_file()]):
+    candidates = [path / name for name in STATE_FILES] if path.is_dir() else [path]
+    files = [file for file in candidates if file.suffix == ".json" and file.is_file()]
+    if not files:
         raise ValueError(
-            f"{given} is not the log folder of a finished fit, or the {' or '.join(STATE_FILES)} in it. For a "
-            "checkpoint, pass `torch.load(path, weights_only=True)['callbacks']['CMIBound']`, or 'LeaveOneOutBound'."
+            f"{given} is not the log folder of a finished fit, or the {' or '.join(STATE_FILES)} "
+            "in it. For a checkpoint, pass "
+            "`torch.load(path, weights_only=True)['callbacks']['CMIBound']`, or 'LeaveOneOutBound'."
         )
     return [_from_state(read_json(file), file) for file in files]
 
 
-def by_kind(finished: Sequence[Finished]) -> list[list[Finished]]:
-    """The runs of each callback, which are pooled apart."""
-    if not finished:
-        raise ValueError("There are no runs to pool. Pass at least one.")
-    return [runs for kind in _KINDS if (runs := [one for one in finished if one.kind is kind])]
-
-
 def _from_state(stored: Any, file: Path | None = None) -> Finished:
-    named = stored.get("kind") if isinstance(stored, Mapping) else None
-    kind = next((kind for kind in _KINDS if kind.kind == named), CMI_BOUND)
-    state, metrics = kind.read(stored, file), RunMetrics()
+    """Check a callback's stored state, and load its sums into new metrics to read them."""
+    kind_name = stored.get("kind") if isinstance(stored, Mapping) else None
+    # CMIBound's state names no kind. Its format also says what is wrong with any other input.
+    kind = next((kind for kind in _KINDS if kind.kind == kind_name), CMI_BOUND)
+    state = kind.read(stored, file)
     run = Run.from_stored(state["run"])
     if run.problem:
         raise UnsupportedSetupError(f"{file}: {run.problem}" if file else run.problem)
+    metrics = RunMetrics()
     metrics.restart(_KINDS[kind](run), state)
-    return Finished(kind, run, {x.key.name: x for x in metrics.readings() if x.key.pooled}, file)
+    readings = {reading.key.name: reading for reading in metrics.readings() if reading.key.pooled}
+    return Finished(kind, run, readings, file)
 
 
-def is_continued(one: Finished, other: Finished) -> bool:
-    """Whether ``other`` is the same run at a later update, as after resuming."""
-    first, second = one.run, other.run
-    is_same = first.origin is not None and (first.origin, first.data) == (
-        second.origin,
-        second.data,
-    )
-    return is_same and first.updates < second.updates
+def by_kind(finished: Sequence[Finished]) -> list[list[Finished]]:
+    """Return one list of runs for each kind of callback among them. Each is pooled on its own."""
+    if not finished:
+        raise ValueError("There are no runs to pool. Pass at least one.")
+    lists = [[one for one in finished if one.kind is kind] for kind in _KINDS]
+    return [runs for runs in lists if runs]
+
+
+def is_continued(earlier: Finished, later: Finished) -> bool:
+    """Whether `later` is the same run as `earlier` after more updates, as after resuming."""
+    first, second = earlier.run, later.run
+    has_same_start = first.origin is not None and first.origin == second.origin
+    has_same_data = first.data == second.data
+    return has_same_start and has_same_data and first.updates < second.updates
 
 
 def group_runs(finished: Sequence[Finished]) -> list[list[Finished]]:
-    """Refuse runs that must not be pooled, and group those that share their data and pairs. All are of one kind."""
-    for name in finished[0].run.settings:
-        if len(found := {repr(one.run.settings.get(name)) for one in finished}) > 1:
-            raise ValueError(
-                f"The runs differ in `{name}`: {', '.join(sorted(found))}. Pool only runs of one set-up."
-            )
-    if len(sizes := {one.run.sizes[0] for one in finished}) > 1:
-        raise ValueError(
-            f"The runs differ in the size of the training set: {sorted(sizes)}. Pool only like runs."
-        )
+    """Sort runs of one kind into groups that share their data and pairs.
+
+    Raises:
+        ValueError: If the runs must not be pooled.
+    """
+    _refuse_differences(finished)
     _refuse_repeats(finished)
-    groups: dict[tuple[Any, ...], list[Finished]] = {}
+    groups = defaultdict(list)
     for one in finished:
-        groups.setdefault((*one.run.member, *one.run.twin, *one.run.data), []).append(one)
+        pairs_and_data = (*one.run.member, *one.run.twin, *one.run.data)
+        groups[pairs_and_data].append(one)
     return list(groups.values())
 
 
-def _refuse_repeats(finished: Sequence[Finished]) -> None:
-    """One run that counts twice would narrow the interval."""
-    alike: dict[tuple[Any, ...], list[Finished]] = {}
-    for one in finished:
-        if (llr := next(iter(one.readings.values())).sums.llr).nan_to_num().any():
-            marks = {
-                "weights": one.run.weights,
-                "llr": tuple(llr.tolist()),
-                "origin": one.run.origin,
-            }
-            for mark in marks.items():
-                alike.setdefault(mark, []).extend([one] * (mark[1] is not None))
-    for (name, _), runs in alike.items():
-        for first, second in itertools.permutations(runs, 2):
-            both = (
-                f"{first.file} and {second.file}"
-                if first.file and second.file
-                else "Two of the runs"
+def _refuse_differences(finished: Sequence[Finished]) -> None:
+    """Refuse runs whose callbacks had different settings, or whose training sets differ in size."""
+    for name in finished[0].run.settings:
+        values = {repr(one.run.settings.get(name)) for one in finished}
+        if len(values) > 1:
+            raise ValueError(
+                f"The runs differ in `{name}`: {', '.join(sorted(values))}. They estimate "
+                "different things, so pool only runs of one set-up."
             )
-            if name != "origin":
-                raise ValueError(
-                    f"{both} trained identically. Give each run once, and train each with its own seed."
-                )
-            if is_continued(first, second):
-                raise ValueError(
-                    f"{both} are one run, after different numbers of updates. Give only the later one."
-                )
+    sizes = {one.training_set_size for one in finished}
+    if len(sizes) > 1:
+        raise ValueError(
+            f"The runs differ in the size of the training set: {sorted(sizes)}. The bounds depend "
+            "on that size, so pool only runs of one size."
+        )
 
 
-def unequal_lengths(finished: Sequence[Finished]) -> str | None:
-    """A warning if the runs stopped at different steps, as unfinished or continued ones do."""
-    if len(updates := {one.run.updates for one in finished}) == 1:
+def _refuse_repeats(finished: Sequence[Finished]) -> None:
+    """Refuse a run that is given twice, since that would narrow the interval."""
+    # Runs whose `llr` is all 0 or NaN look alike without being the same run.
+    runs = [one for one in finished if one.llr.nan_to_num().any()]
+    identical = itertools.chain(
+        _sharing(runs, lambda one: one.run.weights),
+        _sharing(runs, lambda one: tuple(one.llr.tolist())),
+    )
+    if repeat := next(identical, None):
+        raise ValueError(
+            f"{_name_both(*repeat)} trained identically. Give each run once, and train each with "
+            "its own seed."
+        )
+    for first, second in _sharing(runs, lambda one: one.run.origin):
+        if is_continued(first, second):
+            raise ValueError(
+                f"{_name_both(first, second)} are one run, after different numbers of updates. "
+                "Give only the later one."
+            )
+
+
+def _sharing(
+    runs: Sequence[Finished], fingerprint: Callable[[Finished], Hashable]
+) -> Iterator[tuple[Finished, ...]]:
+    """Every two runs with the same fingerprint, in both orders. None matches nothing."""
+    by_fingerprint = defaultdict(list)
+    for one in runs:
+        if (value := fingerprint(one)) is not None:
+            by_fingerprint[value].append(one)
+    for alike in by_fingerprint.values():
+        yield from itertools.permutations(alike, 2)
+
+
+def _name_both(first: Finished, second: Finished) -> str:
+    """The subject of a sentence on two runs."""
+    if first.file and second.file:
+        return f"{first.file} and {second.file}"
+    return "Two of the runs"
+
+
+def unequal_lengths_note(finished: Sequence[Finished]) -> str | None:
+    """Return a note if the runs stopped at different steps, as unfinished or continued ones do."""
+    updates = {one.run.updates for one in finished}
+    if len(updates) == 1:
         return None
     return (
-        f"The runs made {min(updates)} to {max(updates)} updates. Unless the algorithm itself chose when to stop, "
-        "pool only runs of one length."
+        f"The runs made {min(updates)} to {max(updates)} updates. Unless the algorithm itself "
+        "chose when to stop, pool only runs of one length."
     )

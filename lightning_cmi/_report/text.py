@@ -1,144 +1,182 @@
-"""The table, as Markdown, LaTeX and CSV. Whatever a user named stays text in each."""
+"""Turns columns into the table of `lightning-cmi table`, as Markdown, LaTeX or CSV.
+
+Headings and keys that the user named are escaped, so that each format shows them as plain text.
+"""
 
 import math
 import re
 from collections.abc import Callable
 
-from lightning_cmi._report.columns import Column
+from lightning_cmi._report.columns import Column, RowName
 from lightning_cmi._report.files import write_csv, write_text
 
 _LEGEND = "In percent, {}. A single run leaves out spread between runs: pool three or more."
-#: What the rows are, by the start of their keys.
+#: What the legend says of the rows whose keys start like this.
 _MEANINGS = {
-    "bound/": "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's estimators, and not "
-    "bounds.",
-    "risk/": "risk/bound estimates a bound on the expected test error of the training with one example fewer.",
+    "bound/": (
+        "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's "
+        "estimators, and not bounds."
+    ),
+    "risk/": (
+        "risk/bound estimates a bound on the expected test error of the training with one example "
+        "fewer."
+    ),
 }
-_IN_LATEX = {mark: rf"\{mark}" for mark in "&%$#_{}"} | {mark: f"{{{mark}}}" for mark in "[]*"}
-_IN_LATEX |= {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-}
-_IN_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}"}
+_CSV_HEADER = ["experiment", "key", "label", "value", "standard_error", "low", "high"]
+
+#: A number has at least two decimals, as in the paper.
+_MIN_DECIMALS = 2
+#: A small number gets more decimals, until it has this many significant digits.
+_PERCENT_DIGITS = 2
+_OWN_KEY_DIGITS = 4
+
+#: Markdown's special characters. An underscore inside a word is not special.
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|\b_|_\b")
+#: An unescaped character that could open an HTML tag or a link.
+_TAG_OR_LINK = re.compile(r"(?<!\\)[<\[]")
+#: For `re.sub`: a backslash, and then what was matched.
+_WITH_BACKSLASH = r"\\\g<0>"
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: rf"\{character}" for character in "&%$#_{}"},
+        # At the start of a line, the `\\` before them would take these for its arguments.
+        **{character: f"{{{character}}}" for character in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "|": r"\textbar{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "`": r"\textasciigrave{}",
+    }
+)
 
 
-def markdown(columns: list[Column], intervals: bool) -> str:
-    """A table that is also aligned as plain text, with its legend and notes."""
-    lines = [["", "Key", *(_plain(column.name) for column in columns)]]
-    for key, label in _rows(columns):
-        code = f"`{key}`" if re.fullmatch(r"[\w/.-]+", key) else _plain(key)
-        lines.append(
-            [_plain(label), code, *(_cell(column, key, label, intervals) for column in columns)]
-        )
-    lines += [[label, "", *cells] for label, *cells in _sizes(columns)]
+def markdown(columns: list[Column], *, intervals: bool) -> str:
+    """Return the table with its legend and notes, as Markdown that is also aligned as plain text.
+
+    With `intervals`, each number has its 95% interval in place of its standard error.
+    """
+    lines = [["", "Key", *(_escape_markdown(column.name) for column in columns)]]
+    for row in _rows(columns):
+        is_safe_as_code = re.fullmatch(r"[\w/.-]+", row.key)
+        key = f"`{row.key}`" if is_safe_as_code else _escape_markdown(row.key)
+        cells = [_cell(column, row, intervals=intervals) for column in columns]
+        lines.append([_escape_markdown(row.label), key, *cells])
+    lines += [[label, "", *cells] for label, *cells in _size_lines(columns)]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-    notes = _notes(columns, _plain)
-    return "\n\n".join(
-        [
-            table,
-            _legend(columns, intervals),
-            *(re.sub(r"(?<!\\)[<\[]", r"\\\g<0>", x) for x in notes),
-        ]
-    )
+
+    # A note's own backticks are meant as Markdown, but it may quote a name that the user chose.
+    notes = [_TAG_OR_LINK.sub(_WITH_BACKSLASH, note) for note in _notes(columns, _escape_markdown)]
+    return "\n\n".join([table, _legend(columns, intervals=intervals), *notes])
 
 
-def write_latex(columns: list[Column], intervals: bool, path: str) -> None:
-    """A ``tabular`` for the booktabs package, with the legend and the notes as comments."""
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(cells) + r" \\"
-
-    lines = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule"]
-    lines += [line(["", *(_latex(column.name) for column in columns)]), r"\midrule"]
-    for key, label in _rows(columns):
-        cells = (
-            _cell(column, key, label, intervals).replace("±", r"$\pm$").replace("-", "$-$")
-            for column in columns
-        )
-        lines.append(line([_latex(label), *cells]))
-    lines += [r"\midrule", *map(line, _sizes(columns)), r"\bottomrule", r"\end{tabular}"]
-    comments = [
-        f"% {text}" for text in [*_legend(columns, intervals).splitlines(), *_notes(columns, str)]
-    ]
-    write_text(path, "\n".join([*comments, *lines, ""]))
+def write_latex(columns: list[Column], path: str, *, intervals: bool) -> None:
+    """Write a `tabular` for the booktabs package, with the legend and the notes as comments."""
+    legend = _legend(columns, intervals=intervals)
+    lines = [f"% {comment}" for comment in [*legend.splitlines(), *_notes(columns, escape=str)]]
+    lines.append(rf"\begin{{tabular}}{{l{'r' * len(columns)}}}")
+    lines.append(r"\toprule")
+    lines.append(_latex_line(["", *(_escape_latex(column.name) for column in columns)]))
+    lines.append(r"\midrule")
+    for row in _rows(columns):
+        cells = [_cell(column, row, intervals=intervals) for column in columns]
+        cells = [cell.replace("±", r"$\pm$").replace("-", "$-$") for cell in cells]
+        lines.append(_latex_line([_escape_latex(row.label), *cells]))
+    lines.append(r"\midrule")
+    lines += map(_latex_line, _size_lines(columns))
+    lines += [r"\bottomrule", r"\end{tabular}"]
+    write_text(path, "\n".join(lines) + "\n")
 
 
 def write_table(columns: list[Column], path: str) -> None:
-    """As CSV, with one line for each number, as a fraction."""
-    cells = [(column.name, row, column.cells[row]) for column in columns for row in _rows([column])]
-    lines = [
-        [name, *row, value, *(None if math.isnan(x) else x for x in spread)]
-        for name, row, (value, *spread) in cells
-    ]
-    write_csv(path, ["experiment", "key", "label", "value", "standard_error", "low", "high"], lines)
+    """Write the table as CSV, with one line for each estimate. Nothing is in percent."""
+    lines = []
+    for column in columns:
+        for row in _rows([column]):
+            value, *error_and_ends = column.cells[row]
+            spread = [None if math.isnan(number) else number for number in error_and_ends]
+            lines.append([column.name, row.key, row.label, value, *spread])
+    write_csv(path, _CSV_HEADER, lines)
 
 
-def _plain(name: str) -> str:
-    """On one line, with Markdown's marks escaped. An underscore inside a word is none."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(name.split()))
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
-def _latex(name: str) -> str:
-    return " ".join(name.split()).translate(str.maketrans(_IN_LATEX)).replace("--", "-{}-{}")
+def _escape_markdown(name: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(_WITH_BACKSLASH, _one_line(name))
 
 
-def _legend(columns: list[Column], intervals: bool) -> str:
-    keys = [key for key, _ in _rows(columns)]
+def _escape_latex(name: str) -> str:
+    escaped = _one_line(name).translate(_LATEX_ESCAPES)
+    return escaped.replace("--", "-{}-{}")  # LaTeX would join two hyphens into a dash.
+
+
+def _latex_line(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _legend(columns: list[Column], *, intervals: bool) -> str:
+    """A few lines on the units, and on the kinds of row that the table has."""
+    keys = [row.key for row in _rows(columns)]
     lines = [_LEGEND.format("with 95% intervals" if intervals else "± one standard error")]
-    lines += [
-        meaning
-        for start, meaning in _MEANINGS.items()
-        if any(key.startswith(start) for key in keys)
-    ]
-    if any(key in column.logged for column in columns for key in keys):
+    for start, meaning in _MEANINGS.items():
+        if any(key.startswith(start) for key in keys):
+            lines.append(meaning)
+    if any(key in column.own_keys for column in columns for key in keys):
         lines.append("The rows for your own keys are as logged, and not in percent.")
     return "\n".join(lines)
 
 
 def _notes(columns: list[Column], escape: Callable[[str], str]) -> list[str]:
-    """Each on one line, and once, with the columns that it is about."""
-    about: dict[str, list[str]] = {}
+    """Each note once, on one line, with the escaped headings of the columns that it is about."""
+    headings: dict[str, list[str]] = {}
     for column in columns:
         for note in [*column.notes, *column.row_notes.values()]:
-            about.setdefault(note, []).append(escape(column.name))
-    return [
-        " ".join(f"Note on {'; '.join(names)}: {note}".split()) for note, names in about.items()
-    ]
+            headings.setdefault(note, []).append(escape(column.name))
+    return [_one_line(f"Note on {'; '.join(names)}: {note}") for note, names in headings.items()]
 
 
-def _sizes(columns: list[Column]) -> list[list[str]]:
-    labels = sorted(
-        {label: None for column in columns for label in column.sizes},
-        key=lambda label: label == "Updates",
-    )
+def _size_lines(columns: list[Column]) -> list[list[str]]:
+    """The foot of the table: each count's label, then its cells. "Updates" comes last."""
+    labels = list(dict.fromkeys(label for column in columns for label in column.sizes))
+    labels.sort(key=lambda label: label == "Updates")
     return [[label, *(column.sizes.get(label, "") for column in columns)] for label in labels]
 
 
-def _rows(columns: list[Column]) -> list[tuple[str, str]]:
-    places = {row: column.rows[row[0]] for column in columns for row in column.cells}
+def _rows(columns: list[Column]) -> list[RowName]:
+    """The rows that any column has, in the table's order."""
+    places = {row: column.places[row.key] for column in columns for row in column.cells}
     return sorted(places, key=lambda row: (places[row], row))
 
 
-def _cell(column: Column, key: str, label: str, intervals: bool) -> str:
-    if (found := column.cells.get((key, label))) is None:
+def _cell(column: Column, row: RowName, *, intervals: bool) -> str:
+    """Such as "4.96 ± 0.12" or "4.96 (4.70 to 5.22)". It is empty if the column lacks the row."""
+    estimate = column.cells.get(row)
+    if estimate is None:
         return ""
-    value, error, low, high = ((1 if key in column.logged else 100) * number for number in found)
-    if math.isnan(value):
+    if math.isnan(estimate.value):
         return "NaN"
-    # Two decimals as in the paper, and more where they would leave too few digits.
-    digits = 4 if key in column.logged else 2
-    decimals = (
-        max(2, digits - 1 - math.floor(math.log10(abs(value)))) if 0 < abs(value) < math.inf else 2
-    )
-    if math.isnan(error):
-        return f"{value:.{decimals}f}"
-    if intervals and math.isnan(low):
-        return f"{value:.{decimals}f} (needs several runs)"
-    spread = (
-        f"({low:.{decimals}f} to {high:.{decimals}f})" if intervals else f"± {error:.{decimals}f}"
-    )
-    return f"{value:.{decimals}f} {spread}"
+    is_own_key = row.key in column.own_keys
+    scale = 1 if is_own_key else 100
+    digits = _OWN_KEY_DIGITS if is_own_key else _PERCENT_DIGITS
+    decimals = _decimals(scale * estimate.value, digits)
+    value, error, low, high = (f"{scale * number:.{decimals}f}" for number in estimate)
+    if math.isnan(estimate.error):
+        return value
+    if not intervals:
+        return f"{value} ± {error}"
+    if math.isnan(estimate.low):
+        return f"{value} (needs several runs)"
+    return f"{value} ({low} to {high})"
+
+
+def _decimals(value: float, digits: int) -> int:
+    """How many decimals show `value` with at least this many significant digits."""
+    if value == 0 or math.isinf(value):
+        return _MIN_DECIMALS
+    exponent = math.floor(math.log10(abs(value)))
+    return max(_MIN_DECIMALS, digits - 1 - exponent)
