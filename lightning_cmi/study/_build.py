@@ -1,10 +1,13 @@
-"""Turns a design into the objects of one run: data, loaders, module and Trainer."""
+"""Builds the objects of one run from a study's design: its data, loaders, module and Trainer.
+
+`_worker` calls these for each run, and `_settings` calls them to describe the study.
+"""
 
 import copy
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -13,11 +16,23 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi.study._design import Design
 
-_built: dict[str, tuple[Any, Any]] = {}
+#: What a study changes in the Trainer's defaults, since it trains many runs side by side.
+_TRAINER_DEFAULTS = {"devices": 1, "logger": False, "enable_checkpointing": False}
+
+
+class Datasets(NamedTuple):
+    """The same examples twice: with the training's augmentation, and without."""
+
+    training: Any
+    evaluation: Any
+
+
+#: The data that this process built last, under its design's token. It has at most one entry.
+_latest_datasets: dict[str, Datasets] = {}
 
 
 def namespace(module_class: type) -> Any:
-    """The Lightning namespace that a module class belongs to: `pytorch_lightning` or `lightning.pytorch`."""
+    """Return the package of a module class: `pytorch_lightning` or `lightning.pytorch`."""
     for name in ("pytorch_lightning", "lightning.pytorch"):
         if name in sys.modules and issubclass(module_class, sys.modules[name].LightningModule):
             return sys.modules[name]
@@ -25,26 +40,28 @@ def namespace(module_class: type) -> Any:
 
 
 def build_module(design: Design) -> Any:
-    """A fresh module. The copy keeps a backbone held by a `functools.partial` from being trained by every run."""
-    return copy.deepcopy(design.module)()
+    """Return a fresh module."""
+    # Without the copy, every run would train on a backbone that a `functools.partial` holds.
+    build = copy.deepcopy(design.module)
+    return build()
 
 
 def build_trainer(design: Design, module: Any) -> Any:
-    """A fresh Trainer on one device, with no progress bar of its own."""
+    """Return a fresh Trainer on one device, with no progress bar and no model summary."""
     lightning = namespace(type(module))
     recipe = copy.deepcopy(design.trainer)
     if isinstance(recipe, Mapping):
-        trainer = lightning.Trainer(
-            **{"devices": 1, "logger": False, "enable_checkpointing": False, **recipe}
-        )
-    elif not isinstance(trainer := recipe(), lightning.Trainer):
+        trainer = lightning.Trainer(**{**_TRAINER_DEFAULTS, **recipe})
+    else:
+        trainer = recipe()
+    if not isinstance(trainer, lightning.Trainer):
         raise TypeError(
             f"`trainer` must build a {lightning.__name__}.Trainer, but built {type(trainer)}."
         )
     if trainer.world_size > 1:
         raise UnsupportedSetupError(
-            f"The Trainer uses {trainer.world_size} devices, but a study trains each run on one. Set `devices=1`, "
-            "and give the other devices to the executor's workers."
+            f"The Trainer uses {trainer.world_size} devices, but a study trains each run on one. "
+            "Set `devices=1`, and give the other devices to the executor's workers."
         )
     displays = (lightning.callbacks.ProgressBar, lightning.callbacks.ModelSummary)
     trainer.callbacks = [
@@ -53,53 +70,55 @@ def build_trainer(design: Design, module: Any) -> Any:
     return trainer
 
 
-def build_datasets(design: Design) -> tuple[Any, Any]:
-    """The data for training and for evaluation, built once per process."""
-    if design.token not in _built:
-        dataset = _dataset("dataset", design.dataset, design.seed)
-        plain = (
-            dataset
-            if design.eval_dataset is None
-            else _dataset("eval_dataset", design.eval_dataset, design.seed)
+def build_datasets(design: Design) -> Datasets:
+    """Return the data for training and for evaluation. Each process builds them once."""
+    if design.token in _latest_datasets:
+        return _latest_datasets[design.token]
+    training = _build_dataset("dataset", design.dataset, design.seed)
+    evaluation = training
+    if design.eval_dataset is not None:
+        evaluation = _build_dataset("eval_dataset", design.eval_dataset, design.seed)
+    if len(evaluation) != len(training):
+        raise ValueError(
+            f"`eval_dataset` has {len(evaluation)} examples and `dataset` has {len(training)}. "
+            "They must hold the same examples in the same order, and differ only in augmentation."
         )
-        if len(plain) != len(dataset):
-            raise ValueError(
-                f"`eval_dataset` has {len(plain)} examples and `dataset` has {len(dataset)}. They must hold the same "
-                "examples in the same order, and differ only in augmentation."
-            )
-        _built.clear()
-        _built[design.token] = dataset, plain
-    return _built[design.token]
+    _latest_datasets.clear()
+    _latest_datasets[design.token] = Datasets(training, evaluation)
+    return _latest_datasets[design.token]
 
 
-def _dataset(name: str, source: Any, seed: int) -> Any:
-    if isinstance(source, type) or (callable(source) and not hasattr(source, "__getitem__")):
-        pl.seed_everything(seed, verbose=False)  # made-up data must be the same in every worker
-        source = source()
-    if isinstance(source, IterableDataset) or not (
-        hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    ):
+def _build_dataset(name: str, source: Any, seed: int) -> Any:
+    """The dataset that the argument `name` is, or builds when it is called."""
+    is_class = isinstance(source, type)
+    is_function = callable(source) and not hasattr(source, "__getitem__")
+    dataset = source
+    if is_class or is_function:
+        pl.seed_everything(seed, verbose=False)  # Random data must be the same in every worker.
+        dataset = source()
+    is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not is_indexable:
         raise TypeError(
-            f"`{name}` must be a map-style dataset (with __getitem__ and __len__) or a function that builds one, "
-            f"not a {type(source).__name__}."
+            f"`{name}` must be a map-style dataset (with __getitem__ and __len__) or a function "
+            f"that builds one, not a {type(dataset).__name__}."
         )
-    return source
+    return dataset
 
 
 def training_loader(design: Design, dataset: Any, indices: np.ndarray) -> DataLoader:
-    """The user's batches of the given examples, shuffled unless the design says otherwise."""
+    """Return the user's loader of these examples, shuffled unless the design says otherwise."""
     return DataLoader(Subset(dataset, indices.tolist()), **{"shuffle": True, **design.loader})
 
 
 def evaluation_loader(design: Design, dataset: Any, indices: np.ndarray) -> DataLoader:
-    """Pairs (batch, number of examples in it) of the given examples, in order."""
-    collate = partial(_with_size, design.loader.get("collate_fn") or default_collate)
+    """Return a loader of these examples in order, which yields (batch, number of examples)."""
+    collate = design.loader.get("collate_fn") or default_collate
     return DataLoader(
         Subset(dataset, indices.tolist()),
         batch_size=design.loader["batch_size"],
-        collate_fn=collate,
+        collate_fn=partial(_collate_with_size, collate),
     )
 
 
-def _with_size(collate: Callable[[list[Any]], Any], examples: list[Any]) -> tuple[Any, int]:
+def _collate_with_size(collate: Callable[[list[Any]], Any], examples: list[Any]) -> tuple[Any, int]:
     return collate(examples), len(examples)

@@ -1,4 +1,7 @@
-"""Each example's loss and predicted label, taken without disturbing the training."""
+"""Takes each example's loss and predicted label, without disturbing the training.
+
+`_worker` calls `evaluate` on a run's whole supersample, at the end and after chosen epochs.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,43 +20,61 @@ from lightning_cmi._lightning.evaluation import (
 from lightning_cmi.functional._supersample_checks import as_labels, loss_levels
 from lightning_cmi.study._design import Design
 
-_PASS_PREDICT = "Pass `predict=`, a function of (module, batch) that returns labels: `module(batch[0]) > 0` for one logit."
+#: The advice for a module whose output is not one score for each class.
+_PASS_PREDICT = (
+    "Pass `predict=`, a function of (module, batch) that returns labels: `module(batch[0]) > 0` "
+    "for one logit."
+)
 
 
 def evaluate(
     design: Design, trainer: Any, module: Any, loader: Iterable[Any]
 ) -> tuple[Tensor, Tensor | None]:
-    """Return one loss per example of ``loader``, and one predicted label unless the design has only a loss."""
-    losses, predictions = [], []
+    """Evaluate the module on a loader that yields (batch, number of examples).
+
+    Returns:
+        The losses and the predicted labels, each (examples,). The labels are None if the design
+        has a `loss` and no `predict`.
+    """
+    losses = []
+    predictions = []
     with evaluating(trainer, module), isolate_rng(include_cuda=module.device.type == "cuda"):
         for batch, size in loader:
             batch = transferred(trainer, module, batch)
             with trainer.precision_plugin.val_step_context():
-                loss, prediction = _score(design, module, batch, size)
+                loss, prediction = _evaluate_batch(design, module, batch, size)
             losses.append(loss)
             if prediction is not None:
                 predictions.append(prediction)
-    loss_levels(all_losses := torch.cat(losses))
+    all_losses = torch.cat(losses)
+    loss_levels(all_losses)  # It raises unless the losses are discrete and in [0, 1].
     return all_losses, torch.cat(predictions) if predictions else None
 
 
-def _score(design: Design, module: Any, batch: Any, size: int) -> tuple[Tensor, Tensor | None]:
-    prediction = None
-    if design.predict is not None or design.loss is None:
-        predict = design.predict or _highest_score
-        prediction = as_labels(
-            per_example(predict(module, batch), size, "`predict`"), "What `predict` returns"
-        )
-    if design.loss is not None:
-        return per_example(design.loss(module, batch), size, "`loss`").double(), prediction
-    assert prediction is not None
-    return mistakes(prediction, batch, size), prediction
+def _evaluate_batch(
+    design: Design, module: Any, batch: Any, size: int
+) -> tuple[Tensor, Tensor | None]:
+    """One batch's losses, and its predicted labels if the design has them: each (size,)."""
+    if design.loss is None:
+        labels = _predict(design, module, batch, size)
+        return mistakes(labels, batch, size), labels
+    prediction = None if design.predict is None else _predict(design, module, batch, size)
+    return per_example(design.loss(module, batch), size, "`loss`").double(), prediction
+
+
+def _predict(design: Design, module: Any, batch: Any, size: int) -> Tensor:
+    """One batch's predicted labels, (size,)."""
+    predict = design.predict or _highest_score
+    returned = per_example(predict(module, batch), size, "`predict`")
+    return as_labels(returned, "What `predict` returns")
 
 
 def _highest_score(module: Any, batch: Any) -> Tensor:
-    scores = class_scores(module, batch, _PASS_PREDICT)
+    """The default `predict`: each example's class with the highest score."""
+    scores = class_scores(module, batch, _PASS_PREDICT)  # (examples, classes)
     if scores.isnan().any():
         raise ValueError(
-            "The module's forward returned NaN, so it predicts no label. Training has probably diverged."
+            "The module's forward returned NaN, so it predicts no label. Training has probably "
+            "diverged: lower the learning rate."
         )
-    return scores.argmax(1)
+    return scores.argmax(dim=1)

@@ -1,7 +1,11 @@
-"""The live bounds of runs that carry `CMIBound`."""
+"""All that a study does with a `CMIBound` among its Trainer's callbacks.
+
+That callback's bounds are called *live*, since they are measured during training. `_worker` gives
+the callback its twins and stores its state, and `_estimates` pools those states over the runs.
+"""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Subset
@@ -11,47 +15,72 @@ from lightning_cmi._callbacks.cmi_bound import CMIBound
 from lightning_cmi._report.pooling import pool
 from lightning_cmi._report.runs import load_runs
 from lightning_cmi.metrics._keyed import interval_keys
+from lightning_cmi.metrics._pairs import CMI, TotalVariation
+
+#: The live bounds that a study's figure and its TensorBoard chart show by default.
+MAIN_LIVE_BOUNDS = (CMI.keys[0].name, TotalVariation.keys[0].name)
 
 
-def _find(trainer: Any) -> CMIBound | None:
-    found = [callback for callback in trainer.callbacks if isinstance(callback, CMIBound)]
-    if len(found) > 1:
-        raise ValueError(
-            f"The Trainer has {len(found)} CMIBound callbacks, but a study reports on one. Keep one."
-        )
-    return found[0] if found else None
+class LiveBound(NamedTuple):
+    """A live bound, pooled over runs, with the ends of its 95% interval."""
+
+    key: str
+    value: float
+    low: float
+    high: float
 
 
 def supply_twins(trainer: Any, dataset: Any, unchosen: np.ndarray) -> None:
-    """Give a `CMIBound` without twins the run's unchosen examples, with the training transforms."""
-    if (callback := _find(trainer)) is not None and callback._twins is None:
+    """Give a `CMIBound` that has no twins the examples that the run does not train on.
+
+    Args:
+        trainer: The run's Trainer, before its fit.
+        dataset: The training data, so that twins get the training transforms.
+        unchosen: (n,) indices into `dataset`.
+    """
+    callback = _find_callback(trainer)
+    if callback is not None and callback._twins is None:
         callback._twins = Subset(dataset, unchosen.tolist())
 
 
 def live_settings(trainer: Any) -> dict[str, Any]:
-    """The arguments of the Trainer's `CMIBound`, if it has one."""
-    if (x := _find(trainer)) is None:
+    """Return the arguments of the Trainer's `CMIBound`, if it has one."""
+    callback = _find_callback(trainer)
+    if callback is None:
         return {}
     return {
-        "twins": x._twins,
-        "num_pairs": x._num_pairs,
-        "engine": x._engine,
-        "seed": x._given_seed,
-        **x._settings,
+        "twins": callback._twins,
+        "num_pairs": callback._num_pairs,
+        "engine": callback._engine,
+        "seed": callback._given_seed,
+        **callback._settings,
     }
 
 
 def live_state(trainer: Any) -> str | None:
-    """The state of the Trainer's `CMIBound` as JSON, if it has one."""
-    if (callback := _find(trainer)) is None:
-        return None
-    return as_json(callback.state_dict())
+    """Return the state of the Trainer's `CMIBound` as JSON, if it has one."""
+    callback = _find_callback(trainer)
+    return None if callback is None else as_json(callback.state_dict())
 
 
-def pooled_bounds(states: list[str]) -> list[tuple[Any, ...]]:
-    """(key, value, low, high) of each live bound, pooled over these runs, which are of one setting."""
-    pooled = (
-        pool([one for state in states for one in load_runs(json.loads(state))]) if states else {}
-    )
-    keys = [key for key in pooled if key.startswith("bound/")]
-    return [(key, pooled[key], *(pooled[end] for end in interval_keys(key))) for key in keys]
+def pooled_bounds(states: list[str]) -> list[LiveBound]:
+    """Pool the results of `live_state` from runs of one setting, and return each bound."""
+    if not states:
+        return []
+    pooled = pool([one for state in states for one in load_runs(json.loads(state))])
+    bounds = []
+    for key, value in pooled.items():
+        if key.startswith("bound/"):
+            low_key, high_key = interval_keys(key)
+            bounds.append(LiveBound(key, value, pooled[low_key], pooled[high_key]))
+    return bounds
+
+
+def _find_callback(trainer: Any) -> CMIBound | None:
+    found = [callback for callback in trainer.callbacks if isinstance(callback, CMIBound)]
+    if len(found) > 1:
+        raise ValueError(
+            f"The Trainer has {len(found)} CMIBound callbacks, but a study reports on one. Remove "
+            "the others."
+        )
+    return found[0] if found else None

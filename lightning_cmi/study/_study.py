@@ -1,4 +1,7 @@
-"""The study runner."""
+"""`Study`, which checks its arguments, hands each run to an executor, and stores the results.
+
+It trains nothing itself: the executor's workers call the functions of `_worker`.
+"""
 
 import contextlib
 import itertools
@@ -21,33 +24,84 @@ from lightning_cmi.study._report import Report, read_report
 from lightning_cmi.study._settings import differences
 from lightning_cmi.study._store import Folder, Manifest, Run
 from lightning_cmi.study._tensorboard import write_curves
-from lightning_cmi.study._worker import rehearse, train
+from lightning_cmi.study._worker import check_setup, train
 
-SHOWN_LINES = 10
+#: An error lists this many failed runs or changed settings, and only counts the others.
+_MOST_LISTED = 10
+#: The DataLoader's arguments that would choose the examples or their order.
+_RESERVED_LOADER_ARGUMENTS = ("dataset", "sampler", "batch_sampler", "generator")
 
 
 class Study:
     """Trains a module k1 × k2 times to estimate the supersample bounds on its expected gap.
 
-    For each n, it draws k1 supersamples of n pairs from the dataset. On each it trains k2 times, every time on one
-    example of each pair chosen by a fair coin, and records the losses of all 2n examples. Any optimizer will do.
+    For each n, it draws k1 supersamples of n pairs from the dataset. On each it trains k2 times,
+    every time on one example of each pair, chosen by a fair coin. It records the losses and the
+    predictions of all 2n examples. Any optimizer will do.
+
+    Each bound measures how much those records tell of the coins. For example, with S_i the coin of
+    pair i and F_i the two labels predicted for that pair, ``f_cmi`` is the mean over supersamples
+    of::
+
+        (1/n) Σ_i √(2 I(F_i; S_i))
+
+    where the mutual information I is estimated from a supersample's k2 runs.
 
     Args:
-        module: Builds a new LightningModule when called without arguments: a class or a ``functools.partial``.
-        trainer: The Trainer's keyword arguments, or a function that builds a new Trainer. With keyword arguments,
-            the defaults are one device, no logger and no checkpoints.
-        dataset: A map-style dataset of at least 2n examples, or a function that builds it in each worker.
+        module: Builds a new LightningModule when called without arguments: a class or a
+            ``functools.partial``.
+        trainer: The Trainer's keyword arguments, or a function that builds a new Trainer. With
+            keyword arguments, the defaults are one device, no logger and no checkpoints.
+        dataset: A map-style dataset of at least 2n examples, or a function that builds it in each
+            worker.
         n: The size of the training set, or several sizes.
         k1: Supersamples for each n. The intervals come from the spread between them.
         k2: Runs on each supersample, at least 5. More runs lower the bounds' upward bias.
-        loader: The training DataLoader's keyword arguments, with ``batch_size``. ``shuffle`` defaults to True.
-        predict: ``predict(module, batch)`` returns each example's predicted label. By default a batch is
-            ``(inputs, labels)``, and the prediction is the highest score of ``module(inputs)``.
-        loss: ``loss(module, batch)`` returns each example's loss, discrete and in [0, 1]; by default the 0-1 loss.
-            With ``loss`` and no ``predict``, there is no ``f_cmi``.
-        eval_dataset: The same examples as ``dataset``, in the same order, without its random augmentation.
-        every_n_epochs: Also evaluate after every so many epochs, not only at the end.
-        seed: Fixes the supersamples, the masks and every run's training.
+        loader: The training DataLoader's keyword arguments, with ``batch_size``. ``shuffle``
+            defaults to True.
+        predict: ``predict(module, batch)`` returns the predicted labels, of shape (examples,). By
+            default a batch is ``(inputs, labels)``, and the prediction is the class with the
+            highest score in ``module(inputs)``.
+        loss: ``loss(module, batch)`` returns the losses, of shape (examples,), discrete and in
+            [0, 1]. By default it is the 0-1 loss. With ``loss`` and no ``predict``, there is no
+            ``f_cmi``.
+        eval_dataset: The same examples as ``dataset``, in the same order, without its random
+            augmentation.
+        every_n_epochs: Also evaluate after every so many epochs, and not only at the end.
+        seed: Fixes the supersamples, the coins and every run's training.
+
+    Raises:
+        TypeError: If ``module``, ``trainer`` or ``loader`` is not of the kind described above.
+        ValueError: If a count or the seed is out of range, or ``loader`` sets a sampler.
+
+    Example:
+        >>> import tempfile
+        >>> import pytorch_lightning as pl
+        >>> from torch.utils.data import TensorDataset
+        >>> class Classifier(pl.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(4, 2)
+        ...
+        ...     def forward(self, inputs):
+        ...         return self.layer(inputs)
+        ...
+        ...     def training_step(self, batch):
+        ...         inputs, labels = batch
+        ...         return torch.nn.functional.cross_entropy(self(inputs), labels)
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> data = TensorDataset(torch.randn(40, 4), torch.randint(2, (40,)))
+        >>> study = Study(
+        ...     Classifier, {"max_epochs": 1}, data, n=8, k1=1, k2=5, loader={"batch_size": 4}
+        ... )
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = study.run(folder, max_workers=0)
+        >>> list(report.final())[:3]
+        ['train_loss', 'held_out_loss', 'gap']
+        >>> report.final()["f_cmi"] > 0
+        True
     """
 
     def __init__(
@@ -66,40 +120,34 @@ class Study:
         every_n_epochs: int | None = None,
         seed: int = 0,
     ) -> None:
-        sizes = n if isinstance(n, Iterable) and not isinstance(n, str) else [n]
-        sizes = list(itertools.islice(sizes, MAX_SIZES + 1))
-        if len(sizes) > MAX_SIZES:
-            raise ValueError(f"`n` lists too many sizes. Give at most {MAX_SIZES}.")
-        self._sizes = sorted({count_setting("n", size) for size in sizes})
-        if not self._sizes:
-            raise ValueError("`n` is empty. Give at least one size of the training set.")
-        self._k1, self._k2 = count_setting("k1", k1), count_setting("k2", k2)
+        self._sizes = _checked_sizes(n)
+        self._k1 = count_setting("k1", k1)
+        self._k2 = count_setting("k2", k2)
         check_runs(self._k2)
         self._plan = {str(size): {"k1": self._k1, "k2": self._k2} for size in self._sizes}
         check_plan(self._plan)
         if isinstance(module, torch.nn.Module) or not callable(module):
             raise TypeError(
-                "`module` must build a new module for each run. Pass the class, or functools.partial(Class, ...), "
-                "not an instance."
+                "`module` must build a new module for each run. Pass the class, or "
+                "functools.partial(Class, ...), not an instance."
             )
         if not (isinstance(trainer, Mapping) or callable(trainer)):
             raise TypeError(
-                "`trainer` must be a dict of the Trainer's arguments, or a function that builds a Trainer."
+                "`trainer` must be a dict of the Trainer's arguments, or a function that builds a "
+                "Trainer."
             )
-        if (whole_seed := seed_setting(seed)) is None or not 0 <= whole_seed < 2**32:
-            raise ValueError(f"`seed` is {seed!r}. Set it to a whole number from 0 to 2**32 - 1.")
+        if every_n_epochs is not None:
+            every_n_epochs = count_setting("every_n_epochs", every_n_epochs)
         self._design = Design(
+            seed=_checked_seed(seed),
             module=module,
             trainer=trainer,
             dataset=dataset,
             eval_dataset=eval_dataset,
-            loader=_loader_arguments(loader),
+            loader=_checked_loader(loader),
             predict=predict,
             loss=loss,
-            every_n_epochs=None
-            if every_n_epochs is None
-            else count_setting("every_n_epochs", every_n_epochs),
-            seed=whole_seed,
+            every_n_epochs=every_n_epochs,
         )
 
     def run(
@@ -109,91 +157,103 @@ class Study:
         executor: Executor | None = None,
         max_workers: int | None = None,
     ) -> Report:
-        """Train the runs that ``folder`` lacks, write its curves for TensorBoard, and return its report.
+        """Train the runs that ``folder`` lacks, and return its report.
+
+        1. One worker tries the set-up without training, and describes its settings.
+        2. The settings are compared with those of the runs that the folder already holds.
+        3. The missing runs are trained, and each is stored as it finishes.
+        4. The report is read from the folder, and its curves are written for TensorBoard.
 
         Args:
-            folder: Where each run is stored as it finishes. It may hold an earlier start of the same study, also
+            folder: Where the runs are stored. It may hold an earlier start of the same study, also
                 with other n, k1 or k2.
             executor: Any ``concurrent.futures`` executor. It is not shut down.
-            max_workers: Without ``executor``, the number of local processes; 0 trains in this process. By default
-                one per core up to 8, or one if there is a GPU.
+            max_workers: Without ``executor``, the number of local processes. 0 trains in this
+                process. By default there is one per core, up to 8, or one if there is a GPU.
 
         Raises:
-            RuntimeError: If runs failed, after all others have finished and been stored.
+            ValueError: If the folder holds runs with other settings.
+            RuntimeError: If runs failed. All others have then finished, and are stored.
         """
         store = Folder(folder)
-        with _executor(executor, max_workers) as engine:
-            manifest = self._open(
-                store, engine.submit(rehearse, self._design, self._sizes).result()
-            )
-            keys = [
-                RunKey(n, i, j)
-                for i in range(self._k1)
-                for j in range(self._k2)
-                for n in self._sizes
-            ]
-            missing = _missing(store, manifest, keys)
-            failures = []
-            with (
-                tqdm(
-                    total=len(keys),
-                    initial=len(keys) - len(missing),
-                    desc="Study",
-                    unit="run",
-                    smoothing=0,
-                ) as bar,
-                contextlib.closing(self._finished(engine, missing)) as finished,
-            ):
-                for key, future in finished:
-                    try:
-                        run = future.result()
-                    except (
-                        Exception,
-                        SystemExit,
-                    ) as error:  # Lightning exits when a worker is sent SIGTERM
-                        store.write_failure(key, "".join(traceback.format_exception(error)))
-                        failures.append(f"{key}: {type(error).__name__}: {error}")
-                        bar.set_postfix(failed=len(failures))
-                    else:
-                        store.write_run(manifest, key, run)
-                    bar.update()
+        keys = [
+            RunKey(n, supersample, repeat)
+            for supersample in range(self._k1)
+            for repeat in range(self._k2)
+            for n in self._sizes
+        ]
+        with _open_executor(executor, max_workers) as workers:
+            settings = workers.submit(check_setup, self._design, self._sizes).result()
+            manifest = self._update_manifest(store, settings)
+            failures = self._train_missing(workers, store, manifest, keys)
         if failures:
             raise RuntimeError(
-                f"{len(failures)} of {len(keys)} runs failed; all others are stored. Start the study again to retry "
-                f"only these. Their tracebacks are in {store.path / 'failures'}.{_listed(sorted(failures))}"
+                f"{len(failures)} of {len(keys)} runs failed; all others are stored. Start the "
+                f"study again to retry only these. Their tracebacks are in {store.failures}."
+                f"{_as_list(sorted(failures))}"
             )
         report = read_report(store.path)
         write_curves(report.rows, report.notes, store.path / "tensorboard")
         return report
 
-    def _open(self, store: Folder, settings: dict[str, Any]) -> Manifest:
-        manifest = Manifest.new(self._plan, settings)
+    def _update_manifest(self, store: Folder, settings: dict[str, Any]) -> Manifest:
+        """Add this study's plan to the folder's manifest, unless its runs have other settings."""
         if store.has_runs():
             stored = store.read_manifest()
             if changed := differences(stored.settings, settings):
                 raise ValueError(
-                    f"{store.path} holds runs made with other settings:{_listed(changed)}\nUse another folder, or "
-                    "restore the settings. If a change cannot alter any result, enter the new value in "
-                    f"{store.manifest}."
+                    f"{store.path} holds runs made with other settings:{_as_list(changed)}\n"
+                    "Use another folder, or restore the settings. If a change cannot alter any "
+                    f"result, enter the new value in {store.manifest_file}."
                 )
             manifest = replace(stored, plan=stored.plan | self._plan)
             check_plan(manifest.plan)
+        else:
+            manifest = Manifest.new(self._plan, settings)
         store.write_manifest(manifest)
         return manifest
 
-    def _finished(
-        self, engine: Executor, keys: list[RunKey]
+    def _train_missing(
+        self, executor: Executor, store: Folder, manifest: Manifest, keys: list[RunKey]
+    ) -> list[str]:
+        """Train and store those of these runs that are missing. Return a line on each failure."""
+        missing = _missing_runs(store, manifest, keys)
+        num_stored = len(keys) - len(missing)
+        failures = []
+        with (
+            tqdm(total=len(keys), initial=num_stored, desc="Study", unit="run", smoothing=0) as bar,
+            contextlib.closing(self._submit_runs(executor, missing)) as finished,
+        ):
+            for key, future in finished:
+                try:
+                    run = future.result()
+                # Lightning raises SystemExit in a worker that is sent SIGTERM.
+                except (Exception, SystemExit) as error:
+                    store.write_failure(key, "".join(traceback.format_exception(error)))
+                    failures.append(f"{key}: {type(error).__name__}: {error}")
+                    bar.set_postfix(failed=len(failures))
+                else:
+                    store.write_run(manifest, key, run)
+                bar.update()
+        return failures
+
+    def _submit_runs(
+        self, executor: Executor, keys: list[RunKey]
     ) -> Generator[tuple[RunKey, Future[Run]], None, None]:
-        """Yield each run as it ends. Runs that have not started are withdrawn if the caller stops listening."""
+        """Submit these runs, and yield each one as it ends.
+
+        Closing the generator, as on Ctrl-C, cancels the runs that have not started.
+        """
         pending: dict[Future[Run], RunKey] = {}
         try:
             for key in keys:
                 try:
-                    future = engine.submit(train, self._design, key)
-                except Exception as error:  # a broken executor may still hold finished runs
+                    future = executor.submit(train, self._design, key)
+                except Exception as error:
+                    # Only this run fails, since a broken executor may still hold finished ones.
                     future = Future()
                     future.set_exception(error)
-                if future.done():
+                if future.done():  # `InProcess` has trained it already, so store it now.
                     yield key, future
                 else:
                     pending[future] = key
@@ -204,46 +264,71 @@ class Study:
                 future.cancel()
 
 
-def _missing(store: Folder, manifest: Manifest, keys: list[RunKey]) -> list[RunKey]:
-    sound = set()
-    for key, run in store.read_runs(manifest, keys):
-        if isinstance(run, Run):
-            sound.add(key)
-        else:
-            print(f"{run} It is trained again.", file=sys.stderr)
-    return [key for key in keys if key not in sound]
+def _checked_sizes(n: int | Iterable[int]) -> list[int]:
+    """The argument `n` as a sorted list of distinct sizes."""
+    given = n if isinstance(n, Iterable) and not isinstance(n, str) else [n]
+    sizes = list(itertools.islice(given, MAX_SIZES + 1))  # An iterable may never end.
+    if len(sizes) > MAX_SIZES:
+        raise ValueError(f"`n` lists too many sizes. Give at most {MAX_SIZES}.")
+    if not sizes:
+        raise ValueError("`n` is empty. Give at least one size of the training set.")
+    return sorted({count_setting("n", size) for size in sizes})
 
 
-def _loader_arguments(loader: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_seed(seed: int) -> int:
+    """The argument `seed` as an int in the range that `seed_everything` takes."""
+    whole_seed = seed_setting(seed)
+    if whole_seed is None or not 0 <= whole_seed < 2**32:
+        raise ValueError(f"`seed` is {seed!r}. Set it to a whole number from 0 to 2**32 - 1.")
+    return whole_seed
+
+
+def _checked_loader(loader: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the argument `loader`, with its `batch_size` as an int."""
     if not isinstance(loader, Mapping) or "batch_size" not in loader:
         raise TypeError(
             '`loader` must be a dict of the DataLoader\'s arguments, such as {"batch_size": 128}.'
         )
-    if fixed := [
-        name for name in ("dataset", "sampler", "batch_sampler", "generator") if name in loader
-    ]:
-        raise ValueError(
-            f"`loader` cannot set {fixed[0]}: the study draws each run's examples and their order."
-        )
+    for name in _RESERVED_LOADER_ARGUMENTS:
+        if name in loader:
+            raise ValueError(
+                f"`loader` cannot set {name}: the study draws each run's examples and their order. "
+                "Leave it out."
+            )
     return {**loader, "batch_size": count_setting("batch_size", loader["batch_size"])}
 
 
-def _executor(
+def _open_executor(
     executor: Executor | None, max_workers: int | None
 ) -> contextlib.AbstractContextManager[Executor]:
+    """A context with the executor to use. On exit it shuts down ours, but never the user's."""
     if executor is not None and max_workers is not None:
         raise ValueError(
             "`max_workers` sizes the default executor. Give it or `executor`, not both."
         )
     if executor is not None:
         return contextlib.nullcontext(executor)
+    if max_workers is None:
+        return LocalProcesses(default_workers())
     if max_workers == 0:
         return InProcess()
-    return LocalProcesses(
-        default_workers() if max_workers is None else count_setting("max_workers", max_workers)
-    )
+    return LocalProcesses(count_setting("max_workers", max_workers))
 
 
-def _listed(lines: list[str]) -> str:
-    rest = [f"and {len(lines) - SHOWN_LINES} more"] if len(lines) > SHOWN_LINES else []
-    return "".join(f"\n  {line}" for line in lines[:SHOWN_LINES] + rest)
+def _missing_runs(store: Folder, manifest: Manifest, keys: list[RunKey]) -> list[RunKey]:
+    """Those of these runs that have no file, or a damaged one. Each damaged file is reported."""
+    stored = set()
+    for key, found in store.read_runs(manifest, keys):
+        if isinstance(found, Run):
+            stored.add(key)
+        else:
+            print(f"{found.message} It is trained again.", file=sys.stderr)
+    return [key for key in keys if key not in stored]
+
+
+def _as_list(lines: list[str]) -> str:
+    """The first few lines, each indented on a line of its own, for the end of a sentence."""
+    listed = lines[:_MOST_LISTED]
+    if len(lines) > _MOST_LISTED:
+        listed.append(f"and {len(lines) - _MOST_LISTED} more")
+    return "".join(f"\n  {line}" for line in listed)

@@ -1,11 +1,15 @@
-"""The two jobs that an executor is given: a rehearsal that checks the set-up, and one training run."""
+"""The two jobs that `Study.run` gives to an executor: `check_setup` once, then `train` per run.
+
+Both may run in another process or on another machine. So they get all that they need from the
+`Design`, write no file, and return plain values.
+"""
 
 import contextlib
 import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,150 +32,186 @@ from lightning_cmi.study._live import live_state, supply_twins
 from lightning_cmi.study._settings import describe
 from lightning_cmi.study._store import Run
 
-REHEARSAL_EXAMPLES = 256
-
-# Random streams are global, so runs in the threads of one process must take turns.
-_TURN = threading.Lock()
+#: `check_setup` evaluates this many examples: enough to show a loss that is not discrete.
+_CHECKED_EXAMPLES = 256
+#: The environment variables that `seed_everything` sets.
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+_CHECK_LENGTH = "Check `max_epochs`, `max_steps` and `drop_last`."
+#: Random streams are global, so jobs in the threads of one process must take turns.
+_ONE_JOB_AT_A_TIME = threading.Lock()
 
 
 def train(design: Design, key: RunKey) -> Run:
     """Train on the examples that the run's mask chooses, and evaluate the whole supersample."""
     with _isolated() as caught:
-        dataset, eval_dataset = build_datasets(design)
-        examples = design.examples(key, len(dataset))
-        # The order of evaluation must not depend on the mask, or batch statistics would give it away.
-        loader = evaluation_loader(design, eval_dataset, examples.ravel())
-        epochs, losses, predictions, live = [], [], [], []
-
-        def record(trainer: Any, module: Any, epoch: int) -> None:
-            loss, prediction = evaluate(design, trainer, module, loader)
-            epochs.append(epoch)
-            losses.append(loss.numpy().reshape(key.n, 2))
-            if prediction is not None:
-                predictions.append(prediction.numpy().reshape(key.n, 2))
-            if (state := live_state(trainer)) is not None:
-                live.append(state)
-
-        _fit(design, key, _Recorder(record, design.every_n_epochs))
-    if not epochs:
-        raise ValueError(
-            "The Trainer ended without training. Check `max_epochs`, `max_steps` and `drop_last`."
-        )
+        datasets = build_datasets(design)
+        examples = design.examples(key, len(datasets.training))  # (n, 2)
+        # The order of evaluation must not depend on the mask, or batch statistics would reveal it.
+        loader = evaluation_loader(design, datasets.evaluation, examples.ravel())
+        evaluator = _Evaluator(design, loader)
+        _fit(design, key, evaluator)
+    if not evaluator.epochs:
+        raise ValueError(f"The Trainer ended without training. {_CHECK_LENGTH}")
+    assumptions = [warning for warning in caught if warning.category is AssumptionWarning]
     return Run(
         examples=examples,
         mask=design.mask(key),
-        epochs=np.array(epochs),
-        losses=np.stack(losses),
-        predictions=np.stack(predictions) if predictions else None,
-        live=live,
-        warnings=sorted(
-            {str(warning.message) for warning in caught if warning.category is AssumptionWarning}
-        ),
+        epochs=np.array(evaluator.epochs),
+        losses=np.stack(evaluator.losses),
+        predictions=np.stack(evaluator.predictions) if evaluator.predictions else None,
+        live=evaluator.live_states,
+        warnings=sorted({str(warning.message) for warning in assumptions}),
     )
 
 
-def rehearse(design: Design, sizes: list[int]) -> dict[str, Any]:
-    """Set up a run, evaluate the untrained module and stop before the first step. Return the study's settings."""
+def check_setup(design: Design, sizes: list[int]) -> dict[str, Any]:
+    """Try a run up to its first step, so that a mistake shows before any training.
+
+    Args:
+        design: The study.
+        sizes: Its values of n.
+
+    Returns:
+        The study's settings, from `describe`.
+    """
     with _isolated():
-        dataset, eval_dataset = build_datasets(design)
-        if len(dataset) < 2 * max(sizes):
+        datasets = build_datasets(design)
+        available = len(datasets.training)
+        if available < 2 * max(sizes):
             raise ValueError(
-                f"n = {max(sizes)} needs 2n = {2 * max(sizes)} examples, but the dataset has {len(dataset)}. "
-                f"Lower n to at most {len(dataset) // 2}."
+                f"n = {max(sizes)} needs 2n = {2 * max(sizes)} examples, but the dataset has "
+                f"{available}. Lower n to at most {available // 2}."
             )
         _check_fresh_objects(design)
-        loader = evaluation_loader(
-            design, eval_dataset, np.arange(min(len(dataset), REHEARSAL_EXAMPLES))
-        )
-        rehearsal = _Rehearsal(lambda trainer, module: evaluate(design, trainer, module, loader))
-        with contextlib.suppress(_Rehearsed):
-            _fit(design, RunKey(min(sizes), 0, 0), rehearsal)
-        if rehearsal.optimizers is None:
-            raise ValueError(
-                f"The Trainer would not train at n = {min(sizes)}. Check `max_epochs`, `max_steps` and `drop_last`."
-            )
-        return describe(design, rehearsal.optimizers)
+        indices = np.arange(min(available, _CHECKED_EXAMPLES))
+        dry_run = _DryRun(design, evaluation_loader(design, datasets.evaluation, indices))
+        with contextlib.suppress(_DryRunEnded):
+            _fit(design, RunKey(n=min(sizes), supersample=0, repeat=0), dry_run)
+        if dry_run.optimizers is None:
+            raise ValueError(f"The Trainer would not train at n = {min(sizes)}. {_CHECK_LENGTH}")
+        return describe(design, dry_run.optimizers)
 
 
 def _check_fresh_objects(design: Design) -> None:
-    modules = build_module(design), build_module(design)
-    trainers = [build_trainer(design, module) for module in modules]
-    weights = [
-        {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-        for module in modules
-    ]
-    if weights[0] & weights[1]:
+    """Build the module and the Trainer twice, and refuse any state that two runs would share."""
+    first_module = build_module(design)
+    second_module = build_module(design)
+    first_trainer = build_trainer(design, first_module)
+    second_trainer = build_trainer(design, second_module)
+    if _share_an_object(_trainable(first_module), _trainable(second_module)):
         raise ValueError(
-            "`module` gave the same trainable parameters twice, so each run would go on from the one before. "
-            "Build the whole network inside it, or use copy.deepcopy."
+            "`module` gave the same trainable parameters twice, so each run would go on from the "
+            "one before. Build the whole network inside it, or use copy.deepcopy."
         )
-    if trainers[0] is trainers[1] or set(map(id, trainers[0].callbacks)) & set(
-        map(id, trainers[1].callbacks)
-    ):
+    share_a_callback = _share_an_object(first_trainer.callbacks, second_trainer.callbacks)
+    if first_trainer is second_trainer or share_a_callback:
         raise ValueError(
-            "`trainer` gave the same Trainer or callback twice. Build them anew inside it on each call."
+            "`trainer` gave the same Trainer or callback twice, so each run would inherit the "
+            "state of the one before. Build them anew inside it on each call."
         )
+
+
+def _trainable(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _share_an_object(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return not set(map(id, first)).isdisjoint(map(id, second))
 
 
 def _fit(design: Design, key: RunKey, callback: Callback) -> None:
-    dataset, _ = build_datasets(design)
-    examples, mask, pairs = design.examples(key, len(dataset)), design.mask(key), np.arange(key.n)
+    """Build a run's module and Trainer under its seed, and fit with one more callback."""
+    dataset = build_datasets(design).training
+    examples = design.examples(key, len(dataset))  # (n, 2)
+    mask = design.mask(key)  # (n,)
+    pairs = np.arange(key.n)
+    chosen = examples[pairs, mask]  # (n,)
+    unchosen = examples[pairs, 1 - mask]  # (n,)
+
     pl.seed_everything(design.training_seed(key), workers=True, verbose=False)
     module = build_module(design)
     trainer = build_trainer(design, module)
     trainer.callbacks.append(callback)
-    # The unchosen examples are no validation set: early stopping on them would spoil the measured gap.
-    supply_twins(trainer, dataset, examples[pairs, 1 - mask])
-    trainer.fit(module, training_loader(design, dataset, examples[pairs, mask]))
+    supply_twins(trainer, dataset, unchosen)
+    # The unchosen examples are no validation set: early stopping on them would bias the gap.
+    trainer.fit(module, training_loader(design, dataset, chosen))
 
 
-class _Recorder(Callback):
-    """Calls ``record`` after every few epochs, and last of all for the final model."""
+class _Evaluator(Callback):
+    """Evaluates the supersample every `every_n_epochs`, and last of all for the final model.
 
-    def __init__(self, record: Callable[[Any, Any, int], None], every_n_epochs: int | None) -> None:
-        self.record = record
-        self.every_n_epochs = every_n_epochs
+    Each list has one entry for each evaluation, as in `Run`. `loader` yields pair after pair.
+    """
+
+    def __init__(self, design: Design, loader: Iterable[Any]) -> None:
+        self._design = design
+        self._loader = loader
+        self.epochs: list[int] = []
+        self.losses: list[np.ndarray] = []  # each (n, 2)
+        self.predictions: list[np.ndarray] = []  # each (n, 2)
+        self.live_states: list[str] = []
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-            self.record(trainer, module, trainer.current_epoch + 1)
+        epochs_trained = trainer.current_epoch + 1
+        every_n_epochs = self._design.every_n_epochs
+        if every_n_epochs and epochs_trained % every_n_epochs == 0:
+            self._record(trainer, module, epochs_trained)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.record(trainer, module, trainer.current_epoch)
+        # By now Lightning has counted the last epoch.
+        self._record(trainer, module, trainer.current_epoch)
+
+    def _record(self, trainer: Any, module: Any, epochs_trained: int) -> None:
+        losses, predictions = evaluate(self._design, trainer, module, self._loader)  # each (2n,)
+        self.epochs.append(epochs_trained)
+        self.losses.append(losses.numpy().reshape(-1, 2))
+        if predictions is not None:
+            self.predictions.append(predictions.numpy().reshape(-1, 2))
+        if (state := live_state(trainer)) is not None:
+            self.live_states.append(state)
 
 
-class _Rehearsed(Exception):
-    """Ends a rehearsal."""
+class _DryRunEnded(Exception):
+    """Leaves `Trainer.fit` before its first step."""
 
 
-class _Rehearsal(Callback):
-    """Calls ``check`` once all is ready for the first step, notes the optimizers and ends the fit."""
+class _DryRun(Callback):
+    """Evaluates the untrained module, notes the optimizers, and ends the fit before a step."""
 
-    def __init__(self, check: Callable[[Any, Any], object]) -> None:
-        self.check = check
+    def __init__(self, design: Design, loader: Iterable[Any]) -> None:
+        self._design = design
+        self._loader = loader
+        #: Each optimizer's class and arguments. It stays None if training never starts.
         self.optimizers: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.check(trainer, module)
+        evaluate(self._design, trainer, module, self._loader)
         self.optimizers = {
-            f"optimizer[{i}]": {"class": type(optimizer).__name__, **optimizer.defaults}
-            for i, optimizer in enumerate(trainer.optimizers)
+            f"optimizer[{index}]": {"class": type(optimizer).__name__, **optimizer.defaults}
+            for index, optimizer in enumerate(trainer.optimizers)
         }
-        raise _Rehearsed
+        raise _DryRunEnded
 
 
 @contextlib.contextmanager
 def _isolated() -> Iterator[list[warnings.WarningMessage]]:
-    """Run on one thread, since sums depend on their number, and quietly; then put the process back as it was."""
-    with _TURN, contextlib.ExitStack() as undo:
+    """Run a job quietly and reproducibly, and then put the process back as it was.
+
+    Yields:
+        A list that collects the job's warnings, in place of showing them.
+    """
+    with _ONE_JOB_AT_A_TIME, contextlib.ExitStack() as undo:
         undo.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
-        for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        for name in _SEED_VARIABLES:
             if name in os.environ:
                 undo.callback(os.environ.__setitem__, name, os.environ[name])
             else:
                 undo.callback(os.environ.pop, name, None)
+
+        # The rounding of a sum depends on the number of threads.
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)
         caught = undo.enter_context(warnings.catch_warnings(record=True))
