@@ -1,0 +1,1 @@
+"""Tests of the study commands of `lightning-cmi`."""

@@ -40,7 +40,8 @@ def test_the_file_alone_is_enough(undisturbed, finished, tmp_path, capsys):
 
 
 def test_functions_callbacks_and_overrides(tmp_path):
-    callback = "  callbacks: [{class_path: GradientAccumulationScheduler, init_args: {scheduling: {0: 2}}}]\nloader:"
+    scheduler = "{class_path: GradientAccumulationScheduler, init_args: {scheduling: {0: 2}}}"
+    callback = f"  callbacks: [{scheduler}]\nloader:"
     text = toys.YAML.replace("loader:", callback) + "loss: tests.helpers.toys.wrong_label\n"
     study(tmp_path, text, "--k1=1", "--trainer.max_epochs=1", "--module.lr=0.5")
     settings = (tmp_path / "study/study.json").read_text()

@@ -1,0 +1,1 @@
+"""Tests of pooling, `lightning-cmi table` and `find_noise`."""

@@ -1,4 +1,4 @@
-"""LeaveOneOutBound's chart and closing table, and its runs in `pool_runs` and `lightning-cmi table`."""
+"""LeaveOneOutBound's chart and closing table, and its runs when pooled or put in a table."""
 
 import numpy as np
 import pytest
@@ -133,11 +133,11 @@ def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narro
     runs, sums, shown, advice
 ):
     (callback := LeaveOneOutBound()).load_state_dict(with_sums(runs[1][0], 0, **sums))
-    text = risk_table(callback.metrics, callback._run, Batching("", False))
+    text = risk_table(callback.metrics, callback._run, Batching(hiding="", is_sequential=False))
     assert "one example fewer" in text and text.splitlines()[2].endswith(shown)
     assert advice in text if advice else "To narrow" not in text
 
 
 def test_the_closing_table_has_no_interval_after_few_updates(runs):
-    text = risk_table(runs[1][0].metrics, runs[1][0]._run, Batching("", False))
+    text = risk_table(runs[1][0].metrics, runs[1][0]._run, Batching(hiding="", is_sequential=False))
     assert "after 6 updates" in text and text.splitlines()[2].endswith("needs several runs")

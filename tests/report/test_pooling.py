@@ -128,7 +128,7 @@ def test_repeats_on_the_same_data_are_not_counted_as_independent():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_coverage_when_both_runs_and_pairs_vary(shared):
-    """kl is a product of three lognormals of mean 1: for the pair, the run, and the noise of both."""
+    """`kl` is a product of three lognormals of mean 1: the pair's, the run's, and one of both."""
     rng, covered = np.random.default_rng(0), []
     truth = {
         "cmi": math.sqrt(2),

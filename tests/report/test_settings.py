@@ -1,4 +1,4 @@
-"""Runs of several settings: what is stored, how they are grouped, and what the table makes of them."""
+"""Runs of several settings: what is stored, how they are grouped, and their table."""
 
 import argparse
 import csv
@@ -180,7 +180,8 @@ def test_the_table_has_a_column_for_each_setting_in_three_formats(sweep, tmp_pat
     assert latex[:6] == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
-        r" & {[}\textbackslash{}x{]}: gradient\_noise=2 & {[}\textbackslash{}x{]}: gradient\_noise=10 \\",
+        r" & {[}\textbackslash{}x{]}: gradient\_noise=2"
+        r" & {[}\textbackslash{}x{]}: gradient\_noise=10 \\",
         r"\midrule",
         r"Test error & 28.91 $\pm$ 0.78 & 25.78 $\pm$ 0.78 \\",
         r"a\textbar{}b\_\textasciigrave{}c\textasciigrave{} \textless{}i\textgreater{}\&50\% & "

@@ -14,19 +14,26 @@ def missed_probability(module, batch):
 
 
 class TotalShift(Metric):
+    """A metric of the user's own: the sum over steps of ‖δ‖², for each of four pairs."""
+
     def __init__(self):
         super().__init__()
         self.add_state("total", torch.zeros(4, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, squared_shift):
+        """Add one step's `squared_shift`, of shape (4,)."""
         self.total += squared_shift
 
     def compute(self):
+        """Return the mean over pairs."""
         return self.total.mean()
 
 
 class PrivateModel(Model):
+    """The same model, trained with Opacus."""
+
     def configure_optimizers(self):
+        """Return Opacus's optimizer, which needs the training loader."""
         self.trainer.fit_loop.setup_data()
         wrapped, optimizer, _ = PrivacyEngine(accountant="rdp").make_private(
             module=self,
@@ -44,6 +51,7 @@ class MovesABias(pl.Callback):
     """Gets a run refused in its sixth step."""
 
     def on_after_backward(self, trainer, module):
+        """Write to a weight in place between the backward pass and the update."""
         if trainer.global_step == 5:
             with torch.no_grad():
                 module.net[0].bias.add_(0)

@@ -1,7 +1,9 @@
 """Each kind of thing that users store, through public names only.
 
-A kind can `save` to a path, `open` it, and `resume` from it, which may change what lies there. Each returns the numbers
-that a user would then see. Add kinds freely, but keep what the existing ones do: the stored values rest on it.
+A kind can `save` to a path, `open` it, and `resume` from it, which may change what lies there. Each
+returns the numbers that a user would then see. `make.py` records those numbers for a release, and
+`tests/base/test_stored.py` compares today's with them. Add kinds freely, but keep what the existing
+ones do: the stored values rest on it.
 """
 
 import csv
@@ -45,12 +47,14 @@ TRAINER = {
 
 
 def plain(values):
+    """Turn a dict of tensors into floats and lists, which JSON can hold."""
     return {
         key: torch.as_tensor(value, dtype=torch.float64).tolist() for key, value in values.items()
     }
 
 
 def results(callbacks, weights):
+    """The weights, with all that the callbacks report."""
     values = dict(weights)
     for callback in callbacks:
         values |= callback.compute() | (callback.pairs() if isinstance(callback, CMIBound) else {})
@@ -61,46 +65,56 @@ def results(callbacks, weights):
 
 @dataclass
 class Checkpoint:
+    """A Trainer's checkpoint, with our optimizer's state and our callbacks'."""
+
     optimizer: str
     hide_batches: bool = False
     clip: float | None = None
 
     def callbacks(self):
+        """New callbacks. Plain SGD adds no noise, so it gets no `CMIBound`."""
         if self.optimizer == "sgd":
             return [GradientDispersion(num_twins=6, num_probes=3, seed=2)]
         bound = CMIBound(num_pairs=4, seed=1, hide_batches=self.hide_batches)
         return [bound, GradientDispersion(num_twins=6, domain_kl=0.1, seed=2)]
 
     def fit(self, epochs, ckpt_path=None):
+        """Train until this many epochs are done. Return the Trainer and its results."""
         pl.seed_everything(0, verbose=False)
         trainer = pl.Trainer(
             **TRAINER | {"max_epochs": epochs},
             callbacks=self.callbacks(),
             gradient_clip_val=self.clip,
         )
-        trainer.fit(Model(self.optimizer), Data(self.hide_batches), ckpt_path=ckpt_path)
+        trainer.fit(Model(self.optimizer), Data(poisson=self.hide_batches), ckpt_path=ckpt_path)
         return trainer, results(trainer.callbacks, trainer.lightning_module.state_dict())
 
     def save(self, path):
+        """Train for two epochs, and save a checkpoint."""
         trainer, values = self.fit(2)
         trainer.save_checkpoint(path)
         return values
 
     def open(self, path):
-        checkpoint, callbacks = torch.load(path, weights_only=True), self.callbacks()
+        """Load the callbacks' states, without a Trainer."""
+        checkpoint = torch.load(path, weights_only=True)
+        callbacks = self.callbacks()
         for callback in callbacks:
             callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
         return results(callbacks, checkpoint["state_dict"])
 
     def resume(self, path):
+        """Train for two more epochs."""
         torch.load(path, weights_only=True)  # older versions of Lightning would run a pickle
-        return self.fit(4, path)[1]
+        _, values = self.fit(4, path)
+        return values
 
 
 class BothBounds(Checkpoint):
     """With `LeaveOneOutBound`, and a metric of the user's own."""
 
     def callbacks(self):
+        """New callbacks."""
         return [
             CMIBound(
                 num_pairs=4, seed=1, hide_batches=self.hide_batches, metrics={"shift": TotalShift()}
@@ -112,7 +126,10 @@ class BothBounds(Checkpoint):
 
 
 class OpacusCheckpoint(BothBounds):
+    """A checkpoint of a training with Opacus."""
+
     def fit(self, epochs, ckpt_path=None):
+        """Train until this many epochs are done. Return the Trainer and its results."""
         pl.seed_everything(epochs, verbose=False)  # a resumed run needs a new seed
         trainer = pl.Trainer(**TRAINER | {"max_epochs": epochs}, callbacks=self.callbacks())
         trainer.fit(PrivateModel(), Data(), ckpt_path=ckpt_path)
@@ -123,9 +140,11 @@ class RescuedCheckpoint(Checkpoint):
     """What a refusal leaves. It is continued without the callback."""
 
     def callbacks(self):
+        """No callback."""
         return []
 
     def save(self, path):
+        """Get a run refused, and keep the checkpoint that it leaves."""
         trainer = pl.Trainer(**TRAINER, callbacks=[CMIBound(num_pairs=4, seed=1), MovesABias()])
         with suppress(UnsupportedSetupError):
             trainer.fit(Model(), Data())
@@ -135,20 +154,26 @@ class RescuedCheckpoint(Checkpoint):
 
 @dataclass
 class PairMetric:
+    """The `state_dict` of the metric `name`, whose `update` takes this many `arguments`."""
+
     name: str
     arguments: int
 
     def build(self):
+        """A new metric for four pairs."""
         return getattr(metrics, self.name)(4)
 
     def update(self, metric, step):
+        """Add terms that depend only on the step's number."""
         numbers = sixteenths(step + 2, 4)
         metric.update(*[numbers[-1].square() / 4, numbers[-2] / 2][: self.arguments])
 
     def values(self, metric):
+        """What the metric reports."""
         return plain({"value": metric.compute(), "interval": metric.interval()})
 
     def save(self, path):
+        """Save the state after ten steps."""
         metric = self.build()
         for step in range(10):
             self.update(metric, step)
@@ -156,6 +181,7 @@ class PairMetric:
         return self.values(metric)
 
     def open(self, path, steps=()):
+        """Load the state, and add these steps."""
         metric = self.build()
         metric.load_state_dict(torch.load(path, weights_only=True))
         for step in steps:
@@ -163,39 +189,52 @@ class PairMetric:
         return self.values(metric)
 
     def resume(self, path):
+        """Load the state, and add four more steps."""
         return self.open(path, range(10, 14))
 
 
 class LeaveOneOutMetric(PairMetric):
+    """The `state_dict` of `LeaveOneOut`."""
+
     def __init__(self):
         super().__init__("LeaveOneOut", 2)
 
     def update(self, metric, step):
+        """Add a step's terms, and set the members' losses."""
         super().update(metric, step)
         metric.set_loss(sixteenths(step + 1, 4)[-1].abs() / 5)
 
 
 class SupersampleMetric(PairMetric):
+    """The `state_dict` of `SupersampleBounds`."""
+
     def __init__(self):
         super().__init__("SupersampleBounds", 4)
 
     def build(self):
+        """A new metric for two supersamples of four pairs."""
         metric = metrics.SupersampleBounds(k1=2, n=4, num_classes=3, lam=0.5)
-        metric.persistent(True)
+        metric.persistent(mode=True)
         return metric
 
     def update(self, metric, step):
+        """Add one run. The supersamples take turns."""
         numbers = (16 * sixteenths(step + 1, 4, 3)[-1]).long()
         predictions = numbers[:, 1:] % 3
         metric.update(step % 2, numbers[:, 0] % 2, (predictions == 0).long(), predictions)
 
     def values(self, metric):
+        """What the metric reports."""
         return plain(metric.compute())
 
 
 class RunFolder:
-    def fit(self, seed, logger=False):
-        model, callback = Model(), CMIBound(num_pairs=4, seed=seed)
+    """The log folder of a run with `CMIBound`."""
+
+    def fit(self, seed, *, logger=False):
+        """Train for two epochs, and return the callback."""
+        model = Model()
+        callback = CMIBound(num_pairs=4, seed=seed)
         model.net[0].bias.data += seed / 8  # runs that trained identically cannot be pooled
         pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(
             model, Data()
@@ -203,17 +242,19 @@ class RunFolder:
         return callback
 
     def save(self, path):
-        self.fit(1, CSVLogger(path.parent, name="", version=path.name))
+        """Train with a CSVLogger that writes into `path`."""
+        self.fit(1, logger=CSVLogger(path.parent, name="", version=path.name))
         return self.open(path)
 
     def open(self, path):
+        """Read the folder through the callback, `pool_runs` and the table."""
         callback = CMIBound()
         callback.load_state_dict(json.loads((path / "cmi_bound.json").read_text()))
         pooled = {f"pooled {key}": value for key, value in pool_runs([path]).items()}
         return results([callback], {}) | pooled | self.table(path)
 
     def table(self, path, gap="diagnostics/information"):
-        """A logged key stands in for the measured gap, so that the CSV log is read."""
+        """Run `lightning-cmi table`. A logged key is named as the gap, so that the log is read."""
         command = entry_points(group="console_scripts")["lightning-cmi"].load()
         with TemporaryDirectory() as folder:
             table = Path(folder, "table.csv")
@@ -227,11 +268,12 @@ class RunFolder:
 
 
 class LeaveOneOutFolder(RunFolder):
-    def fit(self, seed, logger=False):
-        model, callback = (
-            Model(),
-            LeaveOneOutBound(num_members=6, loss=missed_probability, seed=seed),
-        )
+    """The log folder of a run with `LeaveOneOutBound`."""
+
+    def fit(self, seed, *, logger=False):
+        """Train for two epochs, and return the callback."""
+        model = Model()
+        callback = LeaveOneOutBound(num_members=6, loss=missed_probability, seed=seed)
         model.net[0].bias.data += seed / 8
         pl.Trainer(**TRAINER | {"logger": logger}, callbacks=[callback], log_every_n_steps=2).fit(
             model, Data()
@@ -239,6 +281,7 @@ class LeaveOneOutFolder(RunFolder):
         return callback
 
     def open(self, path):
+        """Read the folder through the callback, `pool_runs` and the table."""
         callback = LeaveOneOutBound()
         callback.load_state_dict(json.loads((path / "leave_one_out_bound.json").read_bytes()))
         pooled = {f"pooled {key}": value for key, value in pool_runs([path]).items()}
@@ -249,6 +292,7 @@ class Interrupted(Executor):
     """Runs jobs in this process, until Ctrl-C comes after seven fits."""
 
     def submit(self, function, *args):
+        """Run the job now, unless seven fits have ended."""
         if len(FINISHED) == 7:
             raise KeyboardInterrupt
         future = Future()
@@ -257,7 +301,10 @@ class Interrupted(Executor):
 
 
 class StudyFolder:
+    """The folder of a study that was interrupted after seven of its ten runs."""
+
     def run(self, path, **options):
+        """Run the study with these options of `Study.run`, and return its report."""
         FINISHED.clear()
         trainer = TRAINER | {"callbacks": [CMIBound(num_pairs=2)]}
         study = Study(
@@ -266,6 +313,7 @@ class StudyFolder:
         return study.run(path, **options)
 
     def values(self, report):
+        """The numbers in each row of a report."""
         return {
             f"{row['key']} at epoch {row['epoch']}": [
                 row[name] for name in ("value", "low", "high", "floor", "k1", "k2")
@@ -274,25 +322,31 @@ class StudyFolder:
         }
 
     def save(self, path):
+        """Start the study, and interrupt it."""
         with suppress(KeyboardInterrupt):
             self.run(path, executor=Interrupted())
         return self.open(path)
 
     def open(self, path):
+        """Report on the folder as it is."""
         return self.values(read_report(path))
 
     def resume(self, path):
-        """A run that did not open would be trained again, to the same values. So the fits are counted."""
+        """Finish the study. Fits are counted, since a retrained run would give the same values."""
         return self.values(self.run(path, max_workers=0)) | {"fits": len(FINISHED)}
 
 
 class Config:
+    """The config.yaml that LightningCLI saves, with our optimizer, schedule and callbacks."""
+
     def fit(self, *arguments, **options):
+        """Run LightningCLI's `fit` with these command-line arguments, and return the results."""
         with mock.patch.object(sys, "argv", ["main.py"]):
             cli = LightningCLI(Model, Data, args=["fit", *arguments], **options)
         return results(cli.trainer.callbacks[:2], cli.model.state_dict())
 
     def save(self, path):
+        """Train once, and keep the config that LightningCLI saved."""
         schedule = {
             "class_path": "lightning_cmi.schedules.StepDecay",
             "init_args": {"start": 100, "factor": 2, "every": 2},
@@ -320,9 +374,11 @@ class Config:
         return values
 
     def open(self, path, *arguments):
+        """Train from the saved config."""
         return self.fit(f"--config={path}", *arguments, save_config_callback=None)
 
     def resume(self, path):
+        """Train from the saved config, for four epochs."""
         return self.open(path, "--trainer.max_epochs=4")
 
 

@@ -2,7 +2,8 @@
 
     python tests/stored/make.py CHECKOUT NAME
 
-CHECKOUT holds the release's `lightning_cmi`. The files go into `tests/stored/NAME`, where the tests find them.
+CHECKOUT holds the release's `lightning_cmi`. The files go into `tests/stored/NAME`, where the tests
+find them.
 """
 
 import json
@@ -16,19 +17,20 @@ STORED = Path(__file__).resolve().parent
 
 
 def main(checkout, name):
+    """Save each kind of file with the release in `checkout`, and record what it reads from them."""
     folder = STORED / name
     if (folder / "values.json").exists():
         sys.exit(
-            f"{folder} is already made, and a release's files are never written again. Choose another name."
+            f"{folder} is already made, and a release's files are never written again. Choose "
+            "another name."
         )
     sys.path.insert(0, str(checkout))
     import lightning_cmi
 
     if Path(lightning_cmi.__file__).parents[1] != checkout:
         sys.exit(f"{checkout} holds no lightning_cmi. Name the root of the release's checkout.")
-    sys.path[0] = str(
-        STORED.parents[1]
-    )  # the package is the release's, and the tests are this checkout's
+    # The release's package is imported by now. The tests come from this checkout.
+    sys.path[0] = str(STORED.parents[1])
     from tests.stored.kinds import KINDS
 
     values = {}

@@ -1,6 +1,8 @@
-"""The user's side of the stored files. Do not edit the classes: a study's folder holds a hash of their code and data.
+"""The user's side of the stored files: a model, its optimizers and its data.
 
-The data and the first weights are exact in binary, so those hashes, and the noise's seed, are the same on every CPU.
+Do not change the data or the methods of `Model`, since a study's folder holds a hash of them. The
+data and the first weights are exact in binary, so those hashes, and the noise's seed, are the same
+on every CPU.
 """
 
 import pytorch_lightning as pl
@@ -16,14 +18,17 @@ FINISHED = []
 
 
 def sixteenths(*shape):
+    """A tensor of this shape, with fixed but irregular multiples of 1/16 from about -4 to 4."""
     return ((torch.arange(torch.Size(shape).numel()) ** 2 * 7 % 131 - 65).double() / 16).view(shape)
 
 
 def examples(start=0, stop=40):
+    """A range of fixed examples, each with three features and one of three labels."""
     return TensorDataset(sixteenths(stop, 3)[start:] / 2, torch.arange(start, stop) % 3)
 
 
 def optimizer(kind, params):
+    """Plain SGD for "sgd", noisy AdamW for "adam", and otherwise Langevin dynamics."""
     if kind == "sgd":
         return torch.optim.SGD(params, 0.2)
     if kind == "adam":
@@ -36,6 +41,8 @@ def optimizer(kind, params):
 
 
 class Model(pl.LightningModule):
+    """A small classifier. A docstring in a method would change its stored hash, so none has one."""
+
     def __init__(self, kind: str = "langevin"):
         super().__init__()
         self.save_hyperparameters()
@@ -43,28 +50,32 @@ class Model(pl.LightningModule):
         for weight in self.parameters():
             weight.data = sixteenths(*weight.shape) / 8
 
-    def forward(self, inputs):
+    def forward(self, inputs):  # noqa: D102
         return self.net(inputs)
 
-    def training_step(self, batch):
+    def training_step(self, batch):  # noqa: D102
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
-    def configure_optimizers(self):
+    def configure_optimizers(self):  # noqa: D102
         return optimizer(self.hparams.kind, self.parameters())
 
-    def on_train_end(self):
+    def on_train_end(self):  # noqa: D102
         FINISHED.append(self.global_step)
 
 
 class Data(pl.LightningDataModule):
-    def __init__(self, poisson: bool = False):
+    """Thirty training examples and ten for validation."""
+
+    def __init__(self, *, poisson: bool = False):
         super().__init__()
         self.poisson = poisson
 
     def train_dataloader(self):
+        """Batches in a fixed order, or with `poisson` a seeded Poisson sample."""
         if self.poisson:
             return DataLoader(examples(0, 30), batch_sampler=PoissonSampler(30, 0.55, seed=5))
         return DataLoader(examples(0, 30), 12)
 
     def val_dataloader(self):
+        """The other ten examples, in one batch."""
         return DataLoader(examples(30, 40), 10)
