@@ -1,100 +1,159 @@
-"""Finds every use of the parameters in the autograd graph of a loss. It reads, and changes nothing."""
+"""Finds every use of the parameters in the autograd graph of a loss, and changes nothing.
+
+The engine calls ``walk`` between the forward and the backward pass, and hands the ``Graph`` to a
+``RowReader`` (``reader.py``), which reads per-example gradients at its sites.
+
+- A *node* is an operation in the graph, such as ``loss.grad_fn``.
+- An *edge* is an entry of ``node.next_functions``: the node that made one of the inputs, and which
+  of its outputs that was. The node is None for an input that needs no gradient.
+- A *leaf* is the node that accumulates a parameter's gradient. Its ``variable`` is the parameter.
+- A *site* is a use of a parameter that a layer rule (``rules.py``) covers. Any other use is
+  *unmatched*.
+- A *chain* is the operations on the parameter alone between its leaf and a site.
+
+For example, ``nn.Linear`` computes ``addmm(bias, inputs, weight.t())``. That node has two sites.
+The chain of the weight's is the transposition, and the chain of the bias's is empty.
+"""
 
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._per_example.blocks import Block, Outer
-from lightning_cmi._per_example.rules import BATCH_NORMS, RULES, Recipe, matrix, output_shape, saved
+from lightning_cmi._per_example.rules import (
+    BATCH_NORMS,
+    RULES,
+    Recipe,
+    output_shape,
+    right_operand_block,
+    saved,
+)
 
-_CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
-_VIEWS = "ToCopy T Transpose Permute View UnsafeView ReshapeAlias Clone Squeeze Unsqueeze Slice Select Split SplitWithSizes"
-_FUNCTIONS = "Unbind Neg Abs Exp Log Sqrt Rsqrt Reciprocal Sin Cos Tanh Sigmoid Softplus Softmax Relu Clamp ClampMin ClampMax"
+Edge = tuple[Any, int]
+
+
+def _node_names(operations: str, overloads: int) -> set[str]:
+    """The nodes of some operations. Torch numbers the overloads of each from 0."""
+    return {f"{name}Backward{k}" for name in operations.split() for k in range(overloads)}
+
+
+_CAST = "ToCopyBackward0"
+_TRANSPOSE = "TBackward0"
+#: Which of these a reshape makes depends on strides, and says nothing about the training step.
+_RESHAPES = _node_names("View UnsafeView ReshapeAlias Clone", overloads=1)
 #: Operations on one tensor. What they make of a parameter is as free of data as the parameter.
-_UNARY = {f"{name}Backward{k}" for name in f"{_VIEWS} {_FUNCTIONS}".split() for k in range(3)} | {
-    "PowBackward0"
-}
-_ARITHMETIC = {
-    f"{name}Backward{k}" for name in ("Add", "Sub", "Rsub", "Mul", "Div") for k in range(2)
-}
+_UNARY = {"PowBackward0"} | _node_names(
+    "ToCopy T Transpose Permute View UnsafeView ReshapeAlias Clone Squeeze Unsqueeze Slice Select "
+    "Split SplitWithSizes Unbind Neg Abs Exp Log Sqrt Rsqrt Reciprocal Sin Cos Tanh Sigmoid "
+    "Softplus Softmax Relu Clamp ClampMin ClampMax",
+    overloads=3,
+)
+#: Operations on two tensors, which belong to a chain if the other one is a constant.
+_ARITHMETIC = _node_names("Add Sub Rsub Mul Div", overloads=2)
+_LOOKUPS = _node_names("Embedding Index IndexSelect", overloads=1)
 #: For the types that Python numbers are saved in, a scalar of a narrower type of the same kind.
-_NARROW = {
+_NARROW_SCALARS = {
     torch.float64: torch.zeros((), dtype=torch.float16, device="cpu"),
     torch.int64: torch.zeros((), dtype=torch.int8, device="cpu"),
 }
-#: Which of these a reshape makes depends on strides, and says nothing about the training step.
-_RESHAPES = {f"{name}Backward0" for name in ("View", "UnsafeView", "ReshapeAlias", "Clone")}
-_LOOKUPS = ("EmbeddingBackward0", "IndexBackward0", "IndexSelectBackward0")
 
 
 @dataclass(eq=False)
 class Site:
-    """A use of a parameter that a rule covers.
+    """A use of a parameter that a layer rule covers.
 
-    ``chain`` leads from the node to the parameter, through views and functions of the parameter alone. Each of its
-    nodes stands with the number of its output that is used.
+    Attributes:
+        node: The operation in which the parameter meets the examples.
+        param: The parameter.
+        chain: The edges from ``node`` to the parameter's leaf, through views and functions of the
+            parameter alone. Casts are left out, since the reader casts to the parameter's type.
+        recipe: How to get per-example gradients of the tensor that enters ``node``. Its *pieces*
+            are the output gradient and the saved tensors, each (rows, positions, ...).
     """
 
     node: Any
     param: Tensor
-    chain: list[tuple[Any, int]]
+    chain: list[Edge]
     recipe: Recipe
 
     def builder(self) -> Callable[[list[Tensor]], Block] | None:
-        """What turns the recipe's pieces into a block without the graph, or None if that needs ``through_chain``."""
+        """The function from the pieces to the parameter's block, which needs the graph no more.
+
+        None if the chain changes the gradient in a way that only ``through_chain`` can follow.
+        """
         build = self.recipe.build
         if not self.chain:
             return lambda pieces: build(*pieces)
-        if build is matrix and len(self.chain) == 1 and self.chain[0][0].name() == _TRANSPOSE:
+        first_node, _ = self.chain[0]
+        is_transposed = len(self.chain) == 1 and first_node.name() == _TRANSPOSE
+        if is_transposed and build is right_operand_block:
+            # `inputs @ weight.T`, as in `nn.Linear`. Transposing exchanges the two factors.
             return lambda pieces: Outer(*pieces)
         return None
 
     @torch.no_grad()
     def through_chain(self, pieces: list[Tensor]) -> Tensor:
-        """Each example's gradient, sent back through the chain. The graph must not have been freed."""
-        rows = list(self.recipe.build(*pieces).dense().reshape(-1, *output_shape(*self.chain[0])))
+        """Send each example's gradient back through the chain: (rows, the parameter's elements).
+
+        This calls the chain's nodes, so the graph must not have been freed.
+        """
+        shape = output_shape(*self.chain[0])
+        gradients = list(self.recipe.build(*pieces).dense().reshape(-1, *shape))
         for node, output in self.chain:
-            rows = [_backward(node, output, row) for row in rows]
-        return torch.stack([row.to_dense().reshape(-1) for row in rows])
+            gradients = [_backward(node, output, gradient) for gradient in gradients]
+        return torch.stack([gradient.to_dense().reshape(-1) for gradient in gradients])
+
+
+class UnmatchedUse(NamedTuple):
+    """A parameter that is input number ``input_index`` of a node, where no rule covers it."""
+
+    node: Any
+    input_index: int
+    param: Tensor
 
 
 @dataclass
 class Graph:
-    """What a walk found."""
+    """The nodes of one loss's autograd graph, and the uses of parameters among them.
 
-    #: The node of the loss. None if the loss needs no gradient.
+    Attributes:
+        root: The node of the loss, or None if the loss needs no gradient.
+        sites: Every site.
+        last_sites: The sites that the loss reaches without passing another. They are the network's
+            last layers, through which all gradient enters it.
+        unmatched: The uses without a rule. Penalties on the weights are among them.
+        leaves: The leaf of every parameter, also of those that were not looked for.
+        near: The nodes from the loss up to and including those of the last sites.
+        nodes: The nodes by their name, without the leaves and the chains.
+    """
+
     root: Any = None
     sites: list[Site] = field(default_factory=list)
-    #: The sites that the loss reaches without passing another. All gradient enters the network through them.
     last_sites: list[Site] = field(default_factory=list)
-    #: Uses without a rule, as (node, position among its inputs, parameter). Penalties are among them.
-    unmatched: list[tuple[Any, int, Tensor]] = field(default_factory=list)
-    #: The final node of every parameter, also of those that were not looked for.
+    unmatched: list[UnmatchedUse] = field(default_factory=list)
     leaves: dict[Tensor, Any] = field(default_factory=dict)
-    #: The nodes from the loss to the last sites, and all nodes but the leaves by name.
     near: list[Any] = field(default_factory=list)
     nodes: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
     def outline(self) -> Hashable:
-        """The kinds of node, the parameters without a rule, and how many terms are switched off.
+        """A summary that changes when the training step begins to compute something else.
 
-        A term is switched off if it is multiplied by the number 0, as at the start of a warm-up.
+        It holds the kinds of node, the parameters without a rule, and how many parts of the loss
+        are switched off. A part is off if it is multiplied by the number 0, as before a warm-up.
         """
         factors = (saved(node, "other") for node in self.named("MulBackward0"))
         switched_off = sum(factor is not None and as_number(factor) == 0 for factor in factors)
-        return (
-            frozenset(self.nodes.keys() - _RESHAPES),
-            frozenset(id(param) for _, _, param in self.unmatched),
-            switched_off,
-        )
+        kinds = frozenset(self.nodes.keys() - _RESHAPES)
+        without_rule = frozenset(id(use.param) for use in self.unmatched)
+        return kinds, without_rule, switched_off
 
     @property
     def sizes(self) -> Hashable:
-        """The number of nodes of each kind. In a loop over time it follows the sequences' length."""
+        """The number of nodes of each kind. In a loop over time, it follows the sequence length."""
         return frozenset(
             (name, len(nodes)) for name, nodes in self.nodes.items() if name not in _RESHAPES
         )
@@ -112,108 +171,141 @@ class Graph:
 
     @property
     def obstacle(self) -> str | None:
-        """Why the examples are known not to have gradients of their own."""
+        """Why the examples have no gradients of their own, or None if the graph shows no reason."""
         for node in self.named(*BATCH_NORMS, "NativeBatchNormLegitBackward1"):
-            if (
-                getattr(node, "_saved_training", False) and output_shape(node)[0] > 1
-            ):  # InstanceNorm has 1
-                return "BatchNorm in training mode couples the examples of a batch (GroupNorm and LayerNorm do not)"
+            is_training = getattr(node, "_saved_training", False)
+            # InstanceNorm makes the same node, on a batch of one whose channels are the examples.
+            if is_training and output_shape(node)[0] > 1:
+                return (
+                    "BatchNorm in training mode couples the examples of a batch "
+                    "(GroupNorm and LayerNorm do not)"
+                )
         return None
 
     def named(self, *names: str) -> list[Any]:
-        """The nodes of some kinds."""
+        """The nodes that have one of these names."""
         return [node for name in names for node in self.nodes.get(name, ())]
 
 
 def as_number(operand: Tensor) -> float | None:
-    """The Python number that a node has saved as a tensor. None if the operand was a real tensor."""
-    if operand.ndim or operand.dtype not in _NARROW or not operand.is_cpu:
+    """The Python number that a node has saved as a tensor, or None if it was a real tensor."""
+    if operand.ndim or operand.dtype not in _NARROW_SCALARS or not operand.is_cpu:
         return None
-    # Torch marks such a tensor, and shows the mark only in that it never widens the type of a result.
-    narrow = _NARROW[operand.dtype]
-    return (
-        cast(float, operand.tolist())
-        if torch.result_type(operand, narrow) == narrow.dtype
-        else None
-    )
+    # Torch marks a wrapped number. The mark shows only in that it never widens a result's type.
+    narrow = _NARROW_SCALARS[operand.dtype]
+    is_wrapped_number = torch.result_type(operand, narrow) == narrow.dtype
+    return cast(float, operand.tolist()) if is_wrapped_number else None
 
 
 def walk(loss: Tensor, params: Container[Tensor]) -> Graph:
-    """Walk from the loss to the parameters."""
-    graph, seen = Graph(root=loss.grad_fn), set()
+    """Visit each node from the scalar ``loss`` to the leaves, and find the uses of ``params``."""
+    graph = Graph(root=loss.grad_fn)
+    seen = set()
+    # The nodes still to visit: those reached without passing a site, and those behind a site. The
+    # second kind waits until the first is used up, since another path may lead round the site.
     near: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    behind: list[
-        Any
-    ] = []  # nodes that lie behind a site. They wait, since another way may lead round it.
+    behind: list[Any] = []
     while near or behind:
         is_near = bool(near)
-        if (node := (near or behind).pop()) in seen:
+        node = near.pop() if is_near else behind.pop()
+        if node in seen:
             continue
         seen.add(node)
-        name, inputs = node.name(), node.next_functions
+        name = node.name()
+        edges = node.next_functions
         graph.nodes.setdefault(name, []).append(node)
-        sites = _sites(node, name, inputs, params, graph.leaves) if name in RULES else {}
+        sites = _find_sites(node, edges, params, graph.leaves) if name in RULES else {}
         graph.sites.extend(sites.values())
         if is_near:
             graph.near.append(node)
             graph.last_sites.extend(sites.values())
-        for position, (source, _) in enumerate(inputs):
-            if source is None or position in sites:
+        to_visit = near if is_near and not sites else behind
+        for input_index, (source, _) in enumerate(edges):
+            if source is None or input_index in sites:
                 continue
-            if hasattr(source, "variable"):
-                graph.leaves[source.variable] = source
-                if source.variable in params:
-                    graph.unmatched.append((node, position, source.variable))
-            else:
-                (near if is_near and not sites else behind).append(source)
+            if not hasattr(source, "variable"):
+                to_visit.append(source)
+                continue
+            graph.leaves[source.variable] = source
+            if source.variable in params:
+                graph.unmatched.append(UnmatchedUse(node, input_index, source.variable))
     return graph
 
 
-def _sites(
-    node: Any, name: str, inputs: Any, params: Container[Tensor], leaves: dict[Tensor, Any]
+def _find_sites(
+    node: Any, edges: tuple[Edge, ...], params: Container[Tensor], leaves: dict[Tensor, Any]
 ) -> dict[int, Site]:
+    """The sites of a node that has a rule, by the index of the input. Adds their ``leaves``."""
     sites = {}
-    for position, (source, output) in enumerate(inputs):
-        leaf, chain = source, []
-        while leaf is not None and (edge := _only_input(leaf) or _table_input(leaf, node, source)):
-            if leaf.name() != _CAST:
-                chain.append((leaf, output))
-            leaf, output = edge
-        param = getattr(leaf, "variable", None)
+    for input_index, (source, output) in enumerate(edges):
+        end, chain = _follow_chain(node, source, output)
+        param = getattr(end, "variable", None)
         if param is None or param not in params:
             continue
-        recipe = RULES[name](node, position, output_shape(*chain[0]) if chain else param.shape)
+        shape = output_shape(*chain[0]) if chain else param.shape
+        recipe = RULES[node.name()](node, input_index, shape)
         if recipe is not None:
-            sites[position] = Site(node, param, chain, recipe)
-            leaves[param] = leaf
+            sites[input_index] = Site(node, param, chain, recipe)
+            leaves[param] = end
     return sites
 
 
-def _only_input(node: Any) -> tuple[Any, int] | None:
-    """The edge to a node's input, if it is a function of that alone. The checks show if the data has a part in it."""
+def _follow_chain(node: Any, source: Any, output: int) -> tuple[Any, list[Edge]]:
+    """Follow the input (``source``, ``output``) of a node back through functions of one tensor.
+
+    Returns:
+        The node where that ends, which is a leaf if the input is made from a parameter alone, and
+        the edges on the way there.
+    """
+    current = source
+    chain = []
+    while current is not None:
+        edge = _only_input(current) or _position_table(current, node, source)
+        if edge is None:
+            break
+        if current.name() != _CAST:
+            chain.append((current, output))
+        current, output = edge
+    return current, chain
+
+
+def _only_input(node: Any) -> Edge | None:
+    """The edge to a node's input, if the node is a function of that input alone.
+
+    An operand that needs no gradient is taken to be a constant. If the data has a part in it, the
+    engine's checks show that.
+    """
     name = node.name()
     if name in _UNARY:
         return node.next_functions[0]
-    if (
-        name in _ARITHMETIC
-        and len(edges := [edge for edge in node.next_functions if edge[0] is not None]) == 1
-    ):
-        return edges[0] if output_shape(*edges[0]) == output_shape(node) else None
-    return None
+    if name not in _ARITHMETIC:
+        return None
+    edges = [(source, output) for source, output in node.next_functions if source is not None]
+    if len(edges) != 1:
+        return None
+    is_broadcast = output_shape(*edges[0]) != output_shape(node)  # as when it meets the examples
+    return None if is_broadcast else edges[0]
 
 
-def _table_input(lookup: Any, node: Any, source: Any) -> tuple[Any, int] | None:
-    """The same for an embedding that is looked up once and added to every example, as learned positions are."""
+def _position_table(lookup: Any, node: Any, source: Any) -> Edge | None:
+    """The edge to a table that is looked up once and added to every example, as positions are.
+
+    Args:
+        lookup: The node that may be such a lookup.
+        node: The node of the site, which must be the addition.
+        source: The node whose output is added. It is ``lookup``, or a function of it.
+    """
     if lookup.name() not in _LOOKUPS or node.name() != "AddBackward0":
         return None
     shape = output_shape(source)
-    return (
-        lookup.next_functions[0]
-        if len(shape) < len(output_shape(node)) or shape[:1] == (1,)
-        else None
-    )
+    is_shared = len(shape) < len(output_shape(node)) or shape[:1] == (1,)
+    return lookup.next_functions[0] if is_shared else None
 
 
 def _backward(node: Any, output: int, gradient: Tensor) -> Tensor:
-    found = node(*(gradient if k == output else None for k in range(len(node._input_metadata))))
-    return found if isinstance(found, Tensor) else next(x for x in found if x is not None)
+    """The gradient of the one input of a chain's node, from that of its output ``output``."""
+    num_outputs = len(node._input_metadata)
+    found = node(*(gradient if number == output else None for number in range(num_outputs)))
+    if isinstance(found, Tensor):
+        return found
+    return next(grad for grad in found if grad is not None)

@@ -1,9 +1,23 @@
-"""Reads some examples' gradients out of a backward pass."""
+"""Reads the gradients of some examples out of a backward pass.
+
+The engine makes a ``RowReader`` from the ``Graph`` of a loss (``graph.py``). The reader listens to
+the real backward pass, or runs that of a side pass. It returns ``RowGradients``, whose blocks
+(``blocks.py``) go on to ``products.py``.
+
+- A *row* is one of the examples that are read.
+- A *position* is one of the places where a layer applies its weight to one example: a token of a
+  sequence, for instance. A plain linear layer has one.
+- A *site* is a use of a parameter that a layer rule covers. Its *recipe* names the tensors that the
+  per-example gradients are made from: the layer's output gradient, and some that autograd saved.
+- A *piece* is such a tensor, cut to (rows, positions, *features). Only the pieces outlive the pass.
+- A *layout* says whether the examples or the positions come first in a layer's tensors. The graph
+  does not show that, so the engine finds it by experiment.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,65 +25,87 @@ from torch.autograd.graph import GradientEdge
 
 from lightning_cmi._base.tensors import filled, scaled, upload
 from lightning_cmi._per_example.blocks import ALL, Block, Dense
-from lightning_cmi._per_example.graph import Graph, Site
+from lightning_cmi._per_example.graph import Graph, Site, UnmatchedUse
 
-#: Where the examples lie among the leading dimensions of a layer's tensors: before or after the positions.
-BATCH_FIRST, BATCH_LAST = 0, 1
+#: The layout (examples, positions, *features). The first two may be flattened into one dimension.
+BATCH_FIRST = 0
+#: The layout (positions, examples, *features), likewise.
+BATCH_LAST = 1
+
+
+class Use(NamedTuple):
+    """What was read at one site: the pieces, and the function that builds a block from them."""
+
+    build: Callable[[list[Tensor]], Block]
+    pieces: list[Tensor]
+
+    @property
+    def has_many_positions(self) -> bool:
+        """Whether the output gradient holds more than one vector for each row."""
+        output_grad = self.pieces[0]
+        return output_grad.shape[1:-1].numel() > 1
 
 
 @dataclass(frozen=True)
 class RowGradients:
-    """What was read from one pass."""
+    """What was read from one backward pass.
 
-    #: For each use of a parameter: the rows' pieces, and what builds a block from them.
-    uses: dict[Tensor, list[tuple[Callable[[list[Tensor]], Block], list[Tensor]]]] = field(
-        default_factory=dict
-    )
-    #: One parameter of each of the last layers, from the one nearest to the loss.
+    Attributes:
+        uses: For each parameter, what was read at each of its sites.
+        last: One parameter of each of the last layers, from the one nearest to the loss.
+        unmatched: The whole pass's gradient through the uses that have no rule, in the parameter's
+            shape.
+        totals: The whole pass's gradient, in the parameter's shape, where it was asked for.
+        undivided: The parameters of layers whose tensors do not divide into examples.
+        strengths: (examples,), the norm of every example's output gradient in a last layer. None
+            if all rows were read.
+        strongest: (1,), the example with the largest such norm, which was read as one more row
+            after the chosen ones. None if all rows were read.
+    """
+
+    uses: dict[Tensor, list[Use]] = field(default_factory=dict)
     last: list[Tensor] = field(default_factory=list)
-    #: The gradient through uses that have no rule.
     unmatched: dict[Tensor, Tensor] = field(default_factory=dict)
-    #: The whole gradient of the pass, where it was asked for.
     totals: dict[Tensor, Tensor] = field(default_factory=dict)
-    #: Parameters of layers whose tensors do not divide into examples.
     undivided: set[Tensor] = field(default_factory=set)
-    #: (examples,): the norm of every example's output gradient in a last layer, if rows were chosen.
     strengths: Tensor | None = None
-    #: (1,): the row that the device has added to the chosen ones.
     strongest: Tensor | None = None
 
     def blocks(self, param: Tensor, pick: Tensor | slice = ALL) -> list[Block]:
-        """One block per use of the parameter, for ``pick`` of the rows that were read."""
+        """One block for each use of the parameter. ``pick`` indexes the rows that were read."""
         uses = self.uses.get(param, ())
-        return [
-            build(pieces if pick is ALL else [piece[pick] for piece in pieces])
-            for build, pieces in uses
-        ]
+        if pick is ALL:
+            return [use.build(use.pieces) for use in uses]
+        return [use.build([piece[pick] for piece in use.pieces]) for use in uses]
 
     @property
     def elements_per_row(self) -> int:
-        """Roughly what one example takes: its activations, and the largest gradient that may be written out."""
-        uses = [(param, pieces) for param, found in self.uses.items() for _, pieces in found]
-        written = max(
-            (param.numel() for param, pieces in uses if pieces[0].shape[1:-1].numel() > 1),
-            default=0,
-        )
-        return written + sum(
-            max(piece.numel() // len(piece) for piece in pieces) for _, pieces in uses
-        )
+        """Roughly the memory of one example: its pieces, and its largest materialized gradient."""
+        in_pieces = 0
+        materialized = 0
+        for param, uses in self.uses.items():
+            for use in uses:
+                in_pieces += max(piece.numel() // len(piece) for piece in use.pieces)
+                if use.has_many_positions:  # with one position, a gradient stays factored
+                    materialized = max(materialized, param.numel())
+        return in_pieces + materialized
 
 
 class RowReader:
-    """Reads one pass. It is made between the forward pass and the backward pass.
+    """Reads per-example gradients from one pass. It is made between forward and backward.
+
+    For the real backward pass, call ``listen`` before it and ``finish`` after it. For a side pass,
+    call ``run``.
 
     Args:
-        graph: That of the loss.
-        layouts: Each parameter's layout.
+        graph: The graph of the loss.
+        layouts: Each parameter's layout, ``BATCH_FIRST`` or ``BATCH_LAST``.
         size: The number of examples in the pass.
-        rows: The examples to read, or None for all of them.
-        factor: What the gradients that flow in this pass are multiplied by.
-        passed_over: After ``rows``, one more row is read: the one with the largest gradient, apart
-            from these. The device chooses it, since only the backward pass shows which that is.
+        rows: The examples to read, or None for all of them. After these, one more is read: the one
+            with the largest gradient. The device chooses it, since only the backward pass shows
+            which that is.
+        factor: A scalar that every gradient is multiplied by, such as to undo a loss scale.
+        passed_over: The examples that are not to be chosen as the one with the largest gradient.
     """
 
     def __init__(
@@ -81,135 +117,189 @@ class RowReader:
         factor: Tensor | float,
         passed_over: Sequence[int] = (),
     ) -> None:
+        self._graph = graph
+        self._layouts = layouts
+        self._size = size
+        self._factor = factor
         self._passed_over = passed_over
-        self._graph, self._layouts, self._size, self._factor = graph, layouts, size, factor
-        self._index = (
-            None
-            if rows is None or not layouts
-            else upload(rows, next(iter(layouts)).device, torch.long)
-        )
-        self._cuts: dict[tuple[Any, ...], tuple[Tensor, Tensor | None]] = {}
+        self._rows: Tensor | None = None  # (rows,), on the device. None reads every example.
+        if rows is not None and layouts:
+            any_param = next(iter(layouts))
+            self._rows = upload(rows, any_param.device, torch.long)
+        # The node that is being read, and each of its whole tensors with the piece cut from it.
         self._node = None
-        by_node = {
-            site.node: site.param
-            for site in sorted(graph.last_sites, key=lambda site: site.param.numel())
-        }
-        self._found = RowGradients(
-            last=[by_node[node] for node in sorted(by_node, key=lambda n: -n._sequence_nr())]
-        )
+        self._pieces: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._found = RowGradients(last=_last_layers(graph))
         self._handles = [
-            node.register_hook(partial(self._on_unmatched, k, p)) for node, k, p in graph.unmatched
+            use.node.register_hook(partial(self._on_unmatched, use)) for use in graph.unmatched
         ]
 
-    def listen(self, totals: bool) -> None:
-        """Read from a backward pass that someone else is about to run. Call ``finish`` after it."""
+    def listen(self, *, totals: bool) -> None:
+        """Put hooks on the graph, for a backward pass that someone else is about to run.
+
+        Args:
+            totals: Whether to keep every parameter's whole gradient too.
+        """
         for site in self._graph.sites:
             self._handles.append(site.node.register_prehook(partial(self._on_site, site)))
-        for param, leaf in self._graph.leaves.items() if totals else ():
-            self._handles.append(leaf.register_prehook(partial(self._on_leaf, param)))
+        if totals:
+            for param, leaf in self._graph.leaves.items():
+                self._handles.append(leaf.register_prehook(partial(self._on_leaf, param)))
 
     def run(
         self, loss: Tensor, totals: Sequence[Tensor] = (), last_only: bool = False
     ) -> RowGradients:
-        """Run a backward pass that computes no weight gradient but those of ``totals`` and of unmatched uses."""
-        last = set(self._found.last)
-        sites = [site for site in self._graph.sites if not last_only or site.param in last]
+        """Run a backward pass up to the outputs of the sites, and read it.
+
+        The gradients of weights are left out, except where a use is unmatched.
+
+        Args:
+            loss: The scalar to differentiate.
+            totals: Further parameters whose whole gradient is wanted.
+            last_only: Whether to read only the parameters in ``RowGradients.last``.
+        """
+        sites = self._graph.sites
+        if last_only:
+            last = set(self._found.last)
+            sites = [site for site in sites if site.param in last]
         nodes = list(dict.fromkeys(site.node for site in sites))
-        params = list(dict.fromkeys([*totals, *(param for _, _, param in self._graph.unmatched)]))
-        if inputs := [*(GradientEdge(node, 0) for node in nodes), *params]:
-            keep = not all(site.builder() for site in sites)
-            grads = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=keep)  # type: ignore[arg-type]
-            outputs = dict(zip(nodes, grads, strict=False))
-            for site in sites:
-                self._on_site(site, (outputs[site.node],))
-            for param, grad in zip(params, filled(params, grads[len(nodes) :]), strict=True):
-                self._on_leaf(param, (grad,))
+        params = list(dict.fromkeys([*totals, *(use.param for use in self._graph.unmatched)]))
+        inputs: list[Any] = [*(GradientEdge(node, 0) for node in nodes), *params]
+        if not inputs:
+            return self.finish()
+        needs_graph = not all(site.builder() for site in sites)  # for `Site.through_chain`
+        grads = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=needs_graph)
+        output_grads = dict(zip(nodes, grads[: len(nodes)], strict=True))
+        for site in sites:
+            self._on_site(site, (output_grads[site.node],))
+        for param, grad in zip(params, filled(params, grads[len(nodes) :]), strict=True):
+            self._on_leaf(param, (grad,))
         return self.finish()
 
     def finish(self) -> RowGradients:
-        """Take the hooks off the graph."""
+        """Take the hooks off the graph, and return what was read."""
         for handle in self._handles:
             handle.remove()
         return self._found
 
     def _on_unmatched(
-        self, position: int, param: Tensor, grads: Sequence[Tensor | None], _: Any
+        self, use: UnmatchedUse, input_grads: Sequence[Tensor | None], _output_grads: Any
     ) -> None:
-        if (grad := grads[position]) is not None:
-            self._found.unmatched[param] = (
-                self._found.unmatched.get(param, 0) + grad.to_dense() * self._factor
-            )
+        """Add up the gradient that reaches a parameter through a use without a rule."""
+        grad = input_grads[use.input_index]
+        if grad is not None:
+            unmatched = self._found.unmatched
+            unmatched[use.param] = unmatched.get(use.param, 0) + grad.to_dense() * self._factor
 
     def _on_leaf(self, param: Tensor, grads: Sequence[Tensor | None]) -> None:
-        if grads[0] is not None:
-            self._found.totals[param] = grads[0].to_dense() * self._factor
+        """Keep a parameter's whole gradient."""
+        (grad,) = grads
+        if grad is not None:
+            self._found.totals[param] = grad.to_dense() * self._factor
 
-    def _on_site(self, site: Site, grads: Sequence[Tensor | None]) -> None:
-        if grads[0] is None:
+    def _on_site(self, site: Site, output_grads: Sequence[Tensor | None]) -> None:
+        """Cut and keep the pieces of a site, when the gradient of its node's output arrives."""
+        output_grad = output_grads[0]  # a node's further outputs are statistics, such as a mean
+        if output_grad is None:
             return
-        if (
-            site.node is not self._node
-        ):  # let go of the whole tensors that the last layer's cuts came from
-            self._node, self._cuts = site.node, {}
-        output = grads[0].transpose(*site.recipe.swap) if site.recipe.swap else grads[0]
-        if self._index is not None and not self._cuts and not self._found.uses:
-            self._add_strongest_row(output, site)
-        cuts = [self._cut(output, site.recipe.dims, site.param, True)]
-        cuts += [self._cut(saved, dims, site.param, False) for saved, dims in site.recipe.saved]
-        pieces, build = [cut for cut in cuts if cut is not None], site.builder()
+        if site.node is not self._node:
+            self._node = site.node
+            self._pieces = {}  # this frees the whole tensors of the node before
+        recipe = site.recipe
+        if recipe.transpose:
+            output_grad = output_grad.transpose(*recipe.transpose)
+        is_first_site = not self._pieces and not self._found.uses
+        if is_first_site:
+            self._add_strongest_row(output_grad, site)
+        cuts = [self._piece(output_grad, recipe.feature_dims, site.param, is_gradient=True)]
+        for tensor, feature_dims in recipe.saved:
+            cuts.append(self._piece(tensor, feature_dims, site.param, is_gradient=False))
+        pieces = [piece for piece in cuts if piece is not None]
         if len(pieces) < len(cuts):
             self._found.undivided.add(site.param)
-        else:
-            use = (build, pieces) if build else (_as_dense, [site.through_chain(pieces)])
-            self._found.uses.setdefault(site.param, []).append(use)
+            return
+        build = site.builder()
+        use = Use(build, pieces) if build else Use(_as_dense, [site.through_chain(pieces)])
+        self._found.uses.setdefault(site.param, []).append(use)
 
-    def _add_strongest_row(self, output_gradient: Tensor, site: Site) -> None:
-        """Extend the rows to read, before any is read. The gradient is that of the first site to get one."""
-        assert self._index is not None
-        leading = output_gradient.shape[: output_gradient.ndim - site.recipe.dims].numel()
-        if self._found.strengths is not None or not leading or leading % self._size:
+    def _add_strongest_row(self, output_grad: Tensor, site: Site) -> None:
+        """Add the example with the largest output gradient to the rows, before any is cut."""
+        if self._rows is None or self._found.strengths is not None:
+            return
+        positions = self._positions(output_grad, site.recipe.feature_dims)
+        if positions is None:
             return
         if self._layouts[site.param] == BATCH_FIRST:
-            strengths = torch.linalg.vector_norm(
-                output_gradient.detach().reshape(self._size, -1), dim=1
-            )
+            by_example = output_grad.detach().reshape(self._size, -1)
+            strengths = torch.linalg.vector_norm(by_example, dim=1)  # (examples,)
         else:
-            by_position = output_gradient.detach().reshape(leading // self._size, self._size, -1)
+            by_position = output_grad.detach().reshape(positions, self._size, -1)
             strengths = torch.linalg.vector_norm(by_position, dim=(0, 2))
         eligible = strengths
         if self._passed_over:
-            eligible = strengths.index_fill(
-                0, upload(self._passed_over, strengths.device, torch.long), -1
-            )
+            passed_over = upload(self._passed_over, strengths.device, torch.long)
+            eligible = strengths.index_fill(0, passed_over, -1)  # below every norm
         strongest = eligible.argmax(0, keepdim=True)
         self._found = replace(self._found, strengths=strengths, strongest=strongest)
-        self._index = torch.cat([self._index, strongest])
+        self._rows = torch.cat([self._rows, strongest])
 
-    def _cut(self, tensor: Tensor, dims: int, param: Tensor, is_gradient: bool) -> Tensor | None:
-        """(rows, positions, the last ``dims`` dimensions). A weight and its bias share their output gradient's cut."""
-        layout = self._layouts[param]
-        key = (id(tensor), dims, layout, is_gradient)
-        if key not in self._cuts:
-            lead, tail = tensor.shape[: tensor.ndim - dims], tensor.shape[tensor.ndim - dims :]
-            positions, rest = divmod(lead.numel(), self._size)
-            if rest or not positions:
+    def _piece(
+        self, tensor: Tensor, feature_dims: int, param: Tensor, *, is_gradient: bool
+    ) -> Tensor | None:
+        """``_cut``, once for each tensor of a node: a weight and a bias share an output gradient.
+
+        A gradient is also multiplied by the reader's factor.
+        """
+        key = (id(tensor), feature_dims, self._layouts[param], is_gradient)
+        if key not in self._pieces:
+            cut = self._cut(tensor, feature_dims, param)
+            if cut is None:
                 return None
-            cut = tensor.detach() if tensor.requires_grad else tensor
-            if layout == BATCH_LAST:
-                cut = cut.reshape(positions, self._size, *tail).transpose(0, 1)
-            elif lead[:1] != (
-                self._size,
-            ):  # otherwise the rows are taken first, since reshaping may copy
-                cut = cut.reshape(self._size, positions, *tail)
-            cut = (cut if self._index is None else cut.index_select(0, self._index)).reshape(
-                -1, positions, *tail
-            )
-            if cut.dtype != param.dtype and cut.is_floating_point():
-                cut = cut.to(param.dtype)
-            # The tensor is kept so that its id stays taken.
-            self._cuts[key] = (tensor, scaled(cut, self._factor) if is_gradient else cut)
-        return self._cuts[key][1]
+            # The whole tensor is kept too, so that no other tensor can get its id.
+            self._pieces[key] = (tensor, scaled(cut, self._factor) if is_gradient else cut)
+        _, piece = self._pieces[key]
+        return piece
+
+    def _cut(self, tensor: Tensor, feature_dims: int, param: Tensor) -> Tensor | None:
+        """The rows of a layer's tensor, in the parameter's type: (rows, positions, *features).
+
+        The features are its last ``feature_dims`` dimensions. Returns None if the dimensions before
+        them do not divide into examples.
+        """
+        positions = self._positions(tensor, feature_dims)
+        if positions is None:
+            return None
+        features = tensor.shape[tensor.ndim - feature_dims :]
+        cut = tensor.detach() if tensor.requires_grad else tensor
+        if self._layouts[param] == BATCH_LAST:
+            cut = cut.reshape(positions, self._size, *features).transpose(0, 1)
+        elif tensor.ndim == feature_dims or tensor.shape[0] != self._size:
+            # Reshaping may copy. So where the examples are the first dimension already, it waits
+            # until the rows have been taken.
+            cut = cut.reshape(self._size, positions, *features)
+        if self._rows is not None:
+            cut = cut.index_select(0, self._rows)
+        cut = cut.reshape(-1, positions, *features)
+        if cut.dtype != param.dtype and cut.is_floating_point():
+            cut = cut.to(param.dtype)
+        return cut
+
+    def _positions(self, tensor: Tensor, feature_dims: int) -> int | None:
+        """How many positions each example has, or None if the tensor does not divide into them."""
+        leading = tensor.shape[: tensor.ndim - feature_dims].numel()  # examples × positions
+        positions, remainder = divmod(leading, self._size)
+        return None if remainder or not positions else positions
+
+
+def _last_layers(graph: Graph) -> list[Tensor]:
+    """The largest parameter of each of the last layers, from the layer that ran last."""
+    ascending = sorted(graph.last_sites, key=lambda site: site.param.numel())
+    largest = {site.node: site.param for site in ascending}  # a later entry replaces an earlier one
+    latest_first = sorted(largest, key=lambda node: -node._sequence_nr())
+    return [largest[node] for node in latest_first]
 
 
 def _as_dense(pieces: list[Tensor]) -> Block:
-    return Dense(pieces[0])
+    """The block of a site whose only piece is the materialized gradients, (rows, width)."""
+    (gradients,) = pieces
+    return Dense(gradients)

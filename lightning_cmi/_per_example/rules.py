@@ -1,40 +1,66 @@
 """The layer rules: how one example's gradient follows from a layer's input and output gradient.
 
+``graph.walk`` looks up each autograd node in ``RULES``, at the end of this file, and calls the rule
+for each input that is a parameter. ``RowReader`` then follows the ``Recipe`` that the rule returns.
+docs/contributing.md shows how to add a rule.
+
 A rule is keyed by an autograd node, not by a module type. So it also serves layers that call
 ``torch.nn.functional`` themselves, as attention does, and no use of a parameter can go unseen.
 
-A rule takes the node, the position of the parameter among the node's inputs, and the parameter's shape there.
-It returns None if it does not cover that use.
+Every rule is called as ``rule(node, input_index, shape)``, and returns None for a use that it does
+not cover:
+
+- ``node`` is the ``grad_fn`` of the operation's output. It holds what autograd has saved.
+- ``input_index`` says which of the operation's inputs the parameter is, counted from 0 among those
+  that can have a gradient.
+- ``shape`` is the parameter's shape as it enters the operation, after any views of it.
+
+The symbols in the shapes:
+
+- A *row* is one example.
+- A *position* is one of the places where the layer applies its parameter to one example, such as a
+  token. An example's gradient is the sum over its positions.
+- The *features* are the last dimensions of a tensor, which belong to one position.
+- A *block* (``blocks.py``) holds the gradients of one parameter for all rows.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import torch.nn.grad as grad
+import torch.nn.grad
 from torch import Tensor
 
 from lightning_cmi._per_example.blocks import Block, Dense, Lookup, Outer, outer_is_cheaper
 
+#: The input indices in a layer of the form ``function(input, weight, bias)``.
+_WEIGHT = 1
+_BIAS = 2
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a block for one use of a parameter.
+    """How to build the block for one use of a parameter.
 
-    ``build`` gets the output gradient and then each saved tensor, cut to (rows, positions, *its last dimensions*).
-    ``dims``, and the number beside each saved tensor, count those; all earlier dimensions are examples and positions.
-    Where the output gradient is laid out otherwise, the two dimensions in ``swap`` are exchanged first.
+    Attributes:
+        build: Returns the block. It gets the gradient of the operation's output, and then each
+            tensor of ``saved``, all cut to (rows, positions, *features).
+        feature_dims: How many last dimensions of the output gradient are features. All earlier
+            dimensions are examples and positions.
+        saved: Tensors of the forward pass, each with its own number of feature dimensions.
+        transpose: Two dimensions of the output gradient to exchange before it is cut, if its
+            features are not the last ones.
     """
 
     build: Callable[..., Block]
-    dims: int
+    feature_dims: int
     saved: tuple[tuple[Tensor, int], ...] = ()
-    swap: tuple[int, int] | None = None
+    transpose: tuple[int, int] | None = None
 
 
 Rule = Callable[[Any, int, torch.Size], Recipe | None]
@@ -46,247 +72,397 @@ def output_shape(node: Any, output: int = 0) -> torch.Size:
 
 
 def saved(node: Any, name: str) -> Tensor | None:
-    """A tensor that a node has saved. None under activation checkpointing, where reading it runs the pass again."""
+    """The tensor that a node has saved under this name.
+
+    It is None under activation checkpointing, where reading it would run the forward pass again.
+    """
     is_packed = getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None)
     return None if is_packed else getattr(node, f"_saved_{name}")
 
 
-def _recipe(node: Any, build: Callable[..., Block], dims: int, **saved_dims: int) -> Recipe | None:
-    found = tuple(
-        (tensor, n) for name, n in saved_dims.items() if (tensor := saved(node, name)) is not None
-    )
-    return Recipe(build, dims, found) if len(found) == len(saved_dims) else None
+def _recipe(
+    node: Any, build: Callable[..., Block], feature_dims: int, needs: Mapping[str, int]
+) -> Recipe | None:
+    """A recipe that uses the node's saved tensors, or None if one of them cannot be read.
+
+    ``needs`` gives the name of each, with its number of feature dimensions.
+    """
+    found = []
+    for name, dims in needs.items():
+        tensor = saved(node, name)
+        if tensor is None:
+            return None
+        found.append((tensor, dims))
+    return Recipe(build, feature_dims, tuple(found))
 
 
-def matrix(d: Tensor, a: Tensor) -> Outer:
-    """The gradient of W in ``a @ W``."""
-    return Outer(a, d)
+def _reduce_to(shape: torch.Size, output_grad: Tensor, derivative: Tensor | None = None) -> Dense:
+    """The block of a parameter of this shape that acts elementwise.
 
-
-def _mm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    """Also a batch of one matrix, which is what ``einsum`` makes of a parameter."""
-    if shape[:-2].numel() > 1:
-        return None
-    if position == 1:
-        return _recipe(node, matrix, 1, **{"self": 1})
-    columns = saved(node, "mat2")
-    return None if columns is None else Recipe(Outer, 1, ((columns.mT, 1),), swap=(-1, -2))
-
-
-def _addmm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    if node._saved_alpha != 1 or node._saved_beta != 1 or position == 1:
-        return None
-    return _recipe(node, matrix, 1, mat1=1) if position == 2 else _broadcast(node, position, shape)
-
-
-def _linear(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    if position == 1:
-        return _recipe(node, Outer, 1, input=1)
-    return _broadcast(node, position, shape) if position == 2 else None
-
-
-def _mv(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return (
-        _recipe(node, lambda d, a: _reduce_to(shape, d[..., None], a), 0, **{"self": 1})
-        if position
-        else None
-    )
-
-
-def _reduce_to(shape: torch.Size, d: Tensor, a: Tensor | None = None) -> Dense:
-    values = d if a is None else d * a
-    values = values.squeeze(1) if values.shape[1] == 1 else values.sum(1)
+    Both tensors broadcast to (rows, positions, *features). Their product is summed over the
+    positions, and over the features along which the parameter was broadcast.
+    """
+    values = output_grad if derivative is None else output_grad * derivative
+    values = values.squeeze(1) if values.shape[1] == 1 else values.sum(1)  # (rows, *features)
     if values.shape[1:] != shape:
         values = values.sum_to_size(len(values), *shape)
     return Dense(values if values.ndim == 2 else values.reshape(len(values), -1))
 
 
-def _broadcast(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    """A parameter that is repeated for every example: a bias, a class token, a table of positions."""
-    while shape and shape[0] == 1:
-        shape = shape[1:]
-    whole = output_shape(node)
-    if len(whole) > len(shape):
-        return Recipe(partial(_reduce_to, shape), len(shape))
-    if (
-        len(whole) == len(shape) > 2
-        and shape[1] == 1
-        and (whole[1] > 1 or node.name() != "MulBackward0")
-    ):
-        return Recipe(
-            partial(_reduce_to, shape[:1] + shape[2:]), len(shape) - 1, swap=(0, 1)
-        )  # the sequence first
+# Matrix products
+
+
+def right_operand_block(output_grad: Tensor, inputs: Tensor) -> Outer:
+    """The block of the (m, n) matrix W in ``inputs @ W``.
+
+    ``output_grad`` is (rows, positions, n), and ``inputs`` is (rows, positions, m).
+    """
+    return Outer(inputs, output_grad)
+
+
+def _mm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``self @ mat2``, where either may be the parameter.
+
+    It also covers a batch of one matrix, which is what ``einsum`` makes of a parameter.
+    """
+    if shape[:-2].numel() > 1:
+        return None
+    if input_index == 1:
+        return _recipe(node, right_operand_block, feature_dims=1, needs={"self": 1})
+    # In `W @ mat2`, the examples are the columns of `mat2` and of the output.
+    columns = saved(node, "mat2")
+    if columns is None:
+        return None
+    return Recipe(Outer, feature_dims=1, saved=((columns.mT, 1),), transpose=(-1, -2))
+
+
+def _addmm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for the bias and the weight in ``beta * bias + alpha * mat1 @ weight``."""
+    if node._saved_alpha != 1 or node._saved_beta != 1:
+        return None
+    if input_index == 0:
+        return _broadcast(node, input_index, shape)
+    if input_index == 2:
+        return _recipe(node, right_operand_block, feature_dims=1, needs={"mat1": 1})
     return None
 
 
-def _repeat(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    whole = output_shape(node)
-    is_broadcast = all(
-        size in (1, total) for size, total in zip(shape[::-1], whole[::-1], strict=False)
-    )
-    return _broadcast(node, position, shape) if is_broadcast else None
+def _linear(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``F.linear`` where it is a single node."""
+    if input_index == _WEIGHT:
+        return _recipe(node, Outer, feature_dims=1, needs={"input": 1})
+    if input_index == _BIAS:
+        return _broadcast(node, input_index, shape)
+    return None
 
 
-def _add(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return _broadcast(node, position, shape) if node._saved_alpha == 1 else None
+def _mv(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for the vector of n elements in ``self @ vector``."""
+    if input_index == 0:
+        return None
+
+    def build(output_grad: Tensor, inputs: Tensor) -> Block:
+        # `output_grad` is (rows, positions), and `inputs` is (rows, positions, n).
+        return _reduce_to(shape, output_grad[..., None], inputs)
+
+    return _recipe(node, build, feature_dims=0, needs={"self": 1})
 
 
-def _times(
-    node: Any, position: int, shape: torch.Size, factor: Callable[[], Tensor | None]
+# Elementwise operations
+
+
+def _broadcast(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for a parameter that is repeated for every example, with a derivative of 1.
+
+    That is a bias, a class token, or a table of positions.
+    """
+    while shape and shape[0] == 1:
+        shape = shape[1:]
+    output = output_shape(node)
+    if len(output) > len(shape):
+        return Recipe(partial(_reduce_to, shape), feature_dims=len(shape))
+    # What is left is a (sequence, 1, *features) parameter in a (sequence, examples, *features)
+    # output. In a product whose second dimension is 1, nothing suggests that it is the examples.
+    is_sequence_first = len(output) == len(shape) > 2 and shape[1] == 1
+    if is_sequence_first and (output[1] > 1 or node.name() != "MulBackward0"):
+        features = shape[:1] + shape[2:]
+        return Recipe(partial(_reduce_to, features), len(features), transpose=(0, 1))
+    return None
+
+
+def _elementwise(
+    node: Any, input_index: int, shape: torch.Size, derivative: Callable[[], Tensor | None]
 ) -> Recipe | None:
-    """A repeated parameter in an elementwise operation, whose derivative ``factor`` gives."""
-    if (plain := _broadcast(node, position, shape)) is None:
+    """The recipe for a parameter that is repeated for every example, with any derivative.
+
+    ``derivative()`` returns ∂output/∂parameter for each element, in a shape that broadcasts to the
+    output's, or None if that cannot be read. It is called only if the use is covered.
+    """
+    recipe = _broadcast(node, input_index, shape)
+    if recipe is None:
         return None
     with torch.no_grad():
-        found = factor()
-    if found is None:
+        factor = derivative()
+    if factor is None:
         return None
-    whole = found.expand(output_shape(node))
-    return replace(
-        plain, saved=((whole.transpose(*plain.swap) if plain.swap else whole, plain.dims),)
-    )
+    factor = factor.expand(output_shape(node))
+    if recipe.transpose:
+        factor = factor.transpose(*recipe.transpose)
+    return replace(recipe, saved=((factor, recipe.feature_dims),))
 
 
-def _mul(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    return _times(node, position, shape, partial(saved, node, "self" if position else "other"))
+def _repeat(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``parameter.repeat(...)``, if it repeats only dimensions of size 1."""
+    from_last = zip(reversed(shape), reversed(output_shape(node)), strict=False)
+    is_broadcast = all(size in (1, repeated) for size, repeated in from_last)
+    return _broadcast(node, input_index, shape) if is_broadcast else None
 
 
-def _sub(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    plain, sign = _broadcast(node, position, shape), -node._saved_alpha if position else 1
-    return plain and replace(plain, build=lambda d: plain.build(d * sign))
+def _add(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``self + alpha * other``."""
+    return _broadcast(node, input_index, shape) if node._saved_alpha == 1 else None
 
 
-def _div(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+def _sub(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``self - alpha * other``."""
+    recipe = _broadcast(node, input_index, shape)
+    if recipe is None:
+        return None
+    derivative = 1 if input_index == 0 else -node._saved_alpha
+    return replace(recipe, build=lambda output_grad: recipe.build(output_grad * derivative))
+
+
+def _mul(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``self * other``. The derivative by either is the other one."""
+    cofactor = "other" if input_index == 0 else "self"
+    return _elementwise(node, input_index, shape, partial(saved, node, cofactor))
+
+
+def _div(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``self / other``."""
+
     def derivative() -> Tensor | None:
-        below = saved(node, "other")
-        above = saved(node, "self") if position else below
-        return (
-            None if above is None or below is None else -above / below**2 if position else 1 / below
-        )
+        denominator = saved(node, "other")
+        if denominator is None:
+            return None
+        if input_index == 0:
+            return 1 / denominator
+        numerator = saved(node, "self")
+        return None if numerator is None else -numerator / denominator**2
 
-    return _times(node, position, shape, derivative)
+    return _elementwise(node, input_index, shape, derivative)
 
 
-def _where(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    chosen = saved(node, "condition")
-    return (
-        None
-        if chosen is None
-        else _times(node, position, shape, lambda: ~chosen if position else chosen)
+def _where(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``torch.where(condition, self, other)``. The condition has no input index."""
+    condition = saved(node, "condition")
+    if condition is None:
+        return None
+    return _elementwise(
+        node, input_index, shape, lambda: condition if input_index == 0 else ~condition
     )
 
 
-def _prelu(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    a = saved(node, "self") if position else None
-    return None if a is None else _times(node, position, shape, lambda: a.clamp_max(0))
-
-
-def _embedding(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    padding = node._saved_padding_idx
-
-    def build(d: Tensor, indices: Tensor) -> Block:
-        indices = indices[..., None].long()
-        return Lookup(indices, d * (indices != padding) if 0 <= padding < shape[0] else d, shape[0])
-
-    return None if node._saved_scale_grad_by_freq else _recipe(node, build, 1, indices=0)
-
-
-def _layer_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    def build(d: Tensor, a: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Block:
-        return _reduce_to(shape, d, (a - mean) * inverse_deviation)
-
-    if position == 1:
-        return _recipe(
-            node, build, len(shape), input=len(shape), result1=len(shape), result2=len(shape)
-        )
-    return _broadcast(node, position, shape) if position == 2 else None
-
-
-def _rms_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    a, inverse = saved(node, "input"), saved(node, "result1")
-    if position != 1 or a is None or inverse is None:
+def _prelu(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for the slope of PReLU, which multiplies the negative inputs."""
+    if input_index != _WEIGHT:
         return None
-    pieces = ((a, len(shape)), (inverse.reshape(-1, *[1] * len(shape)), len(shape)))
-    return Recipe(lambda d, a, inverse: _reduce_to(shape, d, a * inverse), len(shape), pieces)
+    inputs = saved(node, "self")
+    if inputs is None:
+        return None
+    return _elementwise(node, input_index, shape, lambda: inputs.clamp_max(0))
+
+
+# Embeddings
+
+
+def _embedding(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for the (table_size, n) weight of ``F.embedding``."""
+    if node._saved_scale_grad_by_freq:  # the frequencies are counted over the whole batch
+        return None
+    table_size = shape[0]
+    padding_index = node._saved_padding_idx
+
+    def build(output_grad: Tensor, indices: Tensor) -> Block:
+        # `output_grad` is (rows, positions, n), and `indices` is (rows, positions).
+        indices = indices[..., None].long()
+        if 0 <= padding_index < table_size:  # that entry gets no gradient
+            output_grad = output_grad * (indices != padding_index)
+        return Lookup(indices, output_grad, table_size)
+
+    return _recipe(node, build, feature_dims=1, needs={"indices": 0})
+
+
+# Normalization layers. The derivative by their weight is the normalized input.
+
+
+def _layer_norm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``F.layer_norm``, whose further results are the mean and 1/std."""
+    if input_index == _BIAS:
+        return _broadcast(node, input_index, shape)
+    if input_index != _WEIGHT:
+        return None
+
+    def build(output_grad: Tensor, inputs: Tensor, mean: Tensor, inverse_std: Tensor) -> Block:
+        # All are (rows, positions, *shape), but the statistics have size 1 along `shape`.
+        return _reduce_to(shape, output_grad, (inputs - mean) * inverse_std)
+
+    dims = len(shape)
+    return _recipe(node, build, dims, needs={"input": dims, "result1": dims, "result2": dims})
+
+
+def _rms_norm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for the fused ``F.rms_norm``, whose further result is 1/(root mean square)."""
+    inputs = saved(node, "input")
+    inverse_rms = saved(node, "result1")
+    if input_index != _WEIGHT or inputs is None or inverse_rms is None:
+        return None
+
+    def build(output_grad: Tensor, inputs: Tensor, inverse_rms: Tensor) -> Block:
+        # All are (rows, positions, *shape), but `inverse_rms` has size 1 along `shape`.
+        return _reduce_to(shape, output_grad, inputs * inverse_rms)
+
+    dims = len(shape)
+    inverse_rms = inverse_rms.reshape(-1, *[1] * dims)
+    return Recipe(build, dims, saved=((inputs, dims), (inverse_rms, dims)))
 
 
 def _per_channel(values: Tensor) -> Dense:
-    return Dense(values.sum((1, *range(3, values.ndim))))
+    """Sum (rows, positions, channels, *space) to the block of a (channels,) parameter."""
+    space_dims = range(3, values.ndim)
+    return Dense(values.sum((1, *space_dims)))
 
 
 def _channel_norm(
-    node: Any, position: int, normalise: Callable[..., Tensor], **statistics: int
+    node: Any, input_index: int, normalize: Callable[..., Tensor], statistics: Mapping[str, int]
 ) -> Recipe | None:
-    def build(d: Tensor, *saved: Tensor) -> Block:
-        return _per_channel(
-            d * normalise(*(tensor.flatten(0, 1) for tensor in saved)).reshape(d.shape)
-        )
+    """The recipe for a normalization of (images, channels, *space), with a weight per channel.
 
+    ``normalize`` gets the input and then the saved tensors that ``statistics`` names. Their first
+    dimension is images = rows × positions.
+    """
     dims = len(output_shape(node)) - 1
-    if position == 1:
-        return _recipe(node, build, dims, input=dims, **statistics)
-    return Recipe(_per_channel, dims) if position == 2 else None
+    if input_index == _BIAS:
+        return Recipe(_per_channel, dims)
+    if input_index != _WEIGHT:
+        return None
+
+    def build(output_grad: Tensor, *pieces: Tensor) -> Block:
+        normalized = normalize(*(piece.flatten(0, 1) for piece in pieces))
+        return _per_channel(output_grad * normalized.reshape(output_grad.shape))
+
+    return _recipe(node, build, dims, needs={"input": dims, **statistics})
 
 
-def _group_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    def normalise(a: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Tensor:
-        return (a.reshape(*mean.shape, -1) - mean[..., None]) * inverse_deviation[..., None]
+def _group_norm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for ``F.group_norm``, whose further results are the mean and 1/std."""
 
-    return _channel_norm(node, position, normalise, result1=1, result2=1)
+    def normalize(inputs: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+        grouped = inputs.reshape(*mean.shape, -1)  # (images, groups, elements of a group)
+        return (grouped - mean[..., None]) * inverse_std[..., None]
+
+    return _channel_norm(node, input_index, normalize, statistics={"result1": 1, "result2": 1})
 
 
-def _frozen_batch_norm(node: Any, position: int, shape: torch.Size) -> Recipe | None:
+def _frozen_batch_norm(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for BatchNorm in evaluation mode, which uses its running statistics."""
     if getattr(node, "_saved_training", False):
         return None
-    eps = node._saved_epsilon if hasattr(node, "_saved_epsilon") else node._saved_eps
-    statistics = {"running_mean": node._saved_running_mean, "running_var": node._saved_running_var}
-    return _channel_norm(node, position, partial(F.batch_norm, **statistics, eps=eps))
+    normalize = partial(
+        F.batch_norm,
+        running_mean=node._saved_running_mean,
+        running_var=node._saved_running_var,
+        eps=node._saved_epsilon if hasattr(node, "_saved_epsilon") else node._saved_eps,
+    )
+    return _channel_norm(node, input_index, normalize, statistics={})
 
 
-def _convolution(node: Any, position: int, shape: torch.Size) -> Recipe | None:
-    dims = len(output_shape(node)) - 1
-    if position != 1:
-        return Recipe(_per_channel, dims) if position == 2 else None
-    geometry = (
-        shape,
-        node._saved_stride,
-        node._saved_padding,
-        node._saved_dilation,
-        node._saved_groups,
-    )
-    kernel = partial(_kernel, *geometry)
-    # A transposed convolution is a convolution with input and output gradient exchanged.
-    build = (
-        (lambda d, a: kernel(a, d))
-        if getattr(node, "_saved_transposed", "Transpose" in node.name())
-        else kernel
-    )
-    return _recipe(
-        node, build, dims, **{"input" if hasattr(node, "_raw_saved_input") else "self": dims}
-    )
+# Convolutions. Their weight is (out_channels, in_channels / groups, *kernel). The reader's
+# positions are the images of one example, of which there is mostly one.
 
 
-def _kernel(
-    shape: torch.Size, stride: Any, padding: Any, dilation: Any, groups: int, d: Tensor, a: Tensor
-) -> Block:
-    """With few positions, a convolution is a linear layer on patches. With many, its gradients are written out."""
-    rows, sizes, space, width = len(d), d.shape[3:], len(shape) - 2, math.prod(shape[1:])
-    if groups > 1 or not outer_is_cheaper(d.shape[1] * math.prod(sizes), shape[0], width):
-        # The examples become groups of one convolution, whose weight gradient then holds each one's own.
-        d, a = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (d, a))
-        weight_gradient = getattr(grad, f"conv{space}d_weight")
-        values = weight_gradient(
-            a, (rows * shape[0], *shape[1:]), d, stride, padding, dilation, rows * groups
-        )
-        return Dense(values.reshape(rows, -1))
-    a = F.pad(a, [side for pad in reversed(padding) for side in (pad, pad)])
-    steps = a.stride()[3:]
-    patches = a.as_strided(
-        (*a.shape[:3], *shape[2:], *sizes),
-        (*a.stride()[:3], *map(operator.mul, steps, dilation), *map(operator.mul, steps, stride)),
+class _Geometry(NamedTuple):
+    """The settings of a convolution. Each sequence has one entry for each spatial dimension."""
+
+    weight_shape: torch.Size
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+
+def _convolution(node: Any, input_index: int, shape: torch.Size) -> Recipe | None:
+    """The rule for convolutions in any number of dimensions, also transposed ones."""
+    dims = len(output_shape(node)) - 1  # the channels and the space
+    if input_index == _BIAS:
+        return Recipe(_per_channel, dims)
+    if input_index != _WEIGHT:
+        return None
+    geometry = _Geometry(
+        shape, node._saved_stride, node._saved_padding, node._saved_dilation, node._saved_groups
     )
-    right = patches.movedim(1, 2 + space).reshape(rows, width, -1).mT
-    return Outer(d.movedim(1, 2).reshape(rows, shape[0], -1).mT, right)
+    is_transposed = getattr(node, "_saved_transposed", "Transpose" in node.name())
+
+    def build(output_grad: Tensor, inputs: Tensor) -> Block:
+        if is_transposed:  # this is a convolution with input and output gradient exchanged
+            return _convolution_block(geometry, output_grad=inputs, inputs=output_grad)
+        return _convolution_block(geometry, output_grad, inputs)
+
+    input_name = "input" if hasattr(node, "_raw_saved_input") else "self"
+    return _recipe(node, build, dims, needs={input_name: dims})
+
+
+def _convolution_block(geometry: _Geometry, output_grad: Tensor, inputs: Tensor) -> Block:
+    """The block of a convolution's weight: factored if it has few patches, or else materialized.
+
+    Args:
+        geometry: The settings of the convolution.
+        output_grad: (rows, images, out_channels, *output space).
+        inputs: (rows, images, in_channels, *input space).
+    """
+    out_channels, *patch_shape = geometry.weight_shape
+    patches = output_grad.shape[1] * math.prod(output_grad.shape[3:])  # of one example
+    if geometry.groups == 1 and outer_is_cheaper(patches, out_channels, math.prod(patch_shape)):
+        return _factored_convolution(geometry, output_grad, inputs)
+    return _materialized_convolution(geometry, output_grad, inputs)
+
+
+def _materialized_convolution(geometry: _Geometry, output_grad: Tensor, inputs: Tensor) -> Dense:
+    """Make the examples groups of one convolution, whose weight gradient holds each one's own."""
+    rows = len(output_grad)
+    out_channels, in_channels, *kernel = geometry.weight_shape
+    weight_gradient = getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")
+    values = weight_gradient(
+        inputs.transpose(0, 1).flatten(1, 2),  # (images, rows × channels, *input space)
+        (rows * out_channels, in_channels, *kernel),
+        output_grad.transpose(0, 1).flatten(1, 2),  # (images, rows × channels, *output space)
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+        rows * geometry.groups,
+    )
+    return Dense(values.reshape(rows, -1))
+
+
+def _factored_convolution(geometry: _Geometry, output_grad: Tensor, inputs: Tensor) -> Outer:
+    """Treat a convolution as a linear layer whose positions are the patches of its input."""
+    rows = len(output_grad)
+    out_channels, in_channels, *kernel = geometry.weight_shape
+    output_space = output_grad.shape[3:]
+    padded = F.pad(inputs, [end for pad in reversed(geometry.padding) for end in (pad, pad)])
+    space_strides = padded.stride()[3:]
+    within_patch = map(operator.mul, space_strides, geometry.dilation)
+    between_patches = map(operator.mul, space_strides, geometry.stride)
+    # A view of every patch: (rows, images, in_channels, *kernel, *output space).
+    patches = padded.as_strided(
+        (*padded.shape[:3], *kernel, *output_space),
+        (*padded.stride()[:3], *within_patch, *between_patches),
+    )
+    # The images move next to the output space. Together, those count the patches of an example.
+    patch_size = in_channels * math.prod(kernel)
+    right = patches.movedim(1, 2 + len(kernel)).reshape(rows, patch_size, -1).mT
+    left = output_grad.movedim(1, 2).reshape(rows, out_channels, -1).mT
+    return Outer(left, right)  # (rows, patches, out_channels) and (rows, patches, patch_size)
 
 
 #: The nodes of BatchNorm, on any device.
@@ -298,12 +474,7 @@ BATCH_NORMS = (
     "CudnnBatchNormBackward0",
     "MiopenBatchNormBackward0",
 )
-_CONVOLUTIONS = (
-    "Convolution",
-    "ConvolutionOverrideable",
-    "MpsConvolution",
-    "MpsConvolutionTranspose",
-)
+#: The rule for each autograd node, by ``node.name()``.
 RULES: dict[str, Rule] = {
     "AddmmBackward0": _addmm,
     "MmBackward0": _mm,
@@ -323,5 +494,8 @@ RULES: dict[str, Rule] = {
     "NativeGroupNormBackward0": _group_norm,
     "FusedRmsNormBackward0": _rms_norm,  # CUDA
     **dict.fromkeys(BATCH_NORMS, _frozen_batch_norm),
-    **{f"{name}Backward0": _convolution for name in _CONVOLUTIONS},
+    "ConvolutionBackward0": _convolution,
+    "ConvolutionOverrideableBackward0": _convolution,
+    "MpsConvolutionBackward0": _convolution,
+    "MpsConvolutionTransposeBackward0": _convolution,
 }

@@ -1,0 +1,1 @@
+"""Tests of the per-example gradients and the layer rules."""

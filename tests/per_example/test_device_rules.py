@@ -1,4 +1,4 @@
-"""Rules for the autograd nodes that only CUDA or MPS make, on stand-ins that have just the fields of the real ones."""
+"""Rules for the nodes that only CUDA or MPS make, on mocks with just the real nodes' fields."""
 
 from types import SimpleNamespace
 
@@ -46,7 +46,7 @@ def test_the_rule_gives_each_examples_gradient(name):
     torch.manual_seed(0)
     (layer, shapes), x = LAYERS[name], torch.randn(3, 4, 5, 6)
     params = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    d = torch.randn_like(layer(x, *params))
+    output_grad = torch.randn_like(layer(x, *params))
     values = {"input": x, "self": x, "transposed": False, **GEOMETRY, **STATISTICS}
     values["result1"] = (x.square().mean((2, 3), keepdim=True) + 0.1).rsqrt()
     fields = [
@@ -55,15 +55,17 @@ def test_the_rule_gives_each_examples_gradient(name):
         if field.startswith(("_saved", "_raw_saved"))
     ]
     node = SimpleNamespace(**{field: values.get(field.split("saved_")[1]) for field in fields})
-    node.name, node._input_metadata = lambda: name, [d]
-    for position, param in enumerate(params, 1):
-        recipe = RULES[name](node, position, param.shape)
+    node.name, node._input_metadata = lambda: name, [output_grad]
+    for input_index, param in enumerate(params, 1):
+        recipe = RULES[name](node, input_index, param.shape)
         pieces = [
-            t.reshape(3, -1, *t.shape[t.ndim - dims :])
-            for t, dims in ((d, recipe.dims), *recipe.saved)
+            tensor.reshape(3, -1, *tensor.shape[tensor.ndim - dims :])
+            for tensor, dims in ((output_grad, recipe.feature_dims), *recipe.saved)
         ]
         expected = [
-            torch.autograd.grad(layer(x[i, None], *params), param, d[i, None])[0].flatten()
+            torch.autograd.grad(layer(x[i, None], *params), param, output_grad[i, None])[
+                0
+            ].flatten()
             for i in range(3)
         ]
         torch.testing.assert_close(
