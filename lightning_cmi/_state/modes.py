@@ -1,4 +1,8 @@
-"""Torch's global modes: the default dtype, whether gradients are recorded, and autocast."""
+"""Torch's global modes: the default dtype, whether gradients are recorded, and autocast.
+
+The context managers that set these modes can be interrupted half-way, and then leave them set. So
+the callbacks and the runner of side passes save the modes themselves, and restore them afterwards.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +11,7 @@ import torch
 
 @dataclass(frozen=True)
 class TorchModes:
-    """The modes at one moment. The context managers that set them can be interrupted half-way."""
+    """Torch's global modes at one moment. Autocast is that of ``device_type``."""
 
     default_dtype: torch.dtype
     is_grad_enabled: bool
@@ -16,10 +20,12 @@ class TorchModes:
 
     @classmethod
     def current(cls, device: torch.device) -> "TorchModes":
-        """Autocast is read for this kind of device."""
-        is_autocast_enabled = torch.is_autocast_enabled(device.type)
+        """The modes now, with autocast as it is for this kind of device."""
         return cls(
-            torch.get_default_dtype(), torch.is_grad_enabled(), device.type, is_autocast_enabled
+            default_dtype=torch.get_default_dtype(),
+            is_grad_enabled=torch.is_grad_enabled(),
+            device_type=device.type,
+            is_autocast_enabled=torch.is_autocast_enabled(device.type),
         )
 
     def restore(self) -> None:

@@ -1,4 +1,8 @@
-"""Places that hold a value outside an object's ``__dict__``: slots, closures, and what a class's methods refer to."""
+"""Places that hold a value outside an object's ``__dict__``.
+
+Those are slots, the closures and defaults of functions, and what a class and its methods refer to.
+``search.py`` asks for them, so that a snapshot also covers the state that is kept there.
+"""
 
 import inspect
 import types
@@ -6,15 +10,24 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_cmi._base.libraries import LIGHTNING_PACKAGES
-from lightning_cmi._state.iterators import is_iterator, per_type
+from lightning_cmi._state.iterators import cached_per_type, is_iterator
 from lightning_cmi._state.randomness import GENERATOR_TYPES
 
+#: The value of a place that holds nothing, such as an attribute that has not been set.
 MISSING = object()
+#: The packages whose functions and classes keep no state of the user's.
 _LIBRARIES = frozenset({"torch", "torchmetrics", "lightning_cmi", *LIGHTNING_PACKAGES})
 
 
 class Place(NamedTuple):
-    """An attribute of ``owner``, or an item if that is a container. The user's code calls it ``name``."""
+    """An attribute of an object, or an item of a container, that can be read and set.
+
+    Attributes:
+        owner: The object or the container.
+        key: The attribute's name, or the item's key.
+        name: What the user's code calls it, for error messages.
+        is_item: Whether it is ``owner[key]``, and not ``getattr(owner, key)``.
+    """
 
     owner: Any
     key: Any
@@ -22,67 +35,86 @@ class Place(NamedTuple):
     is_item: bool = False
 
     def get(self) -> Any:
-        """What it holds, or ``MISSING``."""
+        """The value that the place holds, or ``MISSING``."""
         try:
             return self.owner[self.key] if self.is_item else getattr(self.owner, self.key)
-        except (AttributeError, KeyError, ValueError):  # the last is for an empty cell
+        except (AttributeError, KeyError, ValueError):  # an empty cell raises ValueError
             return MISSING
 
     def set(self, value: Any) -> None:
-        """Have it hold this, whatever the owner's ``__setattr__`` would say."""
-        base: Any = type if isinstance(self.owner, type) else object
+        """Put a value in the place, even if the owner's ``__setattr__`` would refuse it."""
         if self.is_item:
             self.owner[self.key] = value
-        elif value is MISSING:
+            return
+        base: Any = type if isinstance(self.owner, type) else object
+        if value is MISSING:
             base.__delattr__(self.owner, self.key)
         else:
             base.__setattr__(self.owner, self.key, value)
 
 
-@per_type
+@cached_per_type
 def slot_names(kind: type) -> list[str]:
-    """The attributes that ``__slots__`` gives a class."""
-    found = [
-        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values()
+    """The names of the attributes that ``__slots__`` gives a class, with those that it inherits."""
+    return [
+        attribute.__name__
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for attribute in vars(base).values()
+        if isinstance(attribute, types.MemberDescriptorType)
     ]
-    return [item.__name__ for item in found if isinstance(item, types.MemberDescriptorType)]
 
 
 def of_function(function: types.FunctionType) -> list[Place]:
-    """Its closure and its defaults. A library's function is looked at only for the one that it wraps."""
+    """A function's closure and defaults. Of a library's function, only the one that it wraps."""
     if _is_library(function.__globals__.get("__name__")):
         return [Place(function, "__wrapped__", function.__name__)]
     cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
-    defaults = [Place(function, "__defaults__", function.__name__)] if function.__defaults__ else []
-    return [*(Place(cell, "cell_contents", name) for cell, name in cells), *defaults]
+    found = [Place(cell, "cell_contents", name) for cell, name in cells]
+    if function.__defaults__:
+        found.append(Place(function, "__defaults__", function.__name__))
+    return found
 
 
-@per_type
+@cached_per_type
 def of_class(kind: type) -> list[Place]:
-    """The iterators and random generators in a class's attributes, and in its methods' closures and globals."""
-    places = []
-    for base in (base for base in kind.__mro__ if not _is_library(base.__module__)):
-        for name, item in vars(base).items():
-            places.append(Place(base, name, name) if _has_position(item) else None)
-            if isinstance(item, types.FunctionType) and isinstance(
-                method := inspect.unwrap(item), types.FunctionType
-            ):
-                places += of_function(method)
-                places += [
-                    Place(method.__globals__, name, name, True)
-                    for name in _global_names(method.__code__)
-                ]
-    found = [place for place in places if place and _has_position(place.get())]
-    return list({(id(place.owner), place.key): place for place in found}.values())
+    """The places where a class keeps an iterator or a random generator, each of them once.
+
+    They are looked for in its attributes, and in its methods' closures, defaults and globals.
+    """
+    candidates = []
+    for base in kind.__mro__:
+        if _is_library(base.__module__):
+            continue
+        for name, attribute in vars(base).items():
+            if _has_position(attribute):
+                candidates.append(Place(base, name, name))
+            elif isinstance(attribute, types.FunctionType):
+                candidates += _of_method(attribute)
+    found = [place for place in candidates if _has_position(place.get())]
+    distinct = {(id(place.owner), place.key): place for place in found}
+    return list(distinct.values())
+
+
+def _of_method(decorated: types.FunctionType) -> list[Place]:
+    """The closure and the defaults of a method, and the globals that it may use."""
+    method = inspect.unwrap(decorated)
+    if not isinstance(method, types.FunctionType):
+        return []
+    names = _global_names(method.__code__)
+    in_globals = [Place(method.__globals__, name, name, is_item=True) for name in names]
+    return of_function(method) + in_globals
 
 
 def _has_position(value: Any) -> bool:
+    """Whether a value is an iterator or a random generator, or a tuple that holds one."""
     if type(value) is tuple:
         return any(map(_has_position, value))
     return is_iterator(type(value)) or issubclass(type(value), GENERATOR_TYPES)
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
+    """The names that may be globals in some code, and in the functions nested in it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -90,4 +122,6 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    """Whether the module of this dotted name belongs to one of ``_LIBRARIES``."""
+    package, _, _ = (module or "").partition(".")
+    return package in _LIBRARIES

@@ -1,10 +1,14 @@
-"""The random streams that training may draw from."""
+"""Saving, restoring and seeding the random streams that training may draw from.
+
+A side pass must not use up the training's random numbers, and must sometimes draw the very ones
+that the real step drew. ``_lightning``, ``_data`` and the engines do both through ``Streams``.
+"""
 
 import ctypes
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,100 +18,131 @@ from torch.utils.data import get_worker_info
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.undo import UndoStack
 
+#: The kinds of random generator that a user's object may own.
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CPU = torch.device("cpu")
+#: The size of a Mersenne Twister's state: 624 words of four bytes, and the position among them.
+_MT19937_BYTES = 625 * 4
+#: ``np.random.seed`` takes only seeds below this.
+_NUMPY_SEED_LIMIT = 2**32
+
+
+class _CachedState(NamedTuple):
+    """A state of NumPy's global generator, and the bytes that the generator had in that state."""
+
+    raw: bytes
+    state: Any
 
 
 class _GlobalNumPy:
-    """NumPy copies its global state word by word, which is slow. Most steps leave it alone, as its bytes show."""
+    """Gets and sets the state of NumPy's global generator, quickly if nothing has drawn from it.
 
-    _last: tuple[bytes | None, Any] = (None, None)
+    NumPy copies that state word by word, which is slow. Most training steps leave it alone, and a
+    comparison of its bytes shows that.
+    """
+
+    def __init__(self) -> None:
+        self._cached: _CachedState | None = None
 
     def get(self) -> Any:
-        if (raw := self._bytes()) is None or raw != self._last[0]:
-            state: Any = np.random.get_state(legacy=False)
-            self._last = (
-                None if state["has_gauss"] else raw,
-                state,
-            )  # a spare normal draw lies outside those bytes
-        return self._last[1]
+        """As ``np.random.get_state``."""
+        raw = self._raw_state()
+        if self._cached is not None and raw == self._cached.raw:
+            return self._cached.state
+        state: Any = np.random.get_state(legacy=False)
+        # A spare normal draw lies outside the bytes, and taking it would not change them.
+        if raw is None or state["has_gauss"]:
+            self._cached = None
+        else:
+            self._cached = _CachedState(raw, state)
+        return state
 
     def set(self, state: Any) -> None:
-        if state is not self._last[1] or self._last[0] is None or self._bytes() != self._last[0]:
-            np.random.set_state(state)
-            self._last = (None, None)
+        """As ``np.random.set_state``."""
+        cached = self._cached
+        if cached is not None and state is cached.state and self._raw_state() == cached.raw:
+            return
+        np.random.set_state(state)
+        self._cached = None
 
     @staticmethod
-    def _bytes() -> bytes | None:
-        bits = np.random.mtrand.get_bit_generator()
-        return (
-            ctypes.string_at(bits.ctypes.state_address, 625 * 4)
-            if type(bits) is np.random.MT19937
-            else None
-        )
+    def _raw_state() -> bytes | None:
+        """The generator's memory, or None if the user has installed another kind of generator."""
+        bit_generator = np.random.mtrand.get_bit_generator()
+        if type(bit_generator) is not np.random.MT19937:
+            return None
+        return ctypes.string_at(bit_generator.ctypes.state_address, _MT19937_BYTES)
 
 
-_NUMPY = _GlobalNumPy()
+_GLOBAL_NUMPY = _GlobalNumPy()
 
 
 def get_state(generator: Any) -> Any:
-    """The state of one generator, free of tensors, so that it leaves a loader's worker cheaply."""
+    """The state of one of ``GENERATOR_TYPES``, or of the module ``np.random`` or ``random``.
+
+    It holds no tensors, so that a loader's worker can send it to the main process cheaply.
+    """
     if generator is np.random:
-        return _NUMPY.get()
+        return _GLOBAL_NUMPY.get()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    if hasattr(generator, "getstate"):  # Python's
+        return generator.getstate()
+    return generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    """Undo whatever was drawn since ``get_state``."""
+    """Put a generator back into a state from ``get_state``."""
     if generator is np.random:
-        _NUMPY.set(state)
+        _GLOBAL_NUMPY.set(state)
     elif isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
+    elif hasattr(generator, "setstate"):  # Python's
         generator.setstate(state)
     else:
         generator.set_state(state)
 
 
 def kernel_dropout_problem(module: nn.Module) -> str | None:
-    """cuDNN keeps the state of its recurrent layers' dropout to itself, and starts it anew whenever torch's is set."""
+    """The reason to refuse a module whose dropout is drawn inside cuDNN, or None if none is.
+
+    For its recurrent layers, cuDNN keeps a random state of its own, and starts that anew whenever
+    torch's state is set.
+    """
     for name, layer in module.named_modules():
-        has_dropout = (
-            isinstance(layer, nn.RNNBase)
-            and layer.training
-            and layer.dropout
-            and layer.num_layers > 1
-        )
+        if not isinstance(layer, nn.RNNBase):
+            continue
+        has_dropout = layer.training and layer.dropout and layer.num_layers > 1
         if has_dropout and torch.backends.cudnn.is_acceptable(next(layer.parameters())):
             return (
-                f"cuDNN draws the dropout of `{name}` from a state that cannot be put back, so a side pass would "
-                "change the training. Stack single layers with `nn.Dropout` between them, or set "
-                "`torch.backends.cudnn.enabled = False`."
+                f"cuDNN draws the dropout of `{name}` from a state that cannot be put back, so a "
+                "side pass would change the training. Stack single layers with `nn.Dropout` "
+                "between them, or set `torch.backends.cudnn.enabled = False`."
             )
     return None
 
 
 def _device_in_use() -> torch.device:
-    """A loader's worker cannot use the GPU of the process that it was forked from."""
+    """The accelerator that this process may draw on, or else the CPU."""
+    # A loader's worker cannot use the GPU of the process that it was forked from.
     if torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
-    return (
-        torch.device("mps")
-        if torch.backends.mps.is_available() and get_worker_info() is None
-        else _CPU
-    )
+    if torch.backends.mps.is_available() and get_worker_info() is None:
+        return torch.device("mps")
+    return _CPU
 
 
 class Streams:
-    """The global streams of torch, NumPy and Python, one accelerator's, and some generators that the user owns.
+    """The global random streams of torch, NumPy and Python, and some further ones, taken together.
 
-    Without a ``device`` it is the current GPU if one is in use, since a dataset or a collate function may draw there.
+    Args:
+        generators: Generators that the user owns.
+        device: The accelerator whose global stream is included. By default it is the one in use, if
+            any is, since a dataset or a collate function may draw there.
     """
 
     def __init__(self, generators: Sequence[Any] = (), device: torch.device | None = None) -> None:
@@ -115,44 +150,42 @@ class Streams:
         self._device = device or _device_in_use()
 
     def _generators(self) -> list[Any]:
+        """Every generator but the accelerator's."""
         return [torch.default_generator, np.random, random, *self._own]
 
     def save(self) -> list[Any]:
-        """Where every stream stands."""
-        on_device = (
-            None
-            if self._device == _CPU
-            else torch.get_device_module(self._device).get_rng_state(self._device)
-        )
-        return [on_device, *map(get_state, self._generators())]
+        """The state of each stream. The first is the accelerator's, or None if there is none."""
+        device_state = None
+        if self._device != _CPU:
+            device_state = torch.get_device_module(self._device).get_rng_state(self._device)
+        return [device_state, *map(get_state, self._generators())]
 
     def load(self, states: list[Any]) -> None:
-        """Put every stream back where ``save`` found it. None leaves one as it is."""
-        if states[0] is not None:
-            torch.get_device_module(self._device).set_rng_state(states[0], self._device)
-        for generator, state in zip(self._generators(), states[1:], strict=False):
+        """Put each stream into a state from ``save``. A None leaves its stream as it is."""
+        device_state, *other_states = states
+        if device_state is not None:
+            torch.get_device_module(self._device).set_rng_state(device_state, self._device)
+        for generator, state in zip(self._generators(), other_states, strict=False):
             if state is not None:
                 set_state(generator, state)
 
     def seed(self, seed: int) -> None:
-        """Start the streams afresh, each from a seed of its own."""
+        """Start the streams afresh, each from a seed of its own that is derived from ``seed``."""
         for number, generator in enumerate(self._generators()):
-            own = derive_seed(seed, number)
+            own_seed = derive_seed(seed, number)
             if isinstance(generator, torch.Generator):
-                generator.manual_seed(own)
+                generator.manual_seed(own_seed)
             elif isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
+                generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
             else:
-                generator.seed(own % 2**32)
+                generator.seed(own_seed % _NUMPY_SEED_LIMIT)
         if self._device.type != "cpu":
-            state = (
-                torch.Generator(self._device).manual_seed(derive_seed(seed, "device")).get_state()
-            )
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
+            seeded = torch.Generator(self._device).manual_seed(derive_seed(seed, "device"))
+            torch.get_device_module(self._device).set_rng_state(seeded.get_state(), self._device)
 
     @contextmanager
     def forked(self) -> Iterator[None]:
-        """Whatever is drawn inside leaves no trace."""
+        """Restore every stream when the context ends, so that drawing inside it leaves no trace."""
         with UndoStack() as undo:
             undo.callback(self.load, self.save())
             yield

@@ -10,7 +10,7 @@ from lightning_cmi._state.randomness import Streams
 
 @pytest.mark.parametrize("seed", range(5))
 def test_numpys_global_stream_is_put_back_whatever_was_drawn(seed):
-    """One normal draw leaves a spare one behind, and the next takes that without moving the generator."""
+    """A normal draw leaves a spare one, which the next takes without moving the generator."""
     draws, dice = [lambda: None, np.random.rand, np.random.randn], random.Random(seed)
     plan, found = [dice.choices(draws, k=2) for _ in range(200)], []
     for forks in (False, True):
