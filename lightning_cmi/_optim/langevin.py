@@ -1,4 +1,8 @@
-"""Langevin dynamics."""
+"""Langevin dynamics: the public optimizer that adds noise to the weights.
+
+This file has its settings and its update rule. ``base.py`` draws the noise, and shows it to the
+callbacks.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,20 +14,31 @@ from lightning_cmi._optim.levels import level_at, parse_level
 
 
 class LangevinDynamics(NoiseOptimizer):
-    """Gradient descent with Gaussian noise on the weights: ``W' = W - η (G + weight_decay W) + σ ε``.
+    """Gradient descent with Gaussian noise on the weights.
 
-    Every trainable parameter gets noise at every step, also where its gradient is None. Frozen ones get none.
-    All settings but ``seed`` can be given per parameter group. Under ``torch.distributed`` all ranks draw the
-    same noise.
+    With the weights W, their gradient G, and a standard normal draw ε of the same shape, a step is
+
+    ``W' = W - η (G + weight_decay W) + σ ε``.
+
+    Every trainable parameter gets noise at every step, also where its gradient is None. Frozen ones
+    get none. All settings but ``seed`` can be given per parameter group. Under
+    ``torch.distributed``, all ranks draw the same noise.
 
     Args:
         params: Parameters, or parameter groups.
         lr: The step size η. LR schedulers change it as usual.
-        beta: The inverse temperature β, so that σ² = 2η/β. A number, or a function of the step count from 0.
-        noise_std: σ itself, likewise. Give exactly one of ``beta`` and ``noise_std``.
+        beta: The inverse temperature β, so that σ² = 2η/β. It is a number, or a function of the
+            step count, which starts at 0.
+        noise_std: σ itself, as a number or such a function. Give exactly one of ``beta`` and
+            ``noise_std``.
         weight_decay: The L2 coefficient.
-        seed: Together with the starting weights, it fixes the noise. None takes one draw from torch's global
-            generator, and so follows ``seed_everything``.
+        seed: Together with the starting weights, it fixes the noise. None takes one draw from
+            torch's global generator, and so follows ``seed_everything``.
+
+    Raises:
+        ValueError: If both or neither of ``beta`` and ``noise_std`` are given, or if a setting is
+            not a number in its range.
+        UnsupportedSetupError: If the noise is zero, or a parameter is listed twice.
 
     Example:
         >>> import torch
@@ -49,46 +64,48 @@ class LangevinDynamics(NoiseOptimizer):
             raise ValueError(
                 "Both `beta` and `noise_std` are set, but each fixes the other. Give exactly one."
             )
-        super().__init__(
-            params,
-            {"lr": lr, "beta": beta, "noise_std": noise_std, "weight_decay": weight_decay},
-            seed,
-        )
+        defaults = {"lr": lr, "beta": beta, "noise_std": noise_std, "weight_decay": weight_decay}
+        super().__init__(params, defaults, seed)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. Its own ``beta`` or ``noise_std`` replaces whichever of the two is the default."""
-        own = any(param_group.get(name) is not None for name in self._levels)
+        """Add a group. If it has its own ``beta`` or ``noise_std``, it takes neither default."""
+        has_own_level = any(param_group.get(name) is not None for name in self._levels)
+        levels = param_group if has_own_level else self.defaults
         for name in self._levels:
-            level = (param_group if own else self.defaults).get(name)
+            level = levels.get(name)
             param_group[name] = None if level is None else parse_level(name, level)
         for name in ("lr", "weight_decay"):
             param_group[name] = real_setting(name, param_group.get(name, self.defaults[name]))
-        self._gain_and_std(param_group)
+        self._gain_and_std(param_group)  # raises now, not at the first step, for wrong settings
         super().add_param_group(param_group)
 
     def _gain_and_std(self, group: dict[str, Any]) -> tuple[float, float]:
-        if (group["beta"] is None) == (group["noise_std"] is None):
-            found = (
-                "Neither `beta` nor `noise_std` is"
-                if group["beta"] is None
-                else "Both `beta` and `noise_std` are"
-            )
-            raise ValueError(f"{found} set. Give exactly one, for example `beta=1e4`.")
+        """A group's η/σ and σ at the current step."""
+        has_beta = group["beta"] is not None
+        has_std = group["noise_std"] is not None
+        remedy = "Give exactly one, for example `beta=1e4`."
+        if has_beta and has_std:
+            raise ValueError(f"Both `beta` and `noise_std` are set. {remedy}")
+        if not has_beta and not has_std:
+            raise ValueError(f"Neither `beta` nor `noise_std` is set. {remedy}")
         lr = real_setting("lr", group["lr"])
-        if group["beta"] is None:
+        if has_std:
             std = level_at("noise_std", group["noise_std"], self._steps)
             return lr / std, std
         beta = level_at("beta", group["beta"], self._steps)
-        return math.sqrt(lr * beta / 2), math.sqrt(2 * lr / beta)
+        gain = math.sqrt(lr * beta / 2)  # η/σ, in a form that is defined at η = 0 too
+        return gain, math.sqrt(2 * lr / beta)
 
     def _apply(self, update: Update) -> None:
-        groups = (group for group in self.param_groups for p in group["params"] if p.requires_grad)
-        for p, noise, std, group in zip(
-            update.params, update.noise, update.noise_stds, groups, strict=True
-        ):
+        """Decay the weights, step against the gradient, and add the noise."""
+        group_of_each = (
+            group for group in self.param_groups for param in group["params"] if param.requires_grad
+        )
+        per_param = zip(update.params, update.noise, update.noise_stds, group_of_each, strict=True)
+        for param, noise, std, group in per_param:
             lr = float(group["lr"])
             if group["weight_decay"]:
-                p.mul_(1 - lr * group["weight_decay"])
-            if p.grad is not None:
-                p.add_(p.grad, alpha=-lr)
-            p.add_(noise, alpha=std)
+                param.mul_(1 - lr * group["weight_decay"])
+            if param.grad is not None:
+                param.add_(param.grad, alpha=-lr)
+            param.add_(noise, alpha=std)

@@ -1,4 +1,8 @@
-"""Noise on the gradient, in front of any first-order optimizer."""
+"""The public optimizer that adds noise to the gradient, in front of any first-order optimizer.
+
+This file builds that inner optimizer and steps it. ``base.py`` draws the noise, and shows it to the
+callbacks.
+"""
 
 import functools
 import inspect
@@ -16,36 +20,60 @@ from lightning_cmi._base.gradients import gradients_replaced
 from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi._optim.levels import level_at, parse_level
 
+#: The settings that most optimizers have, and that are numbers which must not be negative.
+_COMMON_SETTINGS = ("lr", "weight_decay", "momentum", "eps")
+
+
+def _torch_setting_names() -> list[str]:
+    """The name of every setting that one of torch's optimizers has."""
+    names: set[str] = set()
+    for candidate in vars(torch.optim).values():
+        if isinstance(candidate, type) and issubclass(candidate, Optimizer):
+            names.update(inspect.signature(candidate).parameters)
+    return sorted(names - {"params", "defaults"})
+
+
+# LightningCLI reads the annotations at run time, and needs other ones than a type checker does.
 if TYPE_CHECKING:
     _Inner = Callable[..., Optimizer] | str
     _Settings = Any
 else:
-    _Inner = type[Optimizer]  # LightningCLI then takes a class's name, and saves it as one
-    # LightningCLI rejects `init_args` that the signature does not name, and drops such `dict_kwargs` in silence.
-    # So the signature names every setting of torch's optimizers.
-    _CLASSES = [
-        c for c in vars(torch.optim).values() if isinstance(c, type) and issubclass(c, Optimizer)
+    # With this annotation, LightningCLI takes the name of a class, and saves it as a name.
+    _Inner = type[Optimizer]
+    # LightningCLI rejects `init_args` that the signature does not name, and silently drops such
+    # `dict_kwargs`. So the signature names every setting of torch's optimizers.
+    _Settings = Unpack[
+        TypedDict("Settings", dict.fromkeys(_torch_setting_names(), NotRequired[Any]))
     ]
-    _NAMES = {name for c in _CLASSES for name in inspect.signature(c).parameters} - {
-        "params",
-        "defaults",
-    }
-    _Settings = Unpack[TypedDict("Settings", dict.fromkeys(sorted(_NAMES), NotRequired[Any]))]
 
 
 class NoisyOptimizer(NoiseOptimizer):
-    """Hands another optimizer the noisy gradient ``G - s ε`` in place of G.
+    """Wraps another optimizer, and adds Gaussian noise to the gradient that it gets.
 
-    Whatever that optimizer computes from the noisy gradient and the weights, such as momentum or Adam's moments,
-    is post-processing, so the bounds hold with η/σ replaced by 1/s. After the step, ``grad`` holds G again.
+    With the gradient G, and a standard normal draw ε of the same shape, the other optimizer gets
+
+    ``G - s ε``.
+
+    Whatever it computes from that and the weights, such as momentum or Adam's moments, is
+    post-processing. So the bounds of :class:`LangevinDynamics` hold, with η/σ replaced by 1/s.
+    After the step, ``grad`` holds G again.
 
     Args:
         params: Parameters, or parameter groups. A group may have its own ``gradient_noise``.
-        optimizer: An optimizer class, such as ``torch.optim.AdamW``, or its dotted name. Or a function of the
-            parameters that builds an optimizer, such as a ``functools.partial``.
-        gradient_noise: The standard deviation s. A number, or a function of the step count from 0.
-        seed: As for :class:`LangevinDynamics`.
+        optimizer: An optimizer class, such as ``torch.optim.AdamW``, or its dotted name. It may
+            also be a function that builds an optimizer from the parameters, such as a
+            ``functools.partial``.
+        gradient_noise: The standard deviation s. It is a number, or a function of the step count,
+            which starts at 0.
+        seed: Together with the starting weights, it fixes the noise. None takes one draw from
+            torch's global generator, and so follows ``seed_everything``.
         **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args``.
+
+    Raises:
+        TypeError: If ``optimizer`` does not build an optimizer.
+        ValueError: If ``optimizer`` names no class, or a setting is not a number in its range.
+        UnsupportedSetupError: If the noise is zero, a parameter is listed twice, or ``optimizer``
+            needs sparse gradients or evaluates the loss itself, as L-BFGS does.
 
     Example:
         >>> import torch
@@ -66,39 +94,44 @@ class NoisyOptimizer(NoiseOptimizer):
         seed: int | None = None,
         **kwargs: _Settings,
     ) -> None:
-        self._inner = _build(optimizer, params, kwargs)
-        super().__init__(
-            self._inner.param_groups,
-            {**self._inner.defaults, "gradient_noise": gradient_noise},
-            seed,
-        )
-        self.state = self._inner.state  # Adagrad fills it when it is built
-        self._share()
+        self._inner = _build_inner(optimizer, params, kwargs)
+        defaults = {**self._inner.defaults, "gradient_noise": gradient_noise}
+        super().__init__(self._inner.param_groups, defaults, seed)
+        self.state = self._inner.state  # Adagrad fills its state when it is built
+        self._share_with_inner()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, with the settings of either optimizer."""
+        """Add a group, which may have settings of this optimizer and of the one that it wraps."""
         level = param_group.get("gradient_noise", self.defaults["gradient_noise"])
         param_group.update(
-            _checked(param_group), gradient_noise=parse_level("gradient_noise", level)
+            _checked_settings(param_group), gradient_noise=parse_level("gradient_noise", level)
         )
         super().add_param_group(param_group)
 
-    def _share(self) -> None:
-        """One set of groups and one state serve both, so schedulers and checkpoints reach the inner optimizer."""
+    def _share_with_inner(self) -> None:
+        """Give the inner optimizer our groups and state, so schedulers and checkpoints reach it."""
         self._inner.__setstate__({"param_groups": self.param_groups, "state": self.state})
 
     def _gain_and_std(self, group: dict[str, Any]) -> tuple[float, float]:
+        """A group's 1/s and s at the current step."""
         std = level_at("gradient_noise", group["gradient_noise"], self._steps)
         return 1 / std, std
 
     def _apply(self, update: Update) -> None:
-        params = [p for group in self.param_groups for p in group["params"]]
-        grads = {p: p.grad for p in params}
-        # A parameter frozen after its last backward pass may still hold a gradient, which has no noise.
+        """Step the inner optimizer on the noisy gradients, and put the real ones back."""
+        params = [param for group in self.param_groups for param in group["params"]]
+        grads = {param: param.grad for param in params}
+        # All gradients are cleared first. A parameter that was frozen after its last backward pass
+        # may still hold one, which would reach the weights without noise.
         with gradients_replaced(params, [None] * len(params)):
-            for p, noise, std in zip(update.params, update.noise, update.noise_stds, strict=True):
-                noisy = p.new_empty_strided(p.shape, p.stride()).copy_(noise).mul_(-std)
-                p.grad = noisy if grads[p] is None else noisy.add_(grads[p])
+            per_param = zip(update.params, update.noise, update.noise_stds, strict=True)
+            for param, noise, std in per_param:
+                # Like a real gradient, the noisy one has its parameter's memory layout.
+                noisy = param.new_empty_strided(param.shape, param.stride())
+                noisy.copy_(noise).mul_(-std)
+                if grads[param] is not None:
+                    noisy.add_(grads[param])
+                param.grad = noisy
             self._inner.step()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,40 +139,53 @@ class NoisyOptimizer(NoiseOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._share()
+        self._share_with_inner()
 
 
-def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    """Torch's optimizers fail obscurely on the text ``1e-3``, and some accept NaN or, in a group, a negative number."""
-    common = [name for name in ("lr", "weight_decay", "momentum", "eps") if name in settings]
-    numbers = [name for name in common if isinstance(settings[name], str | int | float)]
-    return settings | {name: real_setting(name, settings[name]) for name in numbers}
+def _checked_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy of an optimizer's settings, with the common ones checked and made floats.
+
+    Torch's optimizers fail obscurely on the text ``1e-3``. Some accept NaN, or, in a group, a
+    negative number.
+    """
+    checked = dict(settings)
+    for name in _COMMON_SETTINGS:
+        if isinstance(settings.get(name), str | int | float):
+            checked[name] = real_setting(name, settings[name])
+    return checked
 
 
-def _build(recipe: Any, params: Iterable[Any], settings: dict[str, Any]) -> Optimizer:
-    make = pydoc.locate(recipe) if isinstance(recipe, str) else recipe
-    if isinstance(recipe, str) and not isinstance(make, type):
-        raise ValueError(
-            f"`optimizer` is {recipe!r}, which names no class. Write it in full: `torch.optim.AdamW`."
-        )
-    if isinstance(make, functools.partial):
-        settings = make.keywords | settings
+def _build_inner(given: Any, params: Iterable[Any], settings: dict[str, Any]) -> Optimizer:
+    """Build the optimizer that the user has ``given`` as a class, a dotted name or a function."""
+    make: Any = given
+    if isinstance(given, str):
+        make = pydoc.locate(given)
+        if not isinstance(make, type):
+            raise ValueError(
+                f"`optimizer` is {given!r}, which names no class. "
+                "Write it in full: `torch.optim.AdamW`."
+            )
+    if isinstance(given, functools.partial):
+        settings = given.keywords | settings  # so that its own settings are checked too
     can_build = issubclass(make, Optimizer) if isinstance(make, type) else callable(make)
-    if not can_build or not isinstance(inner := make(params, **_checked(settings)), Optimizer):  # type: ignore[operator]
+    inner = make(params, **_checked_settings(settings)) if can_build else None
+    if not isinstance(inner, Optimizer):
         raise TypeError(
-            f"`optimizer` is {recipe!r}. Pass the class itself, such as `torch.optim.AdamW`, its dotted name, or a "
-            "`functools.partial` of it."
+            f"`optimizer` is {given!r}. Pass the class itself, such as `torch.optim.AdamW`, its "
+            "dotted name, or a `functools.partial` of it."
         )
-    _check_class(type(inner))
+    _check_supported(type(inner))
     return inner
 
 
-def _check_class(optimizer: type[Optimizer]) -> None:
+def _check_supported(optimizer: type[Optimizer]) -> None:
+    """Refuse an optimizer that cannot work from a dense noisy gradient alone."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
+    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+    if needs_closure:
         raise UnsupportedSetupError(
-            f"{optimizer.__name__} evaluates the loss itself, so the data would reach the weights without noise. "
-            "Use an optimizer that reads only the gradient, such as SGD or AdamW."
+            f"{optimizer.__name__} evaluates the loss itself, so the data would reach the weights "
+            "without noise. Use an optimizer that reads only the gradient, such as SGD or AdamW."
         )
     if issubclass(optimizer, SparseAdam):
         raise UnsupportedSetupError(

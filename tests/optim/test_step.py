@@ -130,20 +130,19 @@ def test_the_closure_runs_once_and_before_the_observer(make):
 @both
 def test_frozen_weights_get_no_noise_and_those_without_a_gradient_do(make):
     frozen, unused, zero = weight(), weight(), weight()
-    frozen.grad, zero.grad = (
-        torch.ones_like(frozen),
-        torch.zeros_like(zero),
-    )  # frozen after its last backward pass
-    optimizer = make([frozen.requires_grad_(False), unused], weight_decay=0.1)
+    zero.grad = torch.zeros_like(zero)
+    frozen.grad = torch.ones_like(frozen)
+    frozen.requires_grad = False  # after its last backward pass
+    optimizer = make([frozen, unused], weight_decay=0.1)
     updates = observed(optimizer)
-    optimizer.step(), make([zero], weight_decay=0.1).step()
+    optimizer.step()
+    make([zero], weight_decay=0.1).step()
     assert_same([frozen, unused], [weight(), zero])
-    assert (
-        (unused != weight()).all()
-        and unused.grad is None
-        and [id(p) for p in updates[0].params] == [id(unused)]
-    )
-    frozen.requires_grad_(True), optimizer.step()
+    assert (unused != weight()).all()
+    assert unused.grad is None
+    assert [id(p) for p in updates[0].params] == [id(unused)]
+    frozen.requires_grad = True
+    optimizer.step()
     assert (frozen != weight()).all() and not torch.equal(*updates[1].noise)
 
 
