@@ -1,4 +1,9 @@
-"""What a training run can prove about its own generalization."""
+"""Generalization bounds that a PyTorch Lightning run logs about itself.
+
+Train with a noisy optimizer, ``LangevinDynamics`` or ``NoisyOptimizer``, and add a callback such as
+``CMIBound`` to the Trainer. Afterwards, ``pool_runs`` combines the results of several runs. The
+formulas are in ``functional``, and the sums behind the logged numbers are in ``metrics``.
+"""
 
 from lightning_cmi import functional, metrics, schedules
 from lightning_cmi._base.batch_norm import replace_batch_norm

@@ -1,62 +1,90 @@
-"""Checks on the numbers that users set."""
+"""Checks on the numbers that users set.
+
+Public constructors pass their arguments through these functions. Each ``..._setting`` takes the
+argument's name and value, and returns a plain Python number or raises a ``ValueError``.
+"""
 
 import math
 import operator
 from typing import Any
 
-#: The most that a count may be: far above real use, and low enough to stop a slip before it fills the memory.
+# Every limit is far above real use, and low enough to stop a slip before it fills the memory.
+
+#: The most that each count may be.
 LIMITS = {"num_pairs": 10**6, "num_members": 10**7, "num_probes": 10**5, "max_workers": 1024}
-MAX_SIZES, MAX_RUNS, MAX_PAIRS = 100, 10**5, 10**9
-#: A study's ``k1`` and ``k2`` for each n, which is text since it is a key in JSON.
+#: The most training-set sizes n that a study may have.
+MAX_SIZES = 100
+#: The most training runs that a study may have.
+MAX_RUNS = 10**5
+#: The most pairs that the runs of a study may have together.
+MAX_PAIRS = 10**9
+
+#: For each training-set size n, a study's ``k1`` supersamples and ``k2`` runs on each of them.
+#: The n is text, since it is a key in JSON.
 Plan = dict[str, dict[str, int]]
 
 
 def real_setting(name: str, value: Any) -> float:
-    """Return ``value`` as a finite float that is not negative. Text is accepted: PyYAML reads ``1e4`` as text."""
-    if not 0 <= (number := _number(value)) < math.inf:
+    """Return ``value`` as a finite float that is not negative.
+
+    Text is accepted, since PyYAML reads ``1e4`` as text.
+    """
+    number = _float_or_nan(value)
+    if not 0 <= number < math.inf:
         raise ValueError(f"`{name}` is {value!r}. Set it to a finite number that is not negative.")
     return number
 
 
 def count_setting(name: str, value: Any) -> int:
-    """Return ``value`` as a whole number of at least 1, and at most the limit for ``name`` if there is one."""
-    if _number(value) > LIMITS.get(name, math.inf):
+    """Return ``value`` as a whole number from 1, up to the limit for ``name`` if there is one."""
+    limit = LIMITS.get(name, math.inf)
+    if _float_or_nan(value) > limit:
         raise ValueError(
-            f"`{name}` is {value!r}, which is past its limit. Set it to at most {LIMITS[name]:,}."
+            f"`{name}` is {value!r}, which is past its limit. Set it to at most {limit:,}."
         )
     return cap_setting(name, value)
 
 
 def cap_setting(name: str, value: Any) -> int:
-    """The same without a limit, for a count that is cut down to the size of the data before anything is made."""
-    if not ((number := _number(value)) >= 1 and number.is_integer()):
+    """Return ``value`` as a whole number from 1, without a limit.
+
+    This is for a count that is cut down to the size of the data before anything is allocated.
+    """
+    number = _float_or_nan(value)
+    if not (number >= 1 and number.is_integer()):
         raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
     return int(number)
 
 
-def check_plan(plan: Plan) -> None:
-    """Refuse a study that is too large even to list, or to report on."""
-    runs = {int(n): counts["k1"] * counts["k2"] for n, counts in plan.items()}
-    for what, found, limit in (
-        ("k1 x k2", sum(runs.values()), MAX_RUNS),
-        ("k1 x k2 x n", sum(n * count for n, count in runs.items()), MAX_PAIRS),
-    ):
-        if found > limit:
-            raise ValueError(
-                f"{what}, summed over all n, is {found:,}. The limit is {limit:,}: lower one of them."
-            )
-
-
-def _number(value: Any) -> float:
-    try:
-        return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-
-
 def seed_setting(seed: Any) -> int | None:
-    """Return ``seed`` as a plain int, which a checkpoint can hold, or None."""
+    """Return ``seed`` as a plain int, which a checkpoint can hold, or as None."""
     try:
         return None if seed is None else operator.index(seed)
     except TypeError:
         raise ValueError(f"`seed` is {seed!r}. Set it to an integer or to None.") from None
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuse a study that is too large even to list, or to report on."""
+    runs_by_size = {int(n): counts["k1"] * counts["k2"] for n, counts in plan.items()}
+    num_runs = sum(runs_by_size.values())
+    num_pairs = sum(n * runs for n, runs in runs_by_size.items())
+    _check_total("k1 x k2", num_runs, MAX_RUNS)
+    _check_total("k1 x k2 x n", num_pairs, MAX_PAIRS)
+
+
+def _check_total(formula: str, total: int, limit: int) -> None:
+    """Refuse a study in which the sum of ``formula`` over all n is past its limit."""
+    if total > limit:
+        raise ValueError(
+            f"{formula}, summed over all n, is {total:,}. "
+            f"The limit is {limit:,}: lower one of them."
+        )
+
+
+def _float_or_nan(value: Any) -> float:
+    """``value`` as a float. A boolean, or anything that is no number, gives NaN."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

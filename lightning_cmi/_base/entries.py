@@ -1,25 +1,37 @@
-"""Whether stored data has the entries that its format promises."""
+"""A small vocabulary for checking the entries of stored data.
 
+``states.py`` and the study's store say with it what each format must hold, so that a damaged file
+gives an error which names the entry.
+"""
+
+import math
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
 class Kind(NamedTuple):
-    """What an entry must be, in words and as a test."""
+    """What an entry must be.
+
+    Attributes:
+        name: The words that follow "must be" in an error message.
+        holds: Whether a value is of this kind.
+    """
 
     name: str
     holds: Callable[[Any], bool]
 
 
-def whole(least: int, most: float = float("inf")) -> Kind:
-    """A whole number in a range."""
-    name = f"a whole number from {least}" + (f" to {most}" if most < float("inf") else "")
+def whole(least: int, most: float = math.inf) -> Kind:
+    """The kind of a whole number from ``least`` to ``most``, both included."""
+    name = f"a whole number from {least}"
+    if most < math.inf:
+        name += f" to {most}"
     return Kind(name, lambda value: type(value) is int and least <= value <= most)
 
 
 def list_of(kind: Kind) -> Kind:
-    """A list of any length."""
+    """The kind of a list of any length, whose entries are all of ``kind``."""
     return Kind(
         f"a list, each entry {kind.name}",
         lambda value: isinstance(value, list) and all(map(kind.holds, value)),
@@ -27,7 +39,7 @@ def list_of(kind: Kind) -> Kind:
 
 
 def optional(kind: Kind) -> Kind:
-    """None, or the kind."""
+    """The kind of a value that is None, or else of ``kind``."""
     return Kind(f"{kind.name} or null", lambda value: value is None or kind.holds(value))
 
 
@@ -38,7 +50,13 @@ MAPPING = Kind("a mapping", lambda value: isinstance(value, Mapping))
 
 
 def require(stored: Any, kinds: Mapping[str, Kind], prefix: str = "") -> None:
-    """Raise a ValueError that names the first entry that is missing, or of another kind."""
+    """Raise a ValueError that names the first entry which is missing, or of another kind.
+
+    Args:
+        stored: What was read. It should be a mapping.
+        kinds: The entries that it must have.
+        prefix: The path to ``stored`` within its file, such as ``"run."``, for the message.
+    """
     for name, kind in kinds.items():
         if not isinstance(stored, Mapping) or name not in stored:
             raise ValueError(f"`{prefix}{name}` is missing.")

@@ -1,22 +1,49 @@
-"""The one error and the one warning of the package."""
+"""The public error and the public warning, which every folder uses.
+
+The error stops a run whose numbers would be wrong. The warning lets a run go on whose numbers are
+right, but may not be bounds.
+"""
 
 from collections.abc import Iterable
 
 
 class UnsupportedSetupError(ValueError):
-    """The quantity is undefined for this set-up, or cannot be computed exactly.
+    """Raised when a quantity is undefined for this set-up, or cannot be computed exactly.
 
     The message names the cause and the remedy.
+
+    Example:
+        >>> import torch
+        >>> from lightning_cmi import LangevinDynamics
+        >>> try:
+        ...     LangevinDynamics([torch.zeros(3, requires_grad=True)], lr=0.1, noise_std=0)
+        ... except UnsupportedSetupError as error:
+        ...     print("zero noise" in str(error))
+        True
     """
 
 
 class AssumptionWarning(UserWarning):
-    """The logged numbers are exact, but a condition under which they bound the gap looks broken."""
+    """Warns that a condition under which the logged numbers bound the gap looks broken.
+
+    The numbers themselves are still exact. To stop the run instead, make the warning an error.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", AssumptionWarning)
+        ...     # Call `trainer.fit` here.
+    """
 
 
 def refuse(owner: str, problems: Iterable[str | None]) -> None:
-    """Raise one error that lists every problem, if there is any."""
-    if found := [problem for problem in problems if problem]:
-        raise UnsupportedSetupError(
-            f"{owner} cannot be exact for this set-up:\n" + "\n".join(f"- {p}" for p in found)
-        )
+    """Raise one ``UnsupportedSetupError`` that lists every problem, if there is any.
+
+    Args:
+        owner: The name of the callback that refuses.
+        problems: The message of each check, or None where it found nothing.
+    """
+    lines = [f"- {problem}" for problem in problems if problem]
+    if lines:
+        heading = f"{owner} cannot be exact for this set-up:"
+        raise UnsupportedSetupError("\n".join([heading, *lines]))

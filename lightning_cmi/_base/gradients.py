@@ -1,4 +1,8 @@
-"""Replacing the parameters' ``grad`` for a while."""
+"""Replaces the parameters' ``grad`` for a while.
+
+``NoisyOptimizer`` uses this to hand its inner optimizer the noisy gradient, and the runner of side
+passes to keep the real gradient out of their reach.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +14,7 @@ from lightning_cmi._base.undo import UndoStack
 
 @contextmanager
 def gradients_replaced(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Iterator[None]:
-    """Inside, the parameters hold these gradients. Afterwards each holds the one that it had."""
+    """Give each parameter one of ``grads`` inside this context, and its own back afterwards."""
     with UndoStack() as undo:
         undo.callback(_set_grads, params, [param.grad for param in params])
         _set_grads(params, grads)

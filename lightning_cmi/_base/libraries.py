@@ -1,4 +1,8 @@
-"""Which packages are Lightning's. The name ``lightning`` may belong to a file or folder of the user."""
+"""Which packages are Lightning's.
+
+Code that has to tell the user's functions and classes from Lightning's own asks here. The name
+``lightning`` needs care, since it may belong to a file or a folder of the user.
+"""
 
 import importlib.util
 from pathlib import Path
@@ -10,7 +14,9 @@ def has_lightning_package() -> bool:
     This imports nothing, so that no file of the user runs.
     """
     spec = importlib.util.find_spec("lightning")
-    folders = (spec.submodule_search_locations or []) if spec else []
+    if spec is None:
+        return False
+    folders = spec.submodule_search_locations or []  # a single file has none
     return any(Path(folder, "pytorch", "trainer", "trainer.py").is_file() for folder in folders)
 
 

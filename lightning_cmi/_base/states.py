@@ -1,4 +1,11 @@
-"""What each stored format must hold, in its current version."""
+"""What each stored format must hold in its current version.
+
+``Format.read``, in ``stored.py``, calls one of the ``check_...`` functions after its migrations.
+Each raises a ValueError that names the first wrong entry.
+
+A callback's state has three parts. ``run`` is a flattened ``Run`` (``run.py``), ``sums`` has the
+built-in metrics' sums by name, and ``metrics`` has the states of the user's own metrics.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,16 +26,51 @@ from lightning_cmi._base.entries import (
     whole,
 )
 
-_SIZE = re.compile("[1-9][0-9]*")
-_FINGERPRINT = Kind(
-    "a size and a hash", lambda x: isinstance(x, str) and bool(re.match("[1-9][0-9]*:", x))
-)
-_DECISION = Kind(
-    "a decision function's name", ("bayes", "erf", "tanh", "sign", "half").__contains__
-)
+#: The number of decision functions in ``kl_grid``: ``OPT_FAMILIES`` times ``OPT_SCALES``.
+_GRID_SIZE = 42
+#: The number of diagnostic curves in ``latest``.
+_NUM_CURVES = 3
+#: What the leave-one-out sums hold for a loss that has not been measured.
+_UNKNOWN_LOSS = -1
+#: Rounding may take a sum out of its range by this fraction of its largest entry...
+_RTOL = 1e-6
+#: ...and by this much more, which matters where all its entries are near 0.
+_ATOL = 1e-12
+
+_SIZE_PATTERN = "[1-9][0-9]*"
+_DECISION_NAMES = ("bayes", "erf", "tanh", "sign", "half")
+
+
+def _is_fingerprint(value: Any) -> bool:
+    return isinstance(value, str) and re.match(f"{_SIZE_PATTERN}:", value) is not None
+
+
+def _is_distinct_indices(value: Any) -> bool:
+    return list_of(whole(0)).holds(value) and 0 < len(set(value)) == len(value)
+
+
+def _is_keyed_by_size(value: Any) -> bool:
+    if not MAPPING.holds(value) or not value:
+        return False
+    return all(re.fullmatch(_SIZE_PATTERN, key) for key in value)
+
+
+def _is_numbers(value: Any) -> bool:
+    try:
+        torch.as_tensor(value, dtype=torch.float64)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True
+
+
+_FINGERPRINT = Kind("a size and a hash", _is_fingerprint)
+_INDICES = Kind("a list of distinct indices", _is_distinct_indices)
+_BY_SIZE = Kind("a mapping from each n", _is_keyed_by_size)
+_NUMBERS = Kind("numbers", _is_numbers)
+_DECISION = Kind("a decision function's name", lambda value: value in _DECISION_NAMES)
 _INTEGER = Kind("an integer", lambda value: type(value) is int)
-_WITH_DEFAULTS = {
-    "updates": whole(0),
+#: The entries that a run may lack, since ``Run`` has defaults for them.
+_OPTIONAL_IN_RUN = {
     "draws": whole(0),
     "problem": optional(TEXT),
     "weights": optional(_INTEGER),
@@ -40,117 +82,124 @@ _WITH_DEFAULTS = {
 
 
 def check_cmi_bound(state: Mapping[str, Any]) -> None:
-    count = _check_run(
-        state, sets=2, lists=("member", "twin"), decision=_DECISION, hide_batches=FLAG
-    )
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
-        ("kl", "li", "negrea", "occurrences", "inseparable"), (count,)
-    )
-    shapes |= {name: (1, 2) for name in ("sharing", "hidden_sharing") if name in state["sums"]}
-    _check_sums(state, shapes | {"kl_grid": (count, 42), "latest": (3, count)}, least=0)
-    _check_sums(
-        state, dict.fromkeys(["llr", *["hidden_llr"] * state["run"]["hide_batches"]], (count,))
-    )
+    """Check the state of a ``CMIBound``."""
+    settings = {"decision": _DECISION, "hide_batches": FLAG}
+    pairs = _check_run(state, settings, num_datasets=2, followed=("member", "twin"))
+    for name in ("kl", "li", "negrea", "occurrences", "inseparable"):
+        _check_sum(state, name, (pairs,), least=0)
+    for name in ("sharing", "hidden_sharing"):
+        if name in state["sums"]:  # earlier releases did not store these
+            _check_sum(state, name, (1, 2), least=0)
+    _check_sum(state, "kl_grid", (pairs, _GRID_SIZE), least=0)
+    _check_sum(state, "latest", (_NUM_CURVES, pairs), least=0)
+    _check_sum(state, "llr", (pairs,))
+    if state["run"]["hide_batches"]:
+        _check_sum(state, "hidden_llr", (pairs,))
 
 
 def check_leave_one_out(state: Mapping[str, Any]) -> None:
-    count = _check_run(state, sets=1, lists=("member",), hide_batches=FLAG)
-    _check_sums(state, {"variance": (count,), "squared_control": (1,)}, least=0)
-    _check_sums(state, {"llr": (count,), "control": (count,)})
-    _check_sums(state, {"loss": (count,), "held_out": (1,)}, least=0, most=1, unknown=-1)
+    """Check the state of a ``LeaveOneOutBound``."""
+    members = _check_run(state, {"hide_batches": FLAG}, num_datasets=1, followed=("member",))
+    _check_sum(state, "variance", (members,), least=0)
+    _check_sum(state, "squared_control", (1,), least=0)
+    _check_sum(state, "llr", (members,))
+    _check_sum(state, "control", (members,))
+    _check_sum(state, "loss", (members,), least=0, most=1, unknown=_UNKNOWN_LOSS)
+    _check_sum(state, "held_out", (1,), least=0, most=1, unknown=_UNKNOWN_LOSS)
 
 
 def check_dispersion(state: Mapping[str, Any]) -> None:
-    _check_run(
-        state,
-        sets=2,
-        lists=(),
-        num_twins=whole(1),
-        domain_kl=optional(REAL),
-        subgaussian=REAL,
-        is_noisy=FLAG,
-    )
-    _check_sums(
-        state, dict.fromkeys(("total", "logarithmic", "latest", "steps", "trace_step"), ()), least=0
-    )
-    _check_sums(state, {"hessian_trace": ()})
+    """Check the state of a ``GradientDispersion``, whose sums are all scalars."""
+    settings = {
+        "num_twins": whole(1),
+        "domain_kl": optional(REAL),
+        "subgaussian": REAL,
+        "is_noisy": FLAG,
+    }
+    _check_run(state, settings, num_datasets=2, followed=())
+    for name in ("total", "logarithmic", "latest", "steps", "trace_step"):
+        _check_sum(state, name, (), least=0)
+    _check_sum(state, "hessian_trace", ())
 
 
 def check_noise(state: Mapping[str, Any]) -> None:
+    """Check the entry ``noise`` of a noisy optimizer's state."""
     require(state, {"stream": optional(whole(0)), "steps": whole(0)})
 
 
 def check_study(state: Mapping[str, Any]) -> None:
-    sizes = Kind(
-        "a mapping from each n",
-        lambda x: MAPPING.holds(x) and bool(x) and all(map(_SIZE.fullmatch, x)),
-    )
-    require(
-        {"origin": None, **state}, {"plan": sizes, "settings": MAPPING, "origin": optional(TEXT)}
-    )
+    """Check the manifest of a study's folder."""
+    require(state, {"plan": _BY_SIZE, "settings": MAPPING})
+    if "origin" in state:
+        require(state, {"origin": optional(TEXT)})
     for n, counts in state["plan"].items():
         require(counts, {"k1": whole(1), "k2": whole(1)}, f"plan.{n}.")
-        require(
-            state["settings"], {"seed": whole(0), "dataset.length": whole(2 * int(n))}, "settings."
-        )
+        supersample_size = 2 * int(n)
+        settings = {"seed": whole(0), "dataset.length": whole(supersample_size)}
+        require(state["settings"], settings, "settings.")
     check_plan(state["plan"])
 
 
 def _check_run(
-    state: Mapping[str, Any], sets: int, lists: tuple[str, ...], **settings: Kind
+    state: Mapping[str, Any],
+    settings: Mapping[str, Kind],
+    *,
+    num_datasets: int,
+    followed: tuple[str, ...],
 ) -> int:
-    """Returns how many examples the run follows."""
+    """Check all of a callback's state but the single sums.
+
+    Args:
+        state: The callback's state.
+        settings: The entries of ``run`` that only this kind of callback has.
+        num_datasets: How many data sets it has fingerprints of.
+        followed: The entries of ``run`` that list the indices of followed examples.
+
+    Returns:
+        The number of members, or 0 if the callback follows none.
+    """
     require(state, {"run": MAPPING, "sums": MAPPING, "metrics": MAPPING})
     require(state["metrics"], dict.fromkeys(state["metrics"], MAPPING), "metrics.")
-    run, fingerprints, indices = state["run"], list_of(_FINGERPRINT), list_of(whole(0))
-    data = Kind(
-        f"{sets} of: {_FINGERPRINT.name}", lambda x: fingerprints.holds(x) and len(x) == sets
+    run = state["run"]
+    fingerprints = Kind(
+        f"{num_datasets} of: {_FINGERPRINT.name}",
+        lambda value: list_of(_FINGERPRINT).holds(value) and len(value) == num_datasets,
     )
-    distinct = Kind(
-        "a list of distinct indices", lambda x: indices.holds(x) and 0 < len(set(x)) == len(x)
-    )
-    given = {
-        name: kind for name, kind in _WITH_DEFAULTS.items() if name in run or name == "updates"
+    kinds = {
+        "seed": _INTEGER,
+        "data": fingerprints,
+        **dict.fromkeys(followed, _INDICES),
+        **settings,
+        "updates": whole(0),
+        **{name: kind for name, kind in _OPTIONAL_IN_RUN.items() if name in run},
     }
-    require(
-        run,
-        {"seed": _INTEGER, "data": data, **dict.fromkeys(lists, distinct), **settings, **given},
-        "run.",
-    )
-    if len(counts := {len(run[name]) for name in lists}) > 1:
+    require(run, kinds, "run.")
+    lengths = {len(run[name]) for name in followed}
+    if len(lengths) > 1:
         raise ValueError("`run.member` and `run.twin` differ in length.")
-    return max(counts, default=0)
+    return max(lengths, default=0)
 
 
-def _check_sums(
+def _check_sum(
     state: Mapping[str, Any],
-    shapes: Mapping[str, tuple[int, ...]],
+    name: str,
+    shape: tuple[int, ...],
+    *,
     least: float = -torch.inf,
     most: float = torch.inf,
     unknown: float = torch.nan,
 ) -> None:
-    """NaN passes, since it marks a run that diverged. So does an error of the size of rounding."""
-    for name, shape in shapes.items():
-        require(state["sums"], {name: Kind("numbers", _is_numbers)}, "sums.")
-        values = torch.as_tensor(state["sums"][name], dtype=torch.float64)
-        if values.shape != shape:
-            raise ValueError(
-                f"`sums.{name}` has shape {tuple(values.shape)}, but must have {shape}."
-            )
-        slack = 1e-12 + 1e-6 * values.nan_to_num(0, 0, 0).abs().max()
-        if (
-            outside := values[
-                ((values < least - slack) | (values > most + slack)) & (values != unknown)
-            ]
-        ).numel():
-            raise ValueError(
-                f"`sums.{name}` holds {outside[0]:g}, but must lie from {least} to {most}."
-            )
+    """Check that one sum has this shape, and lies from ``least`` to ``most`` up to rounding.
 
-
-def _is_numbers(values: Any) -> bool:
-    try:
-        torch.as_tensor(values, dtype=torch.float64)
-    except (TypeError, ValueError, OverflowError):
-        return False
-    return True
+    NaN passes, since it marks a run that diverged. So does the value ``unknown``.
+    """
+    require(state["sums"], {name: _NUMBERS}, "sums.")
+    values = torch.as_tensor(state["sums"][name], dtype=torch.float64)
+    if values.shape != shape:
+        raise ValueError(f"`sums.{name}` has shape {tuple(values.shape)}, but must have {shape}.")
+    largest_finite = values.nan_to_num(nan=0, posinf=0, neginf=0).abs().max()
+    slack = _ATOL + _RTOL * largest_finite
+    is_outside = (values < least - slack) | (values > most + slack)
+    wrong = values[is_outside & (values != unknown)]
+    if wrong.numel():
+        raise ValueError(f"`sums.{name}` holds {wrong[0]:g}, but must lie from {least} to {most}.")

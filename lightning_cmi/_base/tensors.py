@@ -1,4 +1,8 @@
-"""The type that sums are kept in, and arithmetic on gradients, which are lists with one tensor per parameter."""
+"""Moving numbers between the host and a device, and arithmetic on whole vectors.
+
+A *vector* here is a sequence with one tensor for each parameter, in that parameter's shape. A
+gradient is one, and so is the noise. The engines and the metrics build on these functions.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,74 +12,86 @@ from torch import Tensor
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """float64 where the device has it."""
+    """The type that sums are kept in: float64, or float32 on MPS, which has no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
 def transfer(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A copy on this device, of this type.
-
-    To or from MPS, one ``to`` that also converts float64 raises or gives garbage.
-    So the type changes on the host.
-    """
-    if tensor.is_mps == (device.type == "mps"):
-        return tensor.to(device, dtype, copy=True)
-    return tensor.cpu().to(dtype).to(device)
+    """A copy of a tensor on this device, and of this type."""
+    crosses_mps = tensor.is_mps != (device.type == "mps")
+    if crosses_mps:
+        # To or from MPS, a single `to` that also converts float64 raises or gives garbage. So the
+        # type changes on the host.
+        return tensor.cpu().to(dtype).to(device)
+    return tensor.to(device, dtype, copy=True)
 
 
 def off_mps(values: Any) -> Any:
-    """A tensor on MPS, which has no float64, moves to the CPU. Anything else is returned as it is."""
+    """Move a tensor from MPS, which has no float64, to the CPU. Return anything else as it is."""
     return values.cpu() if isinstance(values, Tensor) and values.is_mps else values
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Host values as a tensor on the device, without waiting for the device where that is safe."""
+    """Host values as a tensor on the device, without waiting for the device where that is safe.
+
+    The type is ``wide_dtype`` unless another is given.
+    """
     tensor = torch.tensor(values, dtype=dtype or wide_dtype(device), device="cpu")
-    # CUDA has copied pageable memory by the time it returns. MPS may read it after it has been freed.
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type == "cpu":
+        return tensor
+    # CUDA has copied pageable memory by the time it returns. MPS may read it after it is freed.
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """As a vector, without an operation where it is one."""
+    """A tensor with one dimension, without an operation if it has only one already."""
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
-def inner(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
-    """One inner product per parameter."""
-    products = [torch.dot(flat(x), flat(y)) for x, y in zip(xs, ys, strict=True)]
-    return torch.stack(products).to(wide_dtype(xs[0].device))
-
-
-def norm(xs: Sequence[Tensor]) -> Tensor:
-    """The norm over all parameters."""
-    return inner(xs, xs).sum().sqrt()
-
-
-def add(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> list[Tensor]:
-    """The sum, parameter by parameter."""
-    return [x + y for x, y in zip(xs, ys, strict=True)]
-
-
-def subtract(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> list[Tensor]:
-    """The difference, parameter by parameter."""
-    return [x - y for x, y in zip(xs, ys, strict=True)]
-
-
 def scaled(tensor: Tensor, factor: Tensor | float) -> Tensor:
-    """The product, without an operation where the factor is known to be 1."""
-    return tensor if not isinstance(factor, Tensor) and factor == 1 else tensor * factor
+    """``tensor * factor``, without an operation if the factor is the Python number 1."""
+    is_one = not isinstance(factor, Tensor) and factor == 1
+    return tensor if is_one else tensor * factor
+
+
+def inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+    """Each parameter's part of two vectors' inner product: (parameters,), in the wide type."""
+    products = [torch.dot(flat(x), flat(y)) for x, y in zip(first, second, strict=True)]
+    return torch.stack(products).to(wide_dtype(first[0].device))
+
+
+def norm(vector: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm of a vector over all parameters: a scalar, in the wide type."""
+    return inner(vector, vector).sum().sqrt()
+
+
+def add(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
+    """The sum of two vectors."""
+    return [x + y for x, y in zip(first, second, strict=True)]
+
+
+def subtract(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
+    """The difference ``first - second`` of two vectors."""
+    return [x - y for x, y in zip(first, second, strict=True)]
 
 
 def filled(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
-    """Gradients as dense tensors, with zeros for None."""
+    """The gradients of some parameters as a vector of dense tensors, with zeros for each None."""
     return [
-        torch.zeros_like(p) if g is None else g.to_dense()
-        for p, g in zip(params, grads, strict=True)
+        torch.zeros_like(param) if grad is None else grad.to_dense()
+        for param, grad in zip(params, grads, strict=True)
     ]
 
 
 def gradient(loss: Tensor | None, params: Sequence[Tensor], scale: Tensor | float) -> list[Tensor]:
-    """The gradient of a side pass. It never touches ``grad``, and so stays out of DDP's sight."""
+    """The gradient of a side pass, as a vector. It never touches ``grad``, so DDP does not see it.
+
+    Args:
+        loss: A scalar. If it is None or needs no gradient, the result is zero.
+        params: The parameters to differentiate by.
+        scale: The loss scale, which keeps half-precision gradients from underflowing. The result is
+            divided by it again.
+    """
     if loss is None or not loss.requires_grad:
         return filled(params, [None] * len(params))
     grads = torch.autograd.grad(scaled(loss, scale), params, allow_unused=True)

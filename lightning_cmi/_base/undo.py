@@ -1,7 +1,8 @@
-"""Putting changes back, wherever an interrupt lands.
+"""Undoes temporary changes, wherever an interrupt lands.
 
 ``try``/``finally`` and ``ExitStack`` are not enough for that. A ``KeyboardInterrupt`` can come
-between a change and its ``try``, or in the middle of the clean-up.
+between a change and its ``try``, or in the middle of the clean-up. So every part of the package
+that patches or borrows something of the user's registers the way back on an ``UndoStack``.
 """
 
 import threading
@@ -26,10 +27,12 @@ _OPEN = _OpenStacks()
 class UndoStack:
     """An ``ExitStack`` that an interrupt cannot leave half closed.
 
-    Register each undoing *before* the change that it undoes. It must be harmless to call it twice,
-    or without the change. If an interrupt keeps a stack from closing at all, the enclosing stack
-    closes it. The outermost one is a callback's, which lasts as long as the fit. So what is
-    to last longer than a ``with UndoStack()`` block must not be opened inside it.
+    Register each undo step *before* the change that it undoes. It must be harmless to run the step
+    twice, or without the change.
+
+    If an interrupt keeps a stack from closing at all, the enclosing stack closes it. The outermost
+    stack is a callback's, and lasts as long as the fit. For this reason, a stack that is to outlast
+    a ``with UndoStack()`` block must not be opened inside that block.
 
     >>> settings = {"mode": "train"}
     >>> with UndoStack() as undo:
@@ -43,7 +46,7 @@ class UndoStack:
         self._steps: list[Callable[[], object]] = []
 
     def open(self) -> "UndoStack":
-        """From now on, this stack encloses every stack that is opened later."""
+        """Make this stack enclose every stack that is opened later, and return it."""
         if self not in _OPEN.stacks:
             _OPEN.stacks.append(self)
         return self
@@ -64,8 +67,9 @@ class UndoStack:
         try:
             self._close_enclosed()
             while self._steps:
+                # A step is removed only after it has run, so one that is cut short runs again.
                 self._steps[-1]()
-                self._steps.pop()  # only now, so that a step which is cut short runs again
+                self._steps.pop()
         finally:
             if self._steps:
                 self._retry()
@@ -73,12 +77,13 @@ class UndoStack:
                 stacks.pop()
 
     def _close_enclosed(self) -> None:
+        """Close every stack that was opened after this one, the newest first."""
         stacks = _OPEN.stacks
         while self in stacks and stacks[-1] is not self:
             stacks[-1].close()
 
     def _retry(self) -> None:
-        """Do what is left once more, each part even if an earlier one raises."""
+        """Try once more what ``close`` has left undone: each step, even if another raises."""
         steps, self._steps = self._steps, []
         with ExitStack() as remaining:
             for step in [*steps, self._close_enclosed]:

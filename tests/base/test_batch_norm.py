@@ -11,9 +11,8 @@ def test_each_example_is_normalised_alone_and_keeps_its_signal(channels, groups)
     nn.init.normal_(old.weight)
     net, inputs = replace_batch_norm(nn.Sequential(nn.Sequential(old))), torch.randn(4, channels)
     grouped = inputs.view(4, groups, -1)
-    normalised = (grouped - grouped.mean(2, True)) / (
-        grouped.var(2, correction=0, keepdim=True) + 0.01
-    ).sqrt()
+    variance = grouped.var(2, correction=0, keepdim=True)
+    normalised = (grouped - grouped.mean(2, keepdim=True)) / (variance + 0.01).sqrt()
     torch.testing.assert_close(net(inputs), normalised.flatten(1) * old.weight)
     assert not list(net.buffers())
 

@@ -1,4 +1,7 @@
-"""What a release stored opens, and continues, to the values that the release gave. Only public names are used."""
+"""What a release stored opens, and continues, to the values that the release gave.
+
+These tests use only public names.
+"""
 
 import json
 import re
@@ -28,8 +31,8 @@ VALUES = {
 def assert_holds(found, expected, *, other_intervals):
     """Later releases may give more keys.
 
-    Training measures the noise that its pairs share, where the first release guessed it. So its intervals then
-    differ from that release's, and need only hold their estimates.
+    Training measures the noise that its pairs share, where the first release guessed it. So its
+    intervals then differ from that release's, and need only hold their estimates.
     """
     assert expected and expected.keys() - found.keys() == set()
     for key, value in expected.items():
@@ -85,7 +88,7 @@ def test_a_state_as_json_opens(make):
 
 @pytest.mark.parametrize(("offset", "is_same"), [(0, True), (1, False)])
 def test_a_new_run_is_known_to_share_a_stored_runs_pairs_and_data(offset, is_same):
-    """If pairs were drawn or hashed differently, old checkpoints would be refused as holding other data."""
+    """If pairs were drawn or hashed otherwise, old checkpoints would seem to hold other data."""
     data = [(torch.arange(4.0) / 4 - index / 8 + offset, index % 3) for index in range(20)]
     callback = CMIBound(num_pairs=3, seed=0)
     trainer = pl.Trainer(**QUIET, max_epochs=2, callbacks=[callback])
