@@ -1,70 +1,67 @@
-"""What the host can tell of an example at a glance: how long it is, and whether it looks ignored.
+"""Cheap guesses about an example: how long it is, and whether the loss is likely to ignore it.
 
-Both only steer which rows a check looks at. A wrong guess makes the check see less, which it then
-reports.
+The engine calls these at every measured step, to choose the rows of a batch that its checks look
+at. They never wait for a device. A wrong guess changes no logged value: it makes a check see less,
+which that check then reports.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-_DEPTH = 4  # of containers within containers
+from lightning_cmi._data.contents import raw_leaves
 
 
 def example_length(example: Any) -> int:
-    """The number of values and characters in an example. Padding follows the longest one."""
+    """Count the values and characters in an example. A batch is padded to its longest example."""
     total = 0
-    for part in _parts(example):
-        if isinstance(part, Tensor):
-            total += part.numel()
-        elif isinstance(part, np.ndarray):
-            total += part.size
-        elif isinstance(part, str | bytes | list | tuple):
-            total += len(part)
+    for leaf in raw_leaves(example, slots=False):
+        if isinstance(leaf, Tensor):
+            total += leaf.numel()
+        elif isinstance(leaf, np.ndarray):
+            total += leaf.size
+        elif isinstance(leaf, (str, bytes, list)):
+            total += len(leaf)
     return total
 
 
 def has_text(example: Any) -> bool:
-    """Whether it holds a string, which the training step may tokenize and pad by itself."""
-    return any(isinstance(part, str) for part in _parts(example))
+    """Whether an example holds a string, which the training step may tokenize and pad by itself."""
+    return any(isinstance(leaf, str) for leaf in raw_leaves(example, slots=False))
 
 
 def signs_of_being_ignored(example: Any) -> int:
-    """How many parts of an example look like ignored labels, an empty mask or a weight of 0."""
+    """Count the parts of an example that look like ignored labels, an empty mask or a 0 weight."""
     signs = 0
-    for part in _parts(example):
-        if isinstance(part, Tensor):
-            is_plain = part.is_cpu and not (part.is_sparse or part.is_complex())
-            if not is_plain or (part.is_floating_point() and part.ndim > 1):
+    for leaf in raw_leaves(example, slots=False):
+        if isinstance(leaf, Tensor):
+            if not _may_be_labels_or_mask(leaf):
                 continue
-            part = part.detach().float().numpy() if part.is_floating_point() else part.numpy()
-        values = np.asarray(part)
-        if values.dtype.kind not in "bif" or not values.size:
-            continue
-        is_integer = values.dtype.kind == "i"
-        is_one_label = is_integer and values.ndim == 0  # for which 0 is a class like any other
-        if (is_integer and values.max() < 0) or not (is_one_label or values.any()):
-            signs += 1
+            # The tensor is read here and in no helper: tests/measure/test_device.py, which counts
+            # reads from the device, knows that this function reads only tensors on the host.
+            tensor = leaf.detach().float() if leaf.is_floating_point() else leaf
+            signs += _looks_ignored(tensor.numpy())
+        elif isinstance(leaf, tuple):  # its numbers are unrelated, such as a label and a weight
+            signs += sum(_looks_ignored(np.asarray(number)) for number in leaf)
+        elif isinstance(leaf, (np.ndarray, np.generic, list, int, float)):
+            signs += _looks_ignored(np.asarray(leaf))
     return signs
 
 
-def _parts(example: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """The tensors, arrays, strings, numbers and lists of numbers in an example."""
-    is_numbers = isinstance(example, list) and all(type(item) in (int, float) for item in example)
-    if is_numbers or isinstance(
-        example, Tensor | np.ndarray | np.generic | str | bytes | int | float
-    ):
-        yield example
-    elif depth:
-        for item in _items(example):
-            yield from _parts(item, depth - 1)
+def _may_be_labels_or_mask(tensor: Tensor) -> bool:
+    """Whether NumPy can read the tensor in place, and it is not a large input such as an image."""
+    is_readable = tensor.is_cpu and not tensor.is_sparse and not tensor.is_complex()
+    is_input = tensor.is_floating_point() and tensor.ndim > 1
+    return is_readable and not is_input
 
 
-def _items(container: Any) -> Iterable[Any]:
-    if isinstance(container, list | tuple):
-        return container
-    return (
-        container if isinstance(container, Mapping) else getattr(container, "__dict__", {})
-    ).values()
+def _looks_ignored(values: np.ndarray) -> bool:
+    """Whether the values are all negative labels, such as -100, or all zero."""
+    if values.dtype.kind not in "bif" or values.size == 0:
+        return False
+    is_integer = values.dtype.kind == "i"
+    if is_integer and values.max() < 0:
+        return True
+    is_one_label = is_integer and values.ndim == 0  # for which 0 is a class like any other
+    return not is_one_label and not values.any()

@@ -1,4 +1,8 @@
-"""Examples that are evaluated again and again, fetched and collated once."""
+"""Batches of the examples that are evaluated again and again, fetched and collated only once.
+
+``LeaveOneOutBound`` needs each member's loss at every report. ``_lightning/member_losses.py`` runs
+the model on these batches to get them.
+"""
 
 import copy
 import math
@@ -10,52 +14,76 @@ from lightning_cmi._data.collator import Collator
 from lightning_cmi._data.contents import digest
 from lightning_cmi._data.sample import Sample
 
+#: Under how many seeds one batch is collated, to see whether the ``collate_fn`` is random.
+_NUM_TRIAL_DRAWS = 4
+
 
 class FixedBatches:
-    """A sample's examples in their order, in batches of at most ``size``, kept on the host.
+    """A sample's examples in their order, in batches that are kept on the host.
 
-    Any augmentation is drawn once, from ``seed``. One draw serves every step, since training does not depend on it.
+    Any augmentation is drawn once. One draw serves every step, since training does not depend on
+    it.
+
+    Args:
+        sample: The examples.
+        collate_fn: The loader's.
+        size: The most examples that a batch may hold.
+        seed: For the augmentation, in the dataset and in the ``collate_fn``.
+
+    Attributes:
+        num_examples: How many examples all batches hold together.
+        is_random: Whether collating twice can give two results.
+        are_single: Whether each example has a batch of its own. That is so if the ``collate_fn``
+            may mix or reorder examples, because a row could then not be matched with its example.
     """
 
     def __init__(
         self, sample: Sample, collate_fn: Callable[[Any], Any], size: int, seed: int
     ) -> None:
-        self._collator, self._seed = Collator(collate_fn, sample.source.dataset), seed
+        self._collator = Collator(collate_fn, sample.source.dataset)
+        self._seed = seed
         examples = sample.draw(range(len(sample.indices)), seed)
         self.num_examples = len(examples)
-        #: Whether collating twice can give two results.
-        self.is_random = not self._collator.is_default and self._varies(examples[:size])
-        #: Whether the ``collate_fn`` may mix or reorder examples, so that each has a batch of its own.
-        self.are_single = self.is_random or (
-            not self._collator.is_default and self._reorders(examples)
-        )
-        count = len(examples) if self.are_single else math.ceil(len(examples) / size)
-        parts = [
-            examples[a:b] for a, b in pairwise(len(examples) * k // count for k in range(count + 1))
+        is_custom = not self._collator.is_default
+        self.is_random = is_custom and self._collates_randomly(examples[:size])
+        self.are_single = self.is_random or (is_custom and self._reorders(examples))
+
+        num_batches = len(examples) if self.are_single else math.ceil(len(examples) / size)
+        edges = [len(examples) * number // num_batches for number in range(num_batches + 1)]
+        groups = [examples[start:stop] for start, stop in pairwise(edges)]
+        self._batches = [
+            (self._collate(group, draw), len(group)) for draw, group in enumerate(groups)
         ]
-        self._batches = [(self._collate(part, k), len(part)) for k, part in enumerate(parts)]
-        self._first = parts[0]
+        self._first_examples = groups[0]
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        """Each batch with its size. It is a copy, since hooks may edit it in place."""
+        """Yield each batch with its size. The batch is a copy, since hooks may edit it in place."""
         return ((copy.deepcopy(batch), size) for batch, size in self._batches)
 
     def in_other_company(self) -> tuple[Any, Any, int]:
-        """The first batch, the same with its later half replaced by its first example, and their size."""
-        size = len(self._first)
-        other = [*self._first[: (size + 1) // 2], *self._first[:1] * (size // 2)]
-        return self._collate(self._first), self._collate(other), size
+        """Make two batches that show whether an example's loss depends on the rest of its batch.
+
+        Returns:
+            The first batch, the same with its later half replaced by copies of its first example,
+            and the size of each.
+        """
+        examples = self._first_examples
+        num_replaced = len(examples) // 2
+        altered = examples[: len(examples) - num_replaced] + [examples[0]] * num_replaced
+        return self._collate(examples), self._collate(altered), len(examples)
 
     def _collate(self, examples: list[Any], draw: int = 0) -> Any:
         return self._collator.seeded(examples, self._seed + draw)
 
-    def _varies(self, examples: list[Any]) -> bool:
-        return len({digest(self._collate(examples, draw)) for draw in range(4)}) > 1
+    def _collates_randomly(self, examples: list[Any]) -> bool:
+        outcomes = {digest(self._collate(examples, draw)) for draw in range(_NUM_TRIAL_DRAWS)}
+        return len(outcomes) > 1
 
     def _reorders(self, examples: list[Any]) -> bool:
-        """One that sorts gives the same batch for two different examples in either order."""
-        return any(
-            digest(a) != digest(b)
-            and digest(self._collate([a, b])) == digest(self._collate([b, a]))
-            for a, b in pairwise(examples)
-        )
+        """Whether two different examples give the same batch in either order, as under sorting."""
+        for first, second in pairwise(examples):
+            if digest(first) == digest(second):
+                continue
+            if digest(self._collate([first, second])) == digest(self._collate([second, first])):
+                return True
+        return False

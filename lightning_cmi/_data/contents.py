@@ -1,8 +1,16 @@
-"""Reading the numbers and text in an example or a batch of any form."""
+"""Reads the numbers and text in an example or a batch, whatever containers hold them.
+
+A leaf is a tensor, an array, a string, a number, or a list or tuple of numbers. ``raw_leaves``
+finds the leaves, and the other functions convert, measure or hash them. The checks on the data use
+these to compare examples.
+
+Checkpoints store fingerprints that are made with ``digest``. So which leaves are found, in which
+order, and as which bytes must never change.
+"""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,76 +19,108 @@ from torch import Tensor, nn
 
 from lightning_cmi._state.places import slot_names
 
+#: How many containers deep the search goes. The limit ends it where objects refer to each other.
+_MAX_DEPTH = 6
+_LEAF_TYPES = (Tensor, str, bytes, int, float, np.generic)
 
-def leaves(example: Any, slots: bool = False) -> Iterator[np.ndarray]:
-    """The arrays, numbers and text in an example, with or without those in ``__slots__``."""
-    for leaf in _raw_leaves(example, slots):
-        if isinstance(leaf, Tensor):
-            yield as_numpy(leaf)
-        elif isinstance(leaf, str | bytes):
-            yield np.frombuffer(
-                leaf.encode(errors="replace") if isinstance(leaf, str) else leaf, np.uint8
-            )
-        else:
-            array = np.asarray(leaf)
-            yield from leaves(repr(array.tolist())) if array.dtype == object else [array]
+
+def raw_leaves(example: Any, *, slots: bool, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """Yield the leaves of an example as they are, without copying or converting any.
+
+    Args:
+        example: An example or a batch, in any nesting of containers and objects.
+        slots: Whether to look into ``__slots__`` too. A dataclass's fields are always looked into.
+        depth: How many more containers may be entered.
+    """
+    if isinstance(example, type):
+        return
+    # Arrays and PIL images have an array interface.
+    if isinstance(example, _LEAF_TYPES) or hasattr(example, "__array_interface__"):
+        yield example
+        return
+    if depth == 0:
+        return
+    if _is_sequence_of_numbers(example):
+        yield example
+    else:
+        for child in _children(example):
+            yield from raw_leaves(child, slots=slots, depth=depth - 1)
+    if slots and not dataclasses.is_dataclass(example):
+        for name in slot_names(type(example)):
+            yield from raw_leaves(getattr(example, name, None), slots=slots, depth=depth - 1)
+
+
+def leaves(example: Any, *, slots: bool = False) -> Iterator[np.ndarray]:
+    """Yield each leaf of an example as an array on the host. Text becomes an array of its bytes.
+
+    With ``slots``, the leaves in ``__slots__`` are included.
+    """
+    for leaf in raw_leaves(example, slots=slots):
+        if isinstance(leaf, str | bytes):
+            yield _text_as_array(leaf)
+            continue
+        array = as_numpy(leaf)
+        if array.dtype == object:
+            # The bytes of such an array are addresses, which differ between equal examples.
+            array = _text_as_array(repr(array.tolist()))
+        yield array
+
+
+def digest(example: Any) -> bytes:
+    """Hash an example's contents. It leaves out ``__slots__``, as the stored fingerprints do."""
+    return hashlib.sha256(b"|".join(leaf.tobytes() for leaf in leaves(example))).digest()
 
 
 def arrays(batch: Any) -> list[np.ndarray]:
-    """The tensors, arrays and lists of numbers in a batch."""
+    """Return the tensors, arrays and lists of numbers in a batch, each as an array on the host."""
     return [
-        as_numpy(leaf) for leaf in _raw_leaves(batch, True) if isinstance(leaf, Tensor | np.ndarray)
+        as_numpy(leaf)
+        for leaf in raw_leaves(batch, slots=True)
+        if isinstance(leaf, Tensor | np.ndarray | list | tuple)
     ]
 
 
 def shapes(example: Any) -> list[tuple[int, ...]]:
-    """The shapes of an example's arrays, and the lengths of its texts. It reads nothing from a device."""
-    found = _raw_leaves(example, True)
+    """Return the shape of each leaf, or the length of a text. Nothing is read from a device."""
     return [
-        (len(leaf),) if isinstance(leaf, str | bytes) else tuple(np.shape(leaf)) for leaf in found
+        (len(leaf),) if isinstance(leaf, str | bytes) else tuple(np.shape(leaf))
+        for leaf in raw_leaves(example, slots=True)
     ]
 
 
+def is_on_host(example: Any) -> bool:
+    """Whether ``leaves`` can read the example without waiting for a device."""
+    return all(leaf.is_cpu for leaf in raw_leaves(example, slots=True) if isinstance(leaf, Tensor))
+
+
 def as_numpy(values: Any) -> np.ndarray:
-    """A tensor on any device, an array or a list of numbers, as an array."""
+    """Convert a tensor on any device, an array or a list of numbers to an array."""
     if not isinstance(values, Tensor):
         return np.asarray(values)
-    tensor = (values if values.is_cpu else values.cpu()).detach().to_dense()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    tensor = values if values.is_cpu else values.cpu()
+    tensor = tensor.detach().to_dense()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.float()
+    return tensor.numpy()
 
 
-def is_on_host(example: Any) -> bool:
-    """Whether ``leaves`` can read it without waiting for a device."""
-    return all(leaf.is_cpu for leaf in _raw_leaves(example, True) if isinstance(leaf, Tensor))
+def _text_as_array(text: str | bytes) -> np.ndarray:
+    encoded = text.encode(errors="replace") if isinstance(text, str) else text
+    return np.frombuffer(encoded, np.uint8)
 
 
-def _raw_leaves(example: Any, slots: bool, depth: int = 6) -> Iterator[Any]:
-    if isinstance(example, type):
-        return
-    if isinstance(example, Tensor | str | bytes | int | float | np.generic) or hasattr(
-        example, "__array_interface__"
-    ):
-        yield example
-    elif depth:
-        names = slot_names(type(example)) if slots and not dataclasses.is_dataclass(example) else ()
-        for part in (*_parts(example), *(getattr(example, name, None) for name in names)):
-            yield from _raw_leaves(part, slots, depth - 1)
+def _is_sequence_of_numbers(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and all(type(item) in (int, float) for item in value)
 
 
-def _parts(example: Any) -> Any:
-    if isinstance(example, Mapping):
-        return example.values()
-    if isinstance(example, list | tuple):
-        return (
-            [np.asarray(example)]
-            if all(type(item) in (int, float) for item in example)
-            else example
-        )
-    if dataclasses.is_dataclass(example):
-        return [getattr(example, field.name) for field in dataclasses.fields(example)]
-    return () if isinstance(example, nn.Module) else getattr(example, "__dict__", {}).values()
-
-
-def digest(example: Any) -> bytes:
-    """A hash of an example's contents. It leaves out slots, as the stored fingerprints do."""
-    return hashlib.sha256(b"|".join(leaf.tobytes() for leaf in leaves(example))).digest()
+def _children(container: Any) -> Iterable[Any]:
+    """Return the items of a container, or the attributes of an object that is not a module."""
+    if isinstance(container, Mapping):
+        return container.values()
+    if isinstance(container, (list, tuple)):
+        return container
+    if dataclasses.is_dataclass(container):
+        return [getattr(container, field.name) for field in dataclasses.fields(container)]
+    if isinstance(container, nn.Module):
+        return ()
+    return getattr(container, "__dict__", {}).values()

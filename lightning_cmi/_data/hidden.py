@@ -1,7 +1,10 @@
-"""Two conditions on the loader of a run whose batches are hidden from the test.
+"""Checks two conditions on the loader of a run with ``hide_batches=True``.
 
-Each batch must be a new Poisson draw. And the absent members, which are fetched in the main
-process, must be the examples that the loader would have given.
+In such a run the membership test does not know which examples each batch held.
+
+- ``UsedDraws``: each batch must be a new Poisson draw. The callback asks before each update.
+- ``WorkerCopies``: the members that are absent from a batch are fetched in the main process. They
+  must be the examples that the loader's workers would have given.
 """
 
 import math
@@ -24,6 +27,9 @@ _EDITED = (
 class UsedDraws:
     """Which draws of a ``PoissonSampler`` a run has trained on, over all its fits.
 
+    Args:
+        run: The run so far, which may come from a checkpoint.
+
     Attributes:
         count: One more than the highest number of a used draw.
         seeds: A hash of each seed that the draws came from. They are negative, which tells them
@@ -33,30 +39,39 @@ class UsedDraws:
     def __init__(self, run: Run) -> None:
         self.count = run.draws
         self.seeds = [mark for mark in run.marks if mark < 0]
-        self._knows_seeds = bool(self.seeds) or not run.draws  # earlier releases stored none
+        # A run from an earlier release has draws, but no seeds.
+        self._knows_seeds = bool(self.seeds) or not run.draws
         self.epoch_starts()
 
     def epoch_starts(self) -> None:
-        """Compare with all draws so far. An epoch's own differ, but may arrive in any order."""
-        self._earlier_count, self._earlier_seeds = self.count, set(self.seeds)
+        """Fix the draws that this epoch's batches are compared with: all those so far.
+
+        An epoch's own draws always differ from each other, but they may arrive in any order.
+        """
+        self._earlier_count = self.count
+        self._earlier_seeds = set(self.seeds)
 
     def add(self, batch: Drawn, draws_per_epoch: int) -> str | None:
-        """Count a batch that is about to be trained on, or say why it must not be."""
+        """Count a batch that is about to be trained on, or return why it must not be."""
         seed = -1 - batch.seed_hash
         may_be_same_seed = seed in self._earlier_seeds or not self._knows_seeds
         if may_be_same_seed and batch.number < self._earlier_count:
-            remedy = f"call its `set_epoch({math.ceil(self.count / draws_per_epoch)})` before `fit`"
-            if self._knows_seeds:
-                remedy = f"give the sampler another `seed`, or {remedy}"
-            return (
-                f"The PoissonSampler gives its draw {batch.number} again, as it does when Lightning "
-                "resumes within an epoch or with workers. `hide_batches=True` needs a new draw for "
-                f"every update. To resume, {remedy}."
-            )
+            return self._repeated_draw_problem(batch, draws_per_epoch)
         self.count = max(self.count, batch.number + 1)
         if self._knows_seeds and seed not in self.seeds:
             self.seeds.append(seed)
         return None
+
+    def _repeated_draw_problem(self, batch: Drawn, draws_per_epoch: int) -> str:
+        first_unused_epoch = math.ceil(self.count / draws_per_epoch)
+        remedy = f"call its `set_epoch({first_unused_epoch})` before `fit`"
+        if self._knows_seeds:
+            remedy = f"give the sampler another `seed`, or {remedy}"
+        return (
+            f"The PoissonSampler gives its draw {batch.number} again, as it does when Lightning "
+            "resumes within an epoch or with workers. `hide_batches=True` needs a new draw for "
+            f"every update. To resume, {remedy}."
+        )
 
 
 class WorkerCopies:
@@ -64,18 +79,20 @@ class WorkerCopies:
 
     def __init__(self, members: Sample) -> None:
         self._members = members
-        self._copied: bytes | None = None  # the members' hash when the workers started
+        self._hash_in_workers: bytes | None = None  # None without workers
 
     def workers_start(self, loader: DataLoader) -> None:
-        """Note the members as this loader's workers, if it has any, get them."""
-        self._copied = self._hash(loader) if loader.num_workers else None
+        """Note the members as this loader's workers, if it has any, are about to copy them."""
+        self._hash_in_workers = self._hash(loader) if loader.num_workers else None
 
     def problem(self, loader: DataLoader) -> str | None:
-        """Fetch all members again, and say if any has changed."""
-        return _EDITED if self._copied is not None and self._hash(loader) != self._copied else None
+        """Fetch all members again, and return the problem if any has changed."""
+        if self._hash_in_workers is None or self._hash(loader) == self._hash_in_workers:
+            return None
+        return _EDITED
 
     def _hash(self, loader: DataLoader) -> bytes:
-        """A fixed seed gives the same augmentation each time."""
+        """Hash the members in the loader's dataset. A fixed seed repeats any augmentation."""
         source = self._members.source
         if len(loader.dataset) != len(source.dataset):  # type: ignore[arg-type]
             return b""  # a reloaded loader with other examples, which is refused for that

@@ -1,13 +1,16 @@
-"""A fast way to the candidates of hidden batches, for datasets that are nothing but tensors.
+"""A fast way to fetch every member and twin at every step, for datasets of plain tensors.
 
-With hidden batches every member and twin is needed at every step, as the dataset holds it just
+With hidden batches, all these candidates are needed at every step, as the dataset holds them just
 then. No copy is kept from one step to the next, since an edit of a dataset leaves no reliable
-trace. The rows of a ``TensorDataset`` are read with one indexing operation per tensor. Any other
-dataset is fetched from again, example by example.
+trace. Instead, the rows of a ``TensorDataset`` are read with one indexing operation per tensor.
+Any other dataset is fetched from again, example by example.
+
+The comparison in ``_measure`` owns a ``KeptCandidates``. The layer-wise engine wraps its examples
+in a ``KeptBatch``, which ``Collator`` recognises.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,62 +21,94 @@ from lightning_cmi._data.origins import as_array, origins
 from lightning_cmi._data.sample import Sample
 
 
-class KeptCandidates:
-    """The examples of some pairs in each of the samples, as views of the datasets' tensors.
+class _Table(NamedTuple):
+    """Where the examples of one sample are stored.
 
     Attributes:
-        by_pair: For each pair, its example in each sample. Views follow every edit in place.
-            None if a dataset is not made of dense tensors.
+        tensors: Those of the ``TensorDataset``, each (examples, ...).
+        rows: (pairs,). For each pair, the row of its example in the tensors.
+    """
+
+    tensors: Sequence[Tensor]
+    rows: np.ndarray
+
+    def view(self, pair: int) -> tuple[Tensor, ...]:
+        """Return a pair's example, as views of the tensors."""
+        return tuple(tensor[int(self.rows[pair])] for tensor in self.tensors)
+
+    def batch(self, pairs: Sequence[int]) -> list[Tensor]:
+        """Return the batch of these pairs' examples. Each tensor is (len(pairs), ...)."""
+        rows = self.rows[list(pairs)].tolist()
+        return [tensor[upload(rows, tensor.device, torch.long)] for tensor in self.tensors]
+
+    def layout(self) -> tuple[Any, ...]:
+        """Return a value that stays equal for as long as earlier views show the right examples.
+
+        The views keep their memory alive, so no other tensor can get the same address.
+        """
+        memory = [
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            for tensor in self.tensors
+        ]
+        return memory, self.rows.tobytes()
+
+
+class KeptCandidates:
+    """The examples of some pairs, as views of the datasets' tensors.
+
+    Args:
+        samples: The members, and the twins if there are any.
+        pairs: The numbers of the pairs whose examples are wanted.
+
+    Attributes:
+        by_pair: For each pair, its example in each sample. Views follow every edit in place. It is
+            None before ``refresh``, and if a dataset is not made of dense tensors.
     """
 
     def __init__(self, samples: Sequence[Sample], pairs: list[int]) -> None:
-        self._samples, self._pairs = samples, pairs
         self.by_pair: dict[int, tuple[Any, ...]] | None = None
-        #: For each sample, its dataset's tensors, and the row in them of each of its examples.
-        self._tables: list[tuple[Sequence[Tensor], np.ndarray]] = []
-        self._viewed: list[Any] = []  # the memory and the rows that ``by_pair`` was made from
+        self._samples = samples
+        self._pairs = pairs
+        self._tables: list[_Table] = []  # one for each sample
+        self._layouts: list[Any] = []  # of the tables that ``by_pair`` was made from
 
     def refresh(self) -> None:
         """Make the views again if a tensor has been replaced, or the indices of a ``Subset``."""
         tables = [_table(sample) for sample in self._samples]
         self._tables = [table for table in tables if table is not None]
         if len(self._tables) < len(tables):
-            self.by_pair, self._viewed = None, []
+            self.by_pair = None
+            self._layouts = []
             return
-        viewed = [(list(map(_memory, tensors)), rows.tobytes()) for tensors, rows in self._tables]
-        if viewed != self._viewed:
-            self.by_pair = {pair: self._views(pair) for pair in self._pairs}
-            self._viewed = viewed
+        layouts = [table.layout() for table in self._tables]
+        if layouts != self._layouts:
+            self.by_pair = {
+                pair: tuple(table.view(pair) for table in self._tables) for pair in self._pairs
+            }
+            self._layouts = layouts
 
     def collated(self, pairs: Sequence[int]) -> list[list[Tensor]]:
-        """For each sample, the batch of these pairs' examples, read from the tensors now."""
-        batches = []
-        for tensors, rows in self._tables:
-            chosen = rows[list(pairs)].tolist()
-            batches.append([x[upload(chosen, x.device, torch.long)] for x in tensors])
-        return batches
-
-    def _views(self, pair: int) -> tuple[Any, ...]:
-        return tuple(tuple(x[int(rows[pair])] for x in tensors) for tensors, rows in self._tables)
+        """Return, for each sample, the batch of these pairs' examples as the tensors are now."""
+        return [table.batch(pairs) for table in self._tables]
 
 
-def _table(sample: Sample) -> tuple[Sequence[Tensor], np.ndarray] | None:
+def _table(sample: Sample) -> _Table | None:
+    """Find where a sample is stored. None if its dataset is not made of dense tensors."""
     if not sample.source.is_plain:
         return None
-    ((dataset, rows),) = origins(sample.source.dataset, as_array(sample.indices))
-    is_dense = all(type(x) is Tensor and x.layout == torch.strided for x in dataset.tensors)
-    return (dataset.tensors, rows) if is_dense else None
-
-
-def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    """The views keep their memory alive, so no other tensor can get the same address."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    (origin,) = origins(sample.source.dataset, as_array(sample.indices))
+    tensors = origin.dataset.tensors
+    is_dense = all(type(tensor) is Tensor and tensor.layout == torch.strided for tensor in tensors)
+    return _Table(tensors, origin.indices) if is_dense else None
 
 
 class KeptBatch(list[Any]):
-    """A batch's examples, of which the first are the kept candidates of ``pairs``.
+    """A list of examples that starts with kept candidates, and so can be collated quickly.
 
-    ``collated`` is ``KeptCandidates.collated``.
+    Args:
+        examples: The candidates of ``pairs``, sample by sample. Other examples may be added later.
+        collated: ``KeptCandidates.collated``.
+        pairs: The numbers of the pairs.
     """
 
     def __init__(
@@ -83,16 +118,20 @@ class KeptBatch(list[Any]):
         pairs: Sequence[int],
     ) -> None:
         super().__init__(examples)
-        self._count, self._collated, self._pairs = len(examples), collated, pairs
+        self._num_kept = len(examples)
+        self._collated = collated
+        self._pairs = pairs
 
     def __add__(self, others: list[Any]) -> "KeptBatch":
-        joined = KeptBatch(self[: self._count], self._collated, self._pairs)
-        joined.extend([*self[self._count :], *others])
+        """Append other examples in a new list, which still knows its kept candidates."""
+        joined = KeptBatch(self[: self._num_kept], self._collated, self._pairs)
+        joined.extend(self[self._num_kept :])
+        joined.extend(others)
         return joined
 
     def stacked(self, collate: Callable[[list[Any]], Any]) -> Any:
-        """The batch, if ``collate`` does nothing but stack examples."""
+        """Return the batch that ``collate`` would make. It must do nothing but stack examples."""
         parts = self._collated(self._pairs)
-        if others := self[self._count :]:
+        if others := self[self._num_kept :]:
             parts.append(collate(others))
         return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]

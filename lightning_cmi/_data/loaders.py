@@ -1,4 +1,8 @@
-"""What a loader draws from, and whether it can be followed."""
+"""Inspects a DataLoader: whether it can be followed, and which examples its sampler draws.
+
+``_lightning`` asks these questions when a fit starts, and when a loader is reloaded. Nothing here
+fetches an example, or leaves a sampler or a random stream changed.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -24,20 +28,28 @@ from lightning_cmi._data.poisson import PoissonSampler
 from lightning_cmi._state.randomness import Streams
 from lightning_cmi._state.snapshot import IteratorAdvanced, Snapshot
 
+#: How many samplers deep to look inside a sampler. The limit ends the search at any cycle.
+_MAX_WRAPPERS = 4
+#: A sampler may never end, so a trial epoch stops after this many times the dataset's length.
+_MAX_PASSES = 4
+#: Samplers that draw from every index of what they were given.
+_UNRESTRICTED_SAMPLERS = (RandomSampler, SequentialSampler, DistributedSampler)
+
 
 def is_map_style(dataset: Any) -> bool:
-    """Whether examples can be fetched by index."""
-    return (
-        not isinstance(dataset, IterableDataset)
-        and hasattr(dataset, "__len__")
-        and hasattr(dataset, "__getitem__")
-    )
+    """Whether a dataset's examples can be fetched by index."""
+    if isinstance(dataset, IterableDataset):
+        return False
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
 def loader_problem(loader: Any) -> str | None:
-    """Why a training loader cannot be followed, if it cannot."""
+    """Return why a training loader cannot be followed, or None if it can."""
     if not isinstance(loader, DataLoader):
-        return f"The training data is a {type(loader).__name__}. Wrap a map-style dataset in a torch DataLoader."
+        return (
+            f"The training data is a {type(loader).__name__}. Wrap a map-style dataset in a torch "
+            "DataLoader, so that its examples can be followed."
+        )
     if not is_map_style(loader.dataset):
         return (
             "The training set is an iterable dataset, so its examples cannot be followed. "
@@ -45,92 +57,132 @@ def loader_problem(loader: Any) -> str | None:
         )
     if loader.batch_sampler is None:
         return (
-            "The training loader has `batch_size=None`, so its batches do not come apart into examples. "
-            "Let the dataset return single examples, and set `batch_size` or `batch_sampler`."
+            "The training loader has `batch_size=None`, so its batches cannot be split into "
+            "examples. Let the dataset return single examples, and set `batch_size` or "
+            "`batch_sampler`."
         )
     if type(loader)._get_iterator is not DataLoader._get_iterator:
-        return f"{type(loader).__name__} has an iterator of its own. Use torch's DataLoader."
+        return (
+            f"{type(loader).__name__} has an iterator of its own, so its batches cannot be "
+            "followed. Use torch's DataLoader."
+        )
     return None
 
 
 def samplers_of(loader: DataLoader) -> list[Any]:
-    """The loader's sampler, and those that it wraps."""
-    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    for _ in range(4):
+    """Return the loader's sampler and those that it wraps, the outermost first."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    samplers = [sampler]
+    for _ in range(_MAX_WRAPPERS):
         # Lightning keeps a custom sampler that it has made distributed in `dataset._sampler`.
-        inner = getattr(
-            found[-1], "sampler", getattr(getattr(found[-1], "dataset", None), "_sampler", None)
-        )
-        if inner is not None and inner is not found[-1]:
-            found.append(inner)
-    return found
+        wrapped_by_lightning = getattr(getattr(sampler, "dataset", None), "_sampler", None)
+        inner = getattr(sampler, "sampler", wrapped_by_lightning)
+        if inner is None or inner is sampler:
+            break
+        samplers.append(inner)
+        sampler = inner
+    return samplers
 
 
 def poisson_rate(loader: Any) -> float | None:
-    """The chance that an example joins a batch, if the sampler is ours or that of Opacus for one process."""
-    sampler = getattr(loader, "batch_sampler", None)
+    """Return the chance that an example joins a batch, or None without Poisson sampling.
+
+    The samplers known to do that are ``PoissonSampler``, and that of Opacus for one process.
+    """
+    sampler: Any = getattr(loader, "batch_sampler", None)
     if opacus_class(sampler) == "UniformWithReplacementSampler":
-        return sampler.sample_rate  # type: ignore[union-attr]
+        return sampler.sample_rate
     return sampler.rate if isinstance(sampler, PoissonSampler) else None
 
 
 def is_weighted(loader: DataLoader) -> bool:
-    """Whether examples are drawn with unequal weights."""
-    weighted = [
-        sampler for sampler in samplers_of(loader) if isinstance(sampler, WeightedRandomSampler)
-    ]
-    return any(len(sampler.weights.unique()) > 1 for sampler in weighted)
+    """Whether the loader draws its examples with unequal weights."""
+    return any(
+        isinstance(sampler, WeightedRandomSampler) and len(sampler.weights.unique()) > 1
+        for sampler in samplers_of(loader)
+    )
 
 
 def indices_in_use(loader: DataLoader) -> Sequence[int]:
-    """The indices that the loader can deliver, in order. A sampler may confine it to a part of its dataset."""
-    everything = range(len(loader.dataset))  # type: ignore[arg-type]
+    """Return the indices that the loader can deliver, sorted.
+
+    A sampler may confine the loader to a part of its dataset. The attributes of a known sampler
+    say which part. Any other sampler is tried out.
+    """
+    all_indices = range(len(loader.dataset))  # type: ignore[arg-type]
     samplers = [sampler for sampler in samplers_of(loader) if type(sampler) is not BatchSampler]
-    whole = (RandomSampler, SequentialSampler, DistributedSampler)
-    if type(samplers[-1]) in whole and len(samplers) == 1:
-        return range(len(getattr(samplers[0], "data_source", everything)))
-    if isinstance(samplers[0], PoissonSampler):
-        return range(samplers[0].num_examples)
-    if opacus_class(samplers[0]) == "UniformWithReplacementSampler":
-        return range(samplers[0].num_samples)
-    if opacus_class(samplers[0]) == "DistributedUniformWithReplacementSampler":
-        return range(samplers[0].total_size)
-    if isinstance(samplers[-1], WeightedRandomSampler):
-        return samplers[-1].weights.nonzero()[:, 0].tolist()
-    is_wrapper = isinstance(samplers[0], DistributedSampler)
-    sampler = samplers[-1] if is_wrapper else samplers[0]
-    if hasattr(sampler, "__next__"):  # it could be read only once
-        return everything
+    outermost, innermost = samplers[0], samplers[-1]
+    if len(samplers) == 1 and type(outermost) in _UNRESTRICTED_SAMPLERS:
+        return range(len(getattr(outermost, "data_source", all_indices)))
+    if (population := _poisson_population(outermost)) is not None:
+        return range(population)
+    if isinstance(innermost, WeightedRandomSampler):
+        return innermost.weights.nonzero()[:, 0].tolist()
+
+    # A distributed wrapper gives only this process's share of what the sampler inside it draws.
+    sampler = innermost if isinstance(outermost, DistributedSampler) else outermost
+    if hasattr(sampler, "__next__"):  # an iterator, which a trial would use up
+        return all_indices
     if type(sampler) is SubsetRandomSampler:
         indices = np.sort(as_array(sampler.indices))
-        return indices[np.diff(indices, prepend=indices[:1] - 1) > 0].tolist()
+        is_first_occurrence = np.diff(indices, prepend=indices[:1] - 1) > 0
+        return indices[is_first_occurrence].tolist()
+    return _indices_by_trial(sampler, getattr(innermost, "indices", None), all_indices)
+
+
+def _poisson_population(sampler: Any) -> int | None:
+    """Return how many examples a Poisson sampler, ours or Opacus's, draws from. None for others."""
+    if isinstance(sampler, PoissonSampler):
+        return sampler.num_examples
+    if opacus_class(sampler) == "UniformWithReplacementSampler":
+        return sampler.num_samples
+    if opacus_class(sampler) == "DistributedUniformWithReplacementSampler":
+        return sampler.total_size
+    return None
+
+
+def _indices_by_trial(sampler: Any, declared: Any, all_indices: range) -> Sequence[int]:
+    """Find the indices that a custom sampler draws from, by running two epochs of it.
+
+    Args:
+        sampler: A sampler or a batch sampler.
+        declared: The innermost sampler's ``indices`` attribute, or None. It may name a subset.
+        all_indices: Those of the whole dataset, which is the answer if the trial shows no other.
+    """
+    limit = _MAX_PASSES * len(all_indices)
     try:
-        first, second = (_one_epoch(sampler, epoch, 4 * len(everything)) for epoch in (0, 1))
-    except IteratorAdvanced:  # so could the iterator that it draws from
-        return everything
+        first = _trial_epoch(sampler, 0, limit)
+        second = _trial_epoch(sampler, 1, limit)
+    except IteratorAdvanced:  # the sampler draws from an iterator, which a trial would use up
+        return all_indices
     if first == second:
         return sorted(first)
-    # Each epoch takes a sample. If there is a named subset, it is a sample of that.
-    subset = getattr(samplers[-1], "indices", None)
-    is_subset = isinstance(subset, Iterable) and (first | second) <= _flatten(subset)
-    return sorted(_flatten(subset)) if is_subset else everything
+    # Each epoch takes a different sample, either of the declared subset or of the whole dataset.
+    if isinstance(declared, Iterable) and (first | second) <= _index_set(declared):
+        return sorted(_index_set(declared))
+    return all_indices
 
 
-def _one_epoch(sampler: Any, epoch: int, limit: int) -> set[int]:
-    state = Snapshot([sampler], skip=(DataLoader, Dataset))
-    streams = Streams(state.generators)
+def _trial_epoch(sampler: Any, epoch: int, limit: int) -> set[int]:
+    """Return the indices in up to ``limit`` draws of an epoch, and restore the sampler."""
+    snapshot = Snapshot([sampler], skip=(DataLoader, Dataset))
+    streams = Streams(snapshot.generators)
     with streams.forked(), UndoStack() as undo:
-        undo.callback(state.restore)
-        state.shield_iterators()
+        undo.callback(snapshot.restore)
+        snapshot.shield_iterators()
         streams.seed(epoch)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-        return _flatten(islice(sampler, limit))
+        return _index_set(islice(sampler, limit))
 
 
-def _flatten(items: Any) -> set[int]:
-    found: set[int] = set()
-    for item in items:
-        is_batch = isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
-        found.update(map(int, item) if is_batch else [int(item)])
-    return found
+def _index_set(draws: Any) -> set[int]:
+    """Collect the indices in a sampler's draws. Each draw is an index or a batch of indices."""
+    indices: set[int] = set()
+    for draw in draws:
+        is_batch = isinstance(draw, list | tuple) or getattr(draw, "ndim", 0) > 0
+        if is_batch:
+            indices.update(map(int, draw))
+        else:
+            indices.add(int(draw))
+    return indices

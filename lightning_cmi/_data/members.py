@@ -1,43 +1,57 @@
-"""Checks on the training set for a bound that has no twins, and on its copy for evaluation."""
+"""Checks on the data for ``LeaveOneOutBound``, which follows members but has no twins.
+
+That callback evaluates its members, either in the training set or in ``eval_dataset``, a copy of
+the training set with the evaluation transforms. It runs these checks before training. Each
+``..._problem`` or ``..._warning`` function returns a text for the user, or None.
+"""
 
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_cmi._data.augmentation import hidden_source
+from lightning_cmi._data.augmentation import unseeded_problem
 from lightning_cmi._data.contents import leaves
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.held_out import has_repeats
 from lightning_cmi._data.loaders import is_map_style
 from lightning_cmi._data.sample import Sample
 
+#: How many members' labels are compared between the two sets. Another order shows in a few.
+_NUM_COMPARED = 64
+#: Up to this share of labels may differ, since training may use noisy ones. In another order,
+#: about half of the labels differ even with two classes.
+_MAX_SHARE_RELABELLED = 0.25
+
 _PASS_EVAL = (
     "Pass `eval_dataset=`, the training set with the evaluation transforms, index for index."
 )
 AUGMENTED = (
-    "The members are evaluated with random augmentation, so `risk/bound` is about the error on augmented examples. "
-    f"{_PASS_EVAL} Keep augmentation out of the `collate_fn`, and in hooks apply it only if `self.trainer.training`."
+    "The members are evaluated with random augmentation, so `risk/bound` is about the error on "
+    f"augmented examples. {_PASS_EVAL} Keep augmentation out of the `collate_fn`, and in hooks "
+    "apply it only if `self.trainer.training`."
 )
 _REPEATED = (
-    "The training set holds many examples several times. Unless they recur by chance, a member's copies stay in the "
-    "run without it, and `risk/bound` reads too low. Keep each example once, and repeat it with more epochs."
+    "The training set holds many examples several times. Unless they recur by chance, a member's "
+    "copies stay in the run without it, and `risk/bound` reads too low. Keep each example once, "
+    "and repeat it with more epochs."
 )
-_COMPARED = 64
 
 
 def check_eval_dataset(dataset: Any) -> Any:
-    """The ``eval_dataset`` argument, checked."""
+    """Return the ``eval_dataset`` argument, or raise a TypeError if it cannot be indexed."""
+    if dataset is None:
+        return None
     if isinstance(dataset, DataLoader):
         raise TypeError(
             "`eval_dataset` is a DataLoader. Pass its dataset: `eval_dataset=loader.dataset`."
         )
-    if dataset is not None and (isinstance(dataset, str) or not is_map_style(dataset)):
+    if isinstance(dataset, str) or not is_map_style(dataset):
         raise TypeError(f"`eval_dataset` cannot be indexed. {_PASS_EVAL}")
     return dataset
 
 
 def length_problem(train: Source, eval_dataset: Any) -> str | None:
-    """An index must mean the same example in both."""
+    """Check that the two sets are equally long, since an index must mean one example in both."""
     if eval_dataset is None or len(eval_dataset) == len(train.dataset):
         return None
     return (
@@ -47,42 +61,49 @@ def length_problem(train: Source, eval_dataset: Any) -> str | None:
 
 
 def hidden_randomness_problem(train: Source) -> str | None:
-    """Fetching a member on the side must not use up the training's random numbers."""
-    return None if train.obeys_seed else hidden_source(train)
+    """Check that fetching a member on the side does not use up the training's random numbers."""
+    return None if train.obeys_seed else unseeded_problem(train)
 
 
 def as_evaluated(members: Sample, eval_dataset: Any) -> Sample:
-    """The same members, with the evaluation transforms if there are any."""
-    return (
-        members
-        if eval_dataset is None
-        else Sample(Source(eval_dataset, members.source.indices), members.indices)
-    )
+    """Return the same members in ``eval_dataset``, or as they are if there is none."""
+    if eval_dataset is None:
+        return members
+    return Sample(Source(eval_dataset, members.source.indices), members.indices)
 
 
 def mismatch_warning(members: Sample, evaluated: Sample) -> str | None:
-    """Labels show whether the two sets are in one order."""
+    """Check by the members' labels that ``eval_dataset`` is in the order of the training set."""
     if evaluated is members:
         return None
-    places = range(min(len(members.indices), _COMPARED))
-    trained, again, seen = (
-        map(_labels, x.draw(places, k)) for k, x in enumerate([members, members, evaluated])
-    )
-    differ = sum(
-        a == b != c and len(a) == len(c) for a, b, c in zip(trained, again, seen, strict=True)
-    )
-    if differ <= len(places) / 4:
+    places = range(min(len(members.indices), _NUM_COMPARED))
+    in_training = map(_labels, members.draw(places, seed=0))
+    in_training_again = map(_labels, members.draw(places, seed=1))
+    in_evaluation = map(_labels, evaluated.draw(places, seed=2))
+    num_relabelled = 0
+    for labels, again, other in zip(in_training, in_training_again, in_evaluation, strict=True):
+        is_stable = labels == again  # else the training set draws them at random
+        is_comparable = len(labels) == len(other)
+        if is_stable and is_comparable and labels != other:
+            num_relabelled += 1
+    if num_relabelled <= _MAX_SHARE_RELABELLED * len(places):
         return None
     return (
-        f"{differ} of {len(places)} members have another label in `eval_dataset` than in the training set. If it holds "
-        f"other examples, or another order, `risk/bound` is wrong. {_PASS_EVAL}"
+        f"{num_relabelled} of {len(places)} members have another label in `eval_dataset` than in "
+        "the training set. If it holds other examples, or another order, `risk/bound` is wrong. "
+        f"{_PASS_EVAL}"
     )
 
 
 def repeats_warning(members: Sample) -> str | None:
-    """Without held-out examples, copies cannot be told from a distribution with few values. So this only warns."""
+    """Check that the training set does not repeat its examples.
+
+    This only warns. Without held-out examples, copies cannot be told from the chance repeats of a
+    distribution with few values.
+    """
     return _REPEATED if has_repeats(members.source, len(members.indices)) else None
 
 
 def _labels(example: Any) -> list[int]:
+    """Return the single integers in an example, which are taken to be its labels."""
     return [int(leaf) for leaf in leaves(example) if leaf.ndim == 0 and leaf.dtype.kind in "biu"]

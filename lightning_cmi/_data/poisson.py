@@ -1,4 +1,8 @@
-"""Poisson sampling of batches."""
+"""Poisson sampling of batches, which the bounds with ``hide_batches=True`` assume.
+
+The user gives a ``PoissonSampler`` to the training loader. Each batch that it yields says which
+draw it is, so that ``hidden.UsedDraws`` can refuse a draw that is trained on twice.
+"""
 
 from collections.abc import Iterator
 
@@ -11,29 +15,44 @@ from lightning_cmi._base.arguments import count_setting, real_setting, seed_sett
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.seeds import derive_seed
 
-_NEGLIGIBLE = 1e-9
+#: The highest accepted chance of an empty batch. A million steps then meet one in 1 of 1000 runs.
+_MAX_CHANCE_OF_EMPTY = 1e-9
+#: The advised rate is raised by this factor, so that it still passes when cut to three digits.
+_ADVICE_MARGIN = 1.01
 
 
 class Drawn(list[int]):
-    """A batch's indices, with the number of the draw that gave them and a hash of its seed."""
+    """The indices of one batch, and which draw gave them.
+
+    Attributes:
+        number: The draw's place among all draws of its sampler, from 0.
+        seed_hash: A hash of the sampler's seed.
+    """
 
     number: int
     seed_hash: int
 
 
 class PoissonSampler(Sampler[list[int]]):
-    """A batch sampler in which each example joins each batch independently, with probability ``rate``.
+    """A batch sampler in which each example joins each batch independently.
 
-    An epoch is ``round(1 / rate)`` batches. Under ``torch.distributed`` each process gets the indices that equal its
-    rank modulo the number of processes, so give the Trainer ``use_distributed_sampler=False``.
+    With n examples and the rate q, every example is in a batch with probability q. So a batch's
+    size is Binomial(n, q), with mean nq. An epoch is ``round(1 / rate)`` batches, and each batch is
+    a sorted list of indices. Pass the sampler to a DataLoader as its ``batch_sampler``.
 
-    A DataLoader cannot collate an empty batch, and redrawing one would change the distribution. So a rate is refused
-    if it gives a process an empty batch with probability above 1e-9: the mean batch needs about 21 examples.
+    Under ``torch.distributed`` each process gets the indices that equal its rank modulo the number
+    of processes, so give the Trainer ``use_distributed_sampler=False``.
 
     Args:
-        num_examples: The length of the dataset.
-        rate: The probability q, usually the wanted batch size over ``num_examples``.
+        num_examples: n, the length of the dataset.
+        rate: q, usually the wanted batch size over ``num_examples``.
         seed: None takes one draw from torch's global generator, and so follows ``seed_everything``.
+
+    Raises:
+        ValueError: If ``num_examples`` is not a positive whole number, or ``rate`` not in (0, 1].
+        UnsupportedSetupError: If a process gets an empty batch with probability above 1e-9, so its
+            mean batch needs about 21 examples. A DataLoader cannot collate an empty batch, and
+            drawing it again would change the distribution.
 
     Example:
         >>> sampler = PoissonSampler(num_examples=1000, rate=0.1, seed=0)
@@ -42,39 +61,32 @@ class PoissonSampler(Sampler[list[int]]):
     """
 
     def __init__(self, num_examples: int, rate: float, *, seed: int | None = None) -> None:
-        self.num_examples, self.rate = (
-            count_setting("num_examples", num_examples),
-            real_setting("rate", rate),
-        )
+        self.num_examples = count_setting("num_examples", num_examples)
+        self.rate = real_setting("rate", rate)
         if not 0 < self.rate <= 1:
             raise ValueError(
-                f"`rate` is {rate!r}. Set it to a probability above 0, such as batch size / examples."
+                f"`rate` is {rate!r}. Set it to a probability above 0, such as batch size / "
+                "examples."
             )
         seed = seed_setting(seed)
         self._seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        self._next = 0
+        self._next = 0  # the number of the first draw of the next epoch
         self._check_rate(self.num_examples)
 
     def __len__(self) -> int:
+        """Return the number of batches in an epoch."""
         return max(1, round(1 / self.rate))
 
     def __iter__(self) -> Iterator[list[int]]:
-        rank, world_size = (dist.get_rank(), dist.get_world_size()) if _is_distributed() else (0, 1)
+        """Yield the batches of the next epoch."""
+        is_distributed = dist.is_available() and dist.is_initialized()
+        rank = dist.get_rank() if is_distributed else 0
+        world_size = dist.get_world_size() if is_distributed else 1
         self._check_rate(self.num_examples // world_size)
-        start, self._next = self._next, self._next + len(self)
+        start = self._next
+        self._next += len(self)
         for number in range(start, start + len(self)):
-            # A stream per process: if the processes' seeds differ, or not, all draws are independent.
-            generator = np.random.default_rng(derive_seed("batches", self._seed, number, rank))
-            own = len(range(rank, self.num_examples, world_size))
-            chosen = np.sort(
-                generator.choice(own, generator.binomial(own, self.rate), replace=False)
-            )
-            if not len(chosen):
-                raise UnsupportedSetupError("PoissonSampler drew an empty batch. Raise `rate`.")
-            batch = Drawn((chosen * world_size + rank).tolist())
-            batch.number = number
-            batch.seed_hash = derive_seed("sampler", self._seed)
-            yield batch
+            yield self._draw(number, rank, world_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Skip to the draws of this epoch. It never goes back, since no draw may be used twice."""
@@ -82,17 +94,34 @@ class PoissonSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> "PoissonSampler":
-        """Itself. Lightning calls ``set_epoch`` on a batch sampler's ``sampler``."""
+        """This sampler itself. Lightning calls ``set_epoch`` on a batch sampler's ``sampler``."""
         return self
 
-    def _check_rate(self, count: int) -> None:
-        if (chance := (1 - self.rate) ** count) > _NEGLIGIBLE:
-            needed = min(1.01 * (1 - _NEGLIGIBLE ** (1 / max(count, 1))), 1)
+    def _draw(self, number: int, rank: int, world_size: int) -> Drawn:
+        """Draw this process's part of the batch with this ``number``."""
+        # Each process has its own stream, so the draws are independent even if the seeds are equal.
+        generator = np.random.default_rng(derive_seed("batches", self._seed, number, rank))
+        num_local_examples = len(range(rank, self.num_examples, world_size))
+        batch_size = generator.binomial(num_local_examples, self.rate)
+        if batch_size == 0:
             raise UnsupportedSetupError(
-                f"With rate {self.rate:.3g} and {count} examples per process, a batch is empty with probability "
-                f"{chance:.1e}, and an empty batch cannot be trained on. Raise `rate` to at least {needed:.3g}."
+                "PoissonSampler drew an empty batch, which cannot be trained on. Raise `rate`."
             )
+        local_indices = np.sort(generator.choice(num_local_examples, batch_size, replace=False))
+        batch = Drawn((local_indices * world_size + rank).tolist())
+        batch.number = number
+        batch.seed_hash = derive_seed("sampler", self._seed)
+        return batch
 
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    def _check_rate(self, num_local_examples: int) -> None:
+        """Refuse a rate at which a process with so many examples may get an empty batch."""
+        chance_of_empty = (1 - self.rate) ** num_local_examples
+        if chance_of_empty <= _MAX_CHANCE_OF_EMPTY:
+            return
+        lowest_rate = 1 - _MAX_CHANCE_OF_EMPTY ** (1 / max(num_local_examples, 1))
+        advised_rate = min(_ADVICE_MARGIN * lowest_rate, 1)
+        raise UnsupportedSetupError(
+            f"With rate {self.rate:.3g} and {num_local_examples} examples per process, a batch is "
+            f"empty with probability {chance_of_empty:.1e}, and an empty batch cannot be trained "
+            f"on. Raise `rate` to at least {advised_rate:.3g}."
+        )

@@ -1,4 +1,8 @@
-"""Who is followed."""
+"""The examples that are followed: a random sample of the training set, or of the held-out set.
+
+A callback chooses its samples when a fit starts. The engines then fetch members and twins from
+them, and a checkpoint stores their fingerprints, to notice a run that resumes on other data.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,37 +15,52 @@ import numpy as np
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.examples import Source
 
+#: A fingerprint covers about so many examples besides the sample's own, and keeps so many
+#: hexadecimal digits. Checkpoints store fingerprints, so neither number may change.
+_FINGERPRINT_SPREAD = 128
+_FINGERPRINT_DIGITS = 24
+
 
 @dataclass(frozen=True)
 class Sample:
-    """Some examples of a source, such as the members or the twins. A pair's number is its place in ``indices``."""
+    """Some examples of a source, such as the members or the twins.
+
+    Attributes:
+        source: Where they come from.
+        indices: Their indices in the source's dataset. An example's place in this list is the
+            number of its pair.
+    """
 
     source: Source
     indices: list[int]
 
     @classmethod
     def choose(cls, source: Source, count: int, seed: int, role: str) -> "Sample":
-        """Up to ``count`` examples, drawn uniformly without replacement from a private stream."""
-        # NumPy keeps this older generator's stream fixed, so a checkpoint finds the same pairs under any version.
+        """Draw up to ``count`` examples uniformly, without replacement.
+
+        The draw has a private stream for each ``seed`` and ``role``, such as "twins".
+        """
+        # NumPy keeps this older generator's stream fixed, so a checkpoint finds the same pairs
+        # under any version. It takes its seed in words of 32 bits.
         generator = np.random.RandomState(divmod(derive_seed(role, seed), 2**32))
-        places = generator.choice(
-            len(source.indices), min(count, len(source.indices)), replace=False
-        )
+        available = len(source.indices)
+        places = generator.choice(available, min(count, available), replace=False)
         return cls(source, [int(source.indices[place]) for place in places])
 
     def draw(self, places: Sequence[int], seed: int) -> list[Any]:
-        """Fetch some of the examples, with augmentation drawn from ``seed``."""
+        """Fetch the examples at these places, with any augmentation drawn from ``seed``."""
         return self.source.draw([self.indices[place] for place in places], seed)
 
     @cached_property
     def place_of(self) -> dict[int, int]:
-        """From an example's index in the source to its place."""
+        """Each example's place in the sample, by its index in the dataset."""
         return {index: place for place, index in enumerate(self.indices)}
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the source's size, of these examples, and of an even spread of the others."""
-        everything = self.source.indices
-        spread = everything[:: max(1, len(everything) // 128)]
-        digests = b"".join(key for key, _ in self.source.digests([*self.indices, *spread]))
-        return f"{len(everything)}:{hashlib.sha256(digests).hexdigest()[:24]}"
+        """The source's size, and a hash of these examples and of an even spread of all others."""
+        size = len(self.source.indices)
+        spread = self.source.indices[:: max(1, size // _FINGERPRINT_SPREAD)]
+        hashes = [example_hash for example_hash, _ in self.source.digests([*self.indices, *spread])]
+        combined = hashlib.sha256(b"".join(hashes)).hexdigest()
+        return f"{size}:{combined[:_FINGERPRINT_DIGITS]}"

@@ -1,6 +1,15 @@
-"""Makes each batch of a DataLoader travel with its indices, and with its examples as they were before collation.
+"""Records which examples each batch of a DataLoader holds, without changing the batches.
 
-The record is made where the batch is made, so prefetching, workers and out-of-order delivery cannot shift it.
+A ``Tracker`` makes the user's loader iterate over a private copy of itself, in which a ``Record``
+travels in place of each batch:
+
+1. ``_RecordSampler`` wraps the indices of each batch in a record.
+2. ``_RecordDataset`` fetches and collates the batch, perhaps in a worker, and fills the record.
+3. ``_RecordIterator`` hands the batch to the training loop, and the record to the tracker.
+4. The recorder in ``_lightning`` gets the record of a batch from ``Tracker.claim``.
+
+The record is filled where the batch is made, so prefetching, workers and out-of-order delivery
+cannot pair it with another batch.
 """
 
 import copy
@@ -21,10 +30,24 @@ from lightning_cmi._data.collator import Collator
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.padding import Padding
 
+#: How many records may wait to be claimed. Lightning fetches a batch ahead, and the limit frees
+#: the records of batches that are never trained on.
+_MAX_UNCLAIMED = 3
+
 
 @dataclass
 class Record:
-    """One batch, and how it was made."""
+    """One batch, and how it was made.
+
+    Attributes:
+        indices: The batch's indices, as the sampler gave them.
+        keep: Whether the examples are kept, so that the batch can be made again.
+        batch: What the ``collate_fn`` returned. None once the record has been claimed.
+        examples: The examples before collation, if kept. Read them with ``unpacked_examples``.
+        collate_state: The random state that a custom ``collate_fn`` started from.
+        padding: The padding that the dataset gave the examples, and that was taken off them.
+        is_packed: Whether a worker has packed the examples' tensors for transport.
+    """
 
     indices: Any
     keep: bool
@@ -32,189 +55,208 @@ class Record:
     examples: Any = None
     collate_state: list[Any] | None = None
     padding: Padding = field(default_factory=dict)
-    packed: bool = False
+    is_packed: bool = False
 
     def pin_memory(self) -> "Record":
+        """Pin the batch alone. A loader with ``pin_memory=True`` calls this."""
         self.batch = pin_memory(self.batch)
         return self
 
     def unpacked_examples(self) -> Any:
-        """The examples as the dataset gave them, without any padding."""
-        if self.packed:
+        """Return the examples as the dataset gave them, without any padding."""
+        if self.is_packed:
             return apply_to_collection(self.examples, _Packed, _Packed.unpack, allow_frozen=True)
         return self.examples
 
 
-class _Packed:
-    """A worker hands over each tensor through a file of its own, which is slow for many small ones."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._dtype, self._shape = tensor.dtype, tuple(tensor.shape)
-        self._bytes: np.ndarray = tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
-
-    def unpack(self) -> Tensor:
-        return torch.from_numpy(self._bytes).view(self._dtype).view(self._shape)
-
-
-def _pack(tensor: Tensor) -> Any:
-    is_plain = (
-        type(tensor) is Tensor
-        and tensor.layout == torch.strided
-        and tensor.numel()
-        and tensor.is_cpu
-    )
-    return _Packed(tensor) if is_plain else tensor
-
-
-class _Maker:
-    """Stands in for the dataset, and fetches and collates as the loader would."""
-
-    def __init__(self, loader: DataLoader, collator: Collator) -> None:
-        self._dataset, self._collator, self._worker_init_fn = (
-            loader.dataset,
-            collator,
-            loader.worker_init_fn,
-        )
-
-    @cached_property
-    def _source(self) -> Source:
-        """Made in the process that fetches, so that it finds the generators which are used there."""
-        return Source(self._dataset, range(len(self._dataset)))  # type: ignore[arg-type]
-
-    def __getitems__(self, record: Record) -> Record:
-        fetched, examples, record.padding = self._source.fetch_for_training(
-            record.indices, keep=record.keep
-        )
-        if record.keep:
-            record.examples = self._collator.protect(examples)
-        record.batch, record.collate_state = self._collator.for_training(fetched, record.keep)
-        if record.keep and get_worker_info() is not None:
-            record.examples = apply_to_collection(record.examples, Tensor, _pack, allow_frozen=True)
-            record.packed = True
-        return record
-
-    def start_worker(self, worker_id: int) -> None:
-        object.__setattr__(
-            get_worker_info(), "dataset", self._dataset
-        )  # what the user's code expects there
-        self._collator = Collator(self._collator.collate_fn)  # the worker makes its own first use
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
-
-
-def _as_is(record: Record) -> Record:
-    return record
-
-
 class Tracker:
-    """Watches one loader, from ``attach`` until ``detach``.
+    """Records the batches of one loader, from ``attach`` until ``detach``.
 
-    ``on_new_iterator`` is called with the loader before that makes an iterator, and any workers.
+    Args:
+        loader: The user's training loader.
+        on_new_iterator: Is called with the loader before that makes an iterator, and any workers.
+
+    Attributes:
+        collator: Makes batches as the loader does.
+        wanted: Examples are kept for batches that hold one of these indices. None keeps them all.
+        last_indices: The indices of the batch that was claimed last, as the sampler gave them.
     """
 
     def __init__(self, loader: DataLoader, on_new_iterator: Callable[[DataLoader], None]) -> None:
-        self._on_new_iterator = on_new_iterator
-        self.loader, self.collator = loader, Collator(loader.collate_fn, loader.dataset)
-        #: Examples are kept for batches that hold one of these indices. None keeps them for all.
+        self.loader = loader
+        self.collator = Collator(loader.collate_fn, loader.dataset)
         self.wanted: Collection[int] | None = None
-        #: The indices of the batch that was claimed last, as the sampler gave them.
         self.last_indices: Any = None
-        self._delivered: deque[Record] = deque(maxlen=3)
+        self._on_new_iterator = on_new_iterator
+        self._unclaimed: deque[Record] = deque(maxlen=_MAX_UNCLAIMED)
 
     def attach(self) -> None:
         """Have the loader's next iterator go through this tracker."""
-        vars(self.loader)["_get_iterator"] = self._iterator
+        vars(self.loader)["_get_iterator"] = self._new_iterator
 
     def detach(self) -> None:
         """Leave the loader as it was."""
         vars(self.loader).pop("_get_iterator", None)
-        if isinstance(self.loader._iterator, _Unwrapper):
+        if isinstance(self.loader._iterator, _RecordIterator):  # kept for persistent workers
             self.loader._iterator = None
-        self._delivered.clear()
+        self._unclaimed.clear()
 
     def claim(self, batch: Any) -> Record | None:
-        """The record of a batch that the loader has just delivered."""
-        for place, record in enumerate(self._delivered):
+        """Return the record of a batch that the loader has just delivered. None for any other."""
+        for place, record in enumerate(self._unclaimed):
             if record.batch is batch:
-                del self._delivered[place]
+                del self._unclaimed[place]
                 record.batch = None
                 self.last_indices = record.indices
                 self.collator.padding |= record.padding
                 return record
         return None
 
-    def take_over(self, iterator: Any) -> "_Unwrapper | None":
-        """A watched iterator with the batches of an unwatched one. None if that has fetched any."""
+    def take_over(self, iterator: Any) -> "_RecordIterator | None":
+        """Replace an iterator that was made before ``attach`` by one that records the same batches.
+
+        Returns:
+            The new iterator, or None if the old one has fetched a batch. Workers do that at once.
+        """
         if self.loader.num_workers or iterator._num_yielded:
             return None
-        inner = self._inner_loader(
-            _Requests(self.loader.batch_sampler, self, iterator._sampler_iter)
-        )
-        inner.generator = (
-            torch.Generator()
-        )  # the first iterator has drawn the workers' seed already
-        return _Unwrapper(inner, self._delivered)
+        sampler = _RecordSampler(self.loader.batch_sampler, self, started=iterator._sampler_iter)
+        record_loader = self._record_loader(sampler)
+        # An iterator draws a seed for its workers. The old one has done so from the user's stream.
+        record_loader.generator = torch.Generator()
+        return _RecordIterator(record_loader, self._unclaimed)
 
-    def _iterator(self) -> "_Unwrapper":
+    def _new_iterator(self) -> "_RecordIterator":
         self._on_new_iterator(self.loader)
-        return _Unwrapper(
-            self._inner_loader(_Requests(self.loader.batch_sampler, self)), self._delivered
-        )
+        sampler = _RecordSampler(self.loader.batch_sampler, self)
+        return _RecordIterator(self._record_loader(sampler), self._unclaimed)
 
-    def _inner_loader(self, sampler: "_Requests") -> DataLoader:
-        """A copy of the loader that delivers records."""
+    def _record_loader(self, sampler: "_RecordSampler") -> DataLoader:
+        """Make a copy of the loader that delivers records."""
         if self.loader.collate_fn is not self.collator.collate_fn:
             self.collator = Collator(self.loader.collate_fn, self.loader.dataset)
-        maker, inner = _Maker(self.loader, self.collator), copy.copy(self.loader)
-        del vars(inner)["_get_iterator"]
-        vars(inner).update(
-            dataset=maker,
+        dataset = _RecordDataset(self.loader, self.collator)
+        record_loader = copy.copy(self.loader)
+        # A DataLoader refuses to have some of these set in the usual way.
+        attributes = vars(record_loader)
+        del attributes["_get_iterator"]
+        attributes.update(
+            dataset=dataset,
             batch_sampler=sampler,
-            collate_fn=_as_is,
-            worker_init_fn=maker.start_worker,
+            collate_fn=_already_collated,
+            worker_init_fn=dataset.start_worker,
         )
-        return inner
+        return record_loader
 
 
-class _Requests:
-    """Stands in for the batch sampler, or for an iterator of it that has been ``started``."""
+class _RecordSampler:
+    """A batch sampler that yields an empty record for each batch of the user's ``batch_sampler``.
+
+    If an iterator of that sampler has been ``started``, the batches come from it.
+    """
 
     def __init__(
         self, batch_sampler: Any, tracker: Tracker, started: Iterator[Any] | None = None
     ) -> None:
-        self._batch_sampler, self._tracker = batch_sampler, tracker
+        self._batch_sampler = batch_sampler
+        self._tracker = tracker
         self._batches = batch_sampler if started is None else started
 
     def __len__(self) -> int:
         return len(self._batch_sampler)
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self._request, self._batches)
+        return map(self._empty_record, self._batches)
 
-    def _request(self, indices: Any) -> Record:
+    def _empty_record(self, indices: Any) -> Record:
         wanted = self._tracker.wanted
-        return Record(
-            copy.copy(indices), wanted is None or any(int(index) in wanted for index in indices)
+        keep = wanted is None or any(int(index) in wanted for index in indices)
+        return Record(copy.copy(indices), keep=keep)
+
+
+class _RecordDataset:
+    """A dataset that fills in records, fetching and collating as the user's loader would."""
+
+    def __init__(self, loader: DataLoader, collator: Collator) -> None:
+        self._dataset = loader.dataset
+        self._collator = collator
+        self._worker_init_fn = loader.worker_init_fn
+
+    @cached_property
+    def _source(self) -> Source:
+        """The user's dataset. Made late, to find the generators of the process that fetches."""
+        return Source(self._dataset, range(len(self._dataset)))  # type: ignore[arg-type]
+
+    def __getitems__(self, record: Record) -> Record:
+        fetched, examples, padding = self._source.fetch_for_training(
+            record.indices, keep=record.keep
         )
+        record.padding = padding
+        if record.keep:
+            record.examples = self._collator.protect(examples)
+        record.batch, record.collate_state = self._collator.for_training(fetched, keep=record.keep)
+        if record.keep and get_worker_info() is not None:
+            record.examples = apply_to_collection(record.examples, Tensor, _pack, allow_frozen=True)
+            record.is_packed = True
+        return record
+
+    def start_worker(self, worker_id: int) -> None:
+        """Prepare a new worker, and run the user's ``worker_init_fn`` in it."""
+        # The user's code expects its own dataset in the worker's info, which is read-only.
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        # The `collate_fn` may make new generators in this process. A new collator will find them.
+        self._collator = Collator(self._collator.collate_fn)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
 
 
-class _Unwrapper:
-    """Stands in for the loader's iterator."""
+def _already_collated(record: Record) -> Record:
+    return record
 
-    def __init__(self, loader: DataLoader, delivered: deque[Record]) -> None:
-        self._loader, self._inner, self._delivered = loader, loader._get_iterator(), delivered
 
-    def __iter__(self) -> "_Unwrapper":
+class _RecordIterator:
+    """An iterator over a loader of records. It yields each batch, and queues its record."""
+
+    def __init__(self, record_loader: DataLoader, unclaimed: deque[Record]) -> None:
+        self._record_loader = record_loader
+        self._records = record_loader._get_iterator()
+        self._unclaimed = unclaimed
+
+    def __iter__(self) -> "_RecordIterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._inner)
+        return len(self._records)
 
     def __next__(self) -> Any:
-        record = next(self._inner)
-        self._delivered.append(record)
+        record = next(self._records)
+        self._unclaimed.append(record)
         return record.batch
 
-    def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
-        """What torch calls on persistent workers at each epoch."""
-        self._inner._reset(self._loader, first_iter)
+    def _reset(self, loader: DataLoader, *, first_iter: bool = False) -> None:
+        """Start a new epoch. torch calls this with the user's loader, if its workers persist."""
+        self._records._reset(self._record_loader, first_iter=first_iter)
+
+
+class _Packed:
+    """A tensor as plain bytes, for the way from a worker to the main process.
+
+    A worker hands over each tensor through a file of its own, which is slow for many small ones.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._dtype = tensor.dtype
+        self._shape = tuple(tensor.shape)
+        self._bytes: np.ndarray = tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
+
+    def unpack(self) -> Tensor:
+        """Return the tensor."""
+        return torch.from_numpy(self._bytes).view(self._dtype).view(self._shape)
+
+
+def _pack(tensor: Tensor) -> Any:
+    """Pack a tensor, unless its bytes alone would not restore it."""
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    if is_dense and tensor.is_cpu and tensor.numel() > 0:
+        return _Packed(tensor)
+    return tensor

@@ -1,4 +1,8 @@
-"""Choosing twins that are treated as training examples are."""
+"""Chooses the twins, and checks that they could have been training examples.
+
+The callbacks call ``choose_twins`` when a fit starts. They report its findings together with their
+own, and hand its augmentation check to the pipeline, which continues it during training.
+"""
 
 from dataclasses import dataclass
 
@@ -8,15 +12,22 @@ from lightning_cmi._data.held_out import overlap
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.transforms import WithTrainingTransforms, can_share_transforms
 
-_BORROWED = (
-    "The held-out set lacks the training augmentation, so the twins come from a copy of it that has the training "
-    "set's `transform`. Your own datasets are unchanged."
+_USES_TRAINING_TRANSFORMS = (
+    "The held-out set lacks the training augmentation, so the twins come from a copy of it that "
+    "has the training set's `transform`. Your own datasets are unchanged."
 )
 
 
 @dataclass(frozen=True)
 class Twins(Sample):
-    """The twins, what was found out about them, and the check that goes on while training runs."""
+    """The sample of twins, with what was found out about them.
+
+    Attributes:
+        augmentation: The check that goes on while training runs.
+        problems: Reasons to refuse the run. A check that passed leaves a None.
+        warnings: Doubts that do not stop the run. A check that passed leaves a None.
+        note: Tells the user if the twins were given the training transforms.
+    """
 
     augmentation: AugmentationCheck
     problems: list[str | None]
@@ -25,38 +36,47 @@ class Twins(Sample):
 
 
 def choose_twins(members: Sample, held_out: Source, count: int, seed: int) -> Twins:
-    """Up to ``count`` held-out examples, with the training transforms if they need them and can get them."""
-    train, twins, note = members.source, Sample.choose(held_out, count, seed, "twins"), None
-    problem = (check := AugmentationCheck(members, twins)).start()
-    if (
-        problem
-        and check.members.changed
-        and not check.twins.changed
-        and _only_transforms_differ(members, twins)
-    ):
-        twins, note = _with_transforms_of(train, twins), _BORROWED
-        problem = (check := AugmentationCheck(members, twins)).start()
-    shared, duplicates = overlap(train, twins.source, twins.indices)
+    """Choose up to ``count`` held-out examples as the twins of ``members``.
+
+    1. Draw the twins, and check that they are augmented as the members are.
+    2. If only the members are augmented, give the twins the training transforms where that mends
+       it, and check again.
+    3. Check that no twin is a training example.
+    """
+    train = members.source
+    twins = Sample.choose(held_out, count, seed, "twins")
+    check = AugmentationCheck(members, twins)
+    augmentation_problem = check.start()
+
+    note = None
+    only_members_change = check.members.changed > 0 and check.twins.changed == 0
+    if augmentation_problem and only_members_change and _only_transforms_differ(members, twins):
+        twins = _with_transforms(twins, like=train)
+        note = _USES_TRAINING_TRANSFORMS
+        check = AugmentationCheck(members, twins)
+        augmentation_problem = check.start()
+
+    duplicates = overlap(train, twins.source, twins.indices)
     return Twins(
         twins.source,
         twins.indices,
-        check,
-        [shared, problem],
-        [duplicates, check.unequal_shares()],
-        note,
+        augmentation=check,
+        problems=[duplicates.problem, augmentation_problem],
+        warnings=[duplicates.warning, check.unequal_shares()],
+        note=note,
     )
 
 
 def _only_transforms_differ(members: Sample, twins: Sample) -> bool:
-    """With the held-out set's transforms, nothing of the training augmentation must be left."""
+    """Whether all of the members' augmentation goes away under the held-out set's transforms."""
     if not can_share_transforms(twins.source.dataset, members.source.dataset):
         return False
-    return AugmentationCheck(_with_transforms_of(twins.source, members), twins).start() is None
+    members_as_held_out = _with_transforms(members, like=twins.source)
+    return AugmentationCheck(members_as_held_out, twins).start() is None
 
 
-def _with_transforms_of(lender: Source, sample: Sample) -> Sample:
-    own = sample.source
-    return Sample(
-        Source(WithTrainingTransforms(own.dataset, lender.dataset), own.indices, own.validates),
-        sample.indices,
-    )
+def _with_transforms(sample: Sample, *, like: Source) -> Sample:
+    """Return the same examples, with the transforms of another source."""
+    dataset = WithTrainingTransforms(sample.source.dataset, like.dataset)
+    source = Source(dataset, sample.source.indices, validates=sample.source.validates)
+    return Sample(source, sample.indices)

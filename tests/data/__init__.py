@@ -1,0 +1,1 @@
+"""Tests of following, fetching and collating examples."""

@@ -1,4 +1,4 @@
-"""Batches that are no tensors in plain containers, stacked batches, and collators with generators of their own."""
+"""Batches of custom objects, stacked batches, and collators with generators of their own."""
 
 import os
 import random
@@ -24,7 +24,7 @@ class Attribute:
 
 
 class Graph:
-    """Like those of torch_geometric: it holds a class, and a batch is one graph with the nodes of all."""
+    """As in torch_geometric, it holds a class, and a batch is one graph with all the nodes."""
 
     def __init__(self, x, y, graph=None):
         self.kind, self.x, self.y, self.graph = Attribute, x, y, graph
@@ -57,7 +57,7 @@ def test_graphs():
             data=graphs,
             collate=join,
             loss=lambda *x: pooled(*x).mean(),
-            engine=None,
+            engine="replay",
             baselines=None,
         )
     )
@@ -164,7 +164,7 @@ def test_a_collator_that_makes_its_generator_on_first_use(kind):
 
 @pytest.mark.parametrize("is_lazy", [True, False])
 def test_such_a_collator_in_workers(is_lazy):
-    """The first three steps are each run again, and are the first and second batches of the workers."""
+    """The first three steps are each run again. They are the workers' first and second batches."""
     setup = masked(GENERATORS["torch"], is_lazy, num_workers=2, persistent_workers=True)
     torch.testing.assert_close(
         footprint(fit(setup, CMIBound())), footprint(fit(setup, None)), rtol=0, atol=0

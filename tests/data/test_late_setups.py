@@ -1,4 +1,4 @@
-"""A loader that starts before the callback's ``setup``, and an optimizer that is made after the fit began."""
+"""A loader that starts before the callback's ``setup``, and an optimizer that is made mid-fit."""
 
 from dataclasses import replace
 

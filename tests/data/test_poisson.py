@@ -25,7 +25,8 @@ def assert_independent_coins(batches, size, rate):
         assert len(set(batch)) == len(batch)
         row[batch] = 1
     scores = (joined - rate) / math.sqrt(rate * (1 - rate))
-    # Examples are used equally often, and batch sizes vary as a binomial does. Shuffled epochs would fail both.
+    # Examples are used equally often, and batch sizes vary as a binomial does. Shuffled epochs
+    # would fail both.
     for axis in (0, 1):
         totals = scores.sum(axis)
         assert (

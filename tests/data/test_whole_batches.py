@@ -1,4 +1,4 @@
-"""Datasets whose ``__getitems__`` works on the whole batch: exact for padding, and otherwise refused."""
+"""Datasets whose ``__getitems__`` works on the whole batch: exact for padding, else refused."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from tests.helpers.trainers import HIDDEN
 
 
 class Transformed:
-    """Applies a ``collate``-like function to each batch, as a Hugging Face dataset's transform does."""
+    """Applies a function to each whole batch, as a Hugging Face dataset's transform does."""
 
     def __init__(self, data, transform, *, stacked=False):
         self.data, self.transform, self.stacked = data, transform, stacked
