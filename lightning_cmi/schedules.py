@@ -1,4 +1,8 @@
-"""Noise schedules that can be written in YAML. Each is a function of the step count t, from 0."""
+"""Schedules for the settings of the noisy optimizers, in a form that YAML can express.
+
+An optimizer takes a schedule in place of a number, and calls it with the step count t, from 0. Any
+function of t will do in Python. These classes can also be named in a LightningCLI config.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,10 +14,23 @@ __all__ = ["StepDecay", "VarianceDecay"]
 
 @dataclass
 class StepDecay:
-    """``start * factor ** (t // every)``. A factor above 1 makes it grow, which is how ``beta`` cools.
+    """A schedule that is multiplied by a constant factor at regular intervals.
 
-    >>> [StepDecay(start=8.0, factor=0.5, every=2)(t) for t in range(5)]
-    [8.0, 8.0, 4.0, 4.0, 2.0]
+    Called with the step count t, it returns ``start * factor ** (t // every)``.
+
+    Args:
+        start: The value at step 0.
+        factor: Below 1, the value decays. Above 1 it grows, which for ``beta`` lowers the noise.
+        every: The number of steps between two changes.
+
+    Raises:
+        ValueError: If ``start`` or ``factor`` is negative or not finite, or if ``every`` is not a
+            whole number of at least 1.
+
+    Example:
+        >>> schedule = StepDecay(start=8.0, factor=0.5, every=2)
+        >>> [schedule(step) for step in range(5)]
+        [8.0, 8.0, 4.0, 4.0, 2.0]
     """
 
     start: float
@@ -21,25 +38,38 @@ class StepDecay:
     every: int | float = 1  # YAML reads 1e3 as a float
 
     def __post_init__(self) -> None:
-        self.start, self.factor = (
-            real_setting("start", self.start),
-            real_setting("factor", self.factor),
-        )
+        """Check the settings, and convert any that YAML has read as text."""
+        self.start = real_setting("start", self.start)
+        self.factor = real_setting("factor", self.factor)
         self.every = count_setting("every", self.every)
 
     def __call__(self, step: int) -> float:
+        """Return the value at this step."""
         return self.start * self.factor ** (step // self.every)
 
 
 @dataclass
 class VarianceDecay:
-    """The standard deviation whose square is ``end + (start - end) * exp(-rate * (t // every))``.
+    """A schedule of standard deviations, whose variance moves exponentially to a final value.
 
-    ``start`` and ``end`` are variances, as in Tables 2 to 5 of Haghifam et al. (2020); the result is their root,
-    for ``noise_std`` or ``gradient_noise``.
+    Called with the step count t, it returns the square root of
+    ``end + (start - end) * exp(-rate * (t // every))``. So the settings are variances, as in Tables
+    2 to 5 of Haghifam et al. (2020), and the result suits ``noise_std`` or ``gradient_noise``.
 
-    >>> VarianceDecay(start=4.0, end=1.0, rate=0.5, every=50)(49)
-    2.0
+    Args:
+        start: The variance at step 0.
+        end: The variance that is approached.
+        rate: Each change multiplies the distance from ``end`` by ``exp(-rate)``.
+        every: The number of steps between two changes.
+
+    Raises:
+        ValueError: If ``start``, ``end`` or ``rate`` is negative or not finite, or if ``every`` is
+            not a whole number of at least 1.
+
+    Example:
+        >>> schedule = VarianceDecay(start=4.0, end=1.0, rate=0.5, every=50)
+        >>> schedule(49), round(schedule(50), 3)
+        (2.0, 1.679)
     """
 
     start: float
@@ -48,10 +78,13 @@ class VarianceDecay:
     every: int | float = 1  # YAML reads 1e3 as a float
 
     def __post_init__(self) -> None:
-        self.start, self.end = real_setting("start", self.start), real_setting("end", self.end)
-        self.rate, self.every = real_setting("rate", self.rate), count_setting("every", self.every)
+        """Check the settings, and convert any that YAML has read as text."""
+        self.start = real_setting("start", self.start)
+        self.end = real_setting("end", self.end)
+        self.rate = real_setting("rate", self.rate)
+        self.every = count_setting("every", self.every)
 
     def __call__(self, step: int) -> float:
-        return math.sqrt(
-            self.end + (self.start - self.end) * math.exp(-self.rate * (step // self.every))
-        )
+        """Return the standard deviation at this step."""
+        decay = math.exp(-self.rate * (step // self.every))
+        return math.sqrt(self.end + (self.start - self.end) * decay)

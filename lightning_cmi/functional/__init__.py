@@ -1,4 +1,8 @@
-"""The mathematics, as pure functions of tensors."""
+"""The mathematics of the bounds, as pure functions of tensors.
+
+Nothing here keeps state or needs a Trainer. The classes in ``lightning_cmi.metrics`` keep the sums
+of a run, and call these functions to update them and to turn them into bounds.
+"""
 
 from lightning_cmi.functional._bounds import (
     li_bound,

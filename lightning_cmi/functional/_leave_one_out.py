@@ -1,7 +1,15 @@
-"""The leave-one-out bound on the test error, and its control variate.
+"""The leave-one-out bound on the test error, and the control variate that lowers its variance.
 
-L = e^-llr is the density of the trajectory without a member over that with it. It overflows, so all of this works
-with ln L. R is how much variance ln L has gathered so far.
+The metrics of the ``LeaveOneOutBound`` callback call these functions. Unless stated otherwise, each
+tensor has the shape (members,). The symbols are:
+
+- L = e^-llr, the density of the trajectory without a member over that with it. L overflows, so the
+  code works with ln L.
+- c = 10, the cap on L.
+- δ, a step's shift: how far it would have moved without the member, in units of the noise.
+- R, the ``variance`` that ln L has gathered so far, which is the sum of ‖δ‖² over the steps.
+- V(L, R) = E min(L e^X, c), with X normal of mean -R/2 and variance R. It forecasts the capped L.
+- H, what one step adds to the control variate. Its mean is 0.
 """
 
 import math
@@ -13,23 +21,38 @@ from lightning_cmi.functional._intervals import standard_error
 from lightning_cmi.functional._special import log_ndtr
 from lightning_cmi.functional._sums import llr_increment
 
-#: ln c, where c caps L.
+#: ln c. Capping L can only raise the bound, and keeps a rare large L from ruling the estimate.
 _LOG_CAP = math.log(10)
+#: Keeps a division by √R finite at R = 0, in float32 too.
+_MIN_VARIANCE = 1e-30
+#: The share of the control variate's squared steps that counts as variance. It is empirical.
+_SHARED_NOISE_SHARE = 0.25
 
 
 def member_risks(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0) -> Tensor:
-    """Each member's estimate of the bound: 1 - min(L, c)(1 - loss) + Σ H."""
-    return 1 - (-llr).clamp_max(_LOG_CAP).exp() * (1 - loss) + control
+    """Return each member's estimate of the bound: 1 - min(L, c)(1 - loss) + Σ H."""
+    capped_ratio = (-llr).clamp_max(_LOG_CAP).exp()
+    return 1 - capped_ratio * (1 - loss) + control
 
 
 def leave_one_out_bound(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0) -> Tensor:
-    """``risk/bound``: the mean of 1 - min(e^-llr, 10)(1 - loss) + control, over the last dimension.
+    """Compute ``risk/bound``, the mean over members of 1 - min(e^-llr, 10)(1 - loss) + control.
 
-    Its expectation is at least the expected test error of the training with one example fewer. ``loss`` is each
-    member's, in [0, 1], at the current weights. ``control`` is the sum of its ``control_increment``.
+    Its expectation is at least the expected test error of the training with one example fewer.
 
-    >>> leave_one_out_bound(torch.tensor([0.0, math.log(2)]), loss=torch.tensor([0.0, 0.0]))
-    tensor(0.2500)
+    Args:
+        llr: Shape (..., members). Each member's log-likelihood ratio of the run with it against the
+            run without it.
+        loss: Shape (..., members). Each member's loss at the current weights, in [0, 1].
+        control: Shape (..., members). Each member's sum of :func:`control_increment`. It lowers
+            the variance, and leaves the expectation as it is.
+
+    Returns:
+        The estimate, of shape (...).
+
+    Example:
+        >>> leave_one_out_bound(torch.tensor([0.0, math.log(2)]), loss=torch.tensor([0.0, 0.0]))
+        tensor(0.2500)
     """
     return member_risks(llr, loss, control).mean(-1)
 
@@ -37,46 +60,73 @@ def leave_one_out_bound(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0
 def control_increment(
     squared_shift: Tensor, noise_product: Tensor, llr: Tensor, variance: Tensor
 ) -> Tensor:
-    """H: what one step with known batches adds to the control variate. Its mean is 0.
+    """Compute H, what one step with known batches adds to the control variate. Its mean is 0.
 
-    ``llr`` and ``variance``, the sum of ‖δ‖², are as they stood before the step. With R = variance + ‖δ‖² and
-    V(L, R) = E min(L e^N(-R/2, R), 10), H = V(L after the step, R) - V(L before it, R + ‖δ‖²).
+    With L = e^-llr, R = variance + ‖δ‖² and V(L, R) = E min(L e^N(-R/2, R), 10),
+    H = V(L after the step, R) - V(L before it, R + ‖δ‖²).
 
-    >>> control_increment(torch.tensor(0.01), torch.tensor(0.1), llr=torch.tensor(0.0), variance=torch.tensor(0.0))
-    tensor(0.0997)
+    Args:
+        squared_shift: Shape (members,). ‖δ‖², for this step's shift δ.
+        noise_product: Shape (members,). ⟨ε, δ⟩, for this step's noise ε.
+        llr: Shape (members,). The log-likelihood ratio before the step.
+        variance: Shape (members,). The sum of ‖δ‖² over the earlier steps.
+
+    Returns:
+        H, of shape (members,).
+
+    Example:
+        >>> zero = torch.tensor(0.0)
+        >>> control_increment(torch.tensor(0.01), torch.tensor(0.1), llr=zero, variance=zero)
+        tensor(0.0997)
     """
-    variance = variance + squared_shift
-    after = _capped_mean(-llr - llr_increment(squared_shift, noise_product), variance)
-    return after - _capped_mean(-llr, variance + squared_shift)
+    variance_after = variance + squared_shift
+    log_ratio_after = -llr - llr_increment(squared_shift, noise_product)
+    forecast_after = _capped_mean(log_ratio_after, variance_after)
+    forecast_before = _capped_mean(-llr, variance_after + squared_shift)
+    return forecast_after - forecast_before
 
 
 def hidden_control_increment(increment: Tensor, llr: Tensor, variance: Tensor) -> Tensor:
-    """H for a step with hidden batches that adds ``increment`` to ``llr``: the slope of V, times the change in L."""
+    """Compute H for a step with hidden batches: the slope of V in L, times the change in L.
+
+    The step adds ``increment`` to ``llr``, which is given as it was before the step.
+    """
+    # The uncapped part of V is L times that slope, and the other factor is L's relative change.
     return _uncapped_part(-llr, variance) * (-increment).expm1()
 
 
 def risk_variances(risks: Tensor, squared_control: Tensor) -> Tensor:
-    """The two parts of the variance of one run's estimate: from the choice of members, and from their shared noise.
+    """Return the two parts of the variance of one run's estimate.
 
-    ``squared_control`` is Q, the sum over steps of the squared mean of H. The share of it that counts is empirical.
+    Args:
+        risks: (members,). The result of ``member_risks``.
+        squared_control: A scalar. The sum over the steps of the squared mean of H over members.
+
+    Returns:
+        (2,): the variance from the choice of members, and that from the noise which they share.
     """
-    return torch.stack([standard_error(risks).square(), squared_control / 4])
+    return torch.stack([standard_error(risks).square(), squared_control * _SHARED_NOISE_SHARE])
 
 
 def membership_advantage(llr: Tensor) -> Tensor:
-    """(1 - L)₊, whose mean is the total variation between the runs with and without a member."""
+    """Return max(1 - L, 0).
+
+    Its mean is the total variation between the runs with and without a member.
+    """
     return -(-llr.clamp_min(0)).expm1()
 
 
 def _capped_mean(log_ratio: Tensor, variance: Tensor) -> Tensor:
-    """V(L, R). At R = 0 it is min(L, c)."""
-    capped = torch.special.ndtr(_standardised(log_ratio - _LOG_CAP, variance))
-    return _uncapped_part(log_ratio, variance) + math.exp(_LOG_CAP) * capped
+    """Return V(L, R), from ln L and R. At R = 0 it is min(L, c)."""
+    chance_of_cap = torch.special.ndtr(_standardised(log_ratio - _LOG_CAP, variance))
+    return _uncapped_part(log_ratio, variance) + math.exp(_LOG_CAP) * chance_of_cap
 
 
 def _uncapped_part(log_ratio: Tensor, variance: Tensor) -> Tensor:
+    """Return the part of V(L, R) that comes from the outcomes with L e^X below the cap."""
     return (log_ratio + log_ndtr(_standardised(_LOG_CAP - log_ratio, variance))).exp()
 
 
 def _standardised(distance: Tensor, variance: Tensor) -> Tensor:
-    return (distance - variance / 2) / variance.clamp_min(1e-30).sqrt()
+    """Return (distance - R/2) / √R, the argument of Φ in both parts of V."""
+    return (distance - variance / 2) / variance.clamp_min(_MIN_VARIANCE).sqrt()

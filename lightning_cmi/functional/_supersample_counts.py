@@ -1,47 +1,72 @@
-"""From runs to tables of counts, and from those to the sums over pairs that the supersample bounds need."""
+"""Counts what happened in the runs on supersamples, and sums the bounds' terms over the pairs.
+
+``supersample_bounds`` and its metric call these functions, and hand the means over pairs to
+``_supersample_formulas``. There are k1 supersamples. In a run, a pair's mask says which of its two
+examples was trained on. A level is one of the few values that the loss takes, and a symbol is any
+outcome that has been numbered from 0, such as a level or a label.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
-# Differences of loss levels closer than this are one value: in floating point, 0.3 - 0.2 is not 0.2 - 0.1.
+#: Differences of levels that are closer than this count as one value. In floating point,
+#: 0.3 - 0.2 is not 0.2 - 0.1.
 TOLERANCE = 1e-6
 
 
 def count(masks: Tensor, symbols: Tensor, size: int) -> Tensor:
-    """How often each mask met each symbol in ``range(size)``: (..., runs) becomes (..., 2, size)."""
-    cells = masks * size + symbols
+    """Count how often each mask met each symbol.
+
+    Args:
+        masks: (..., runs), each 0 or 1.
+        symbols: (..., runs), each in ``range(size)``.
+        size: The number of symbols.
+
+    Returns:
+        (..., 2, size).
+    """
+    cells = masks * size + symbols  # (..., runs), each run's place in the flattened table
     counts = cells.new_zeros((*cells.shape[:-1], 2 * size))
-    return counts.scatter_add_(-1, cells, cells.new_ones(()).expand_as(cells)).unflatten(
-        -1, (2, size)
-    )
+    counts.scatter_add_(-1, cells, cells.new_ones(()).expand_as(cells))
+    return counts.unflatten(-1, (2, size))
 
 
 def count_both(masks: Tensor, symbols: Tensor, size: int) -> Tensor:
-    """The same for a pair's two symbols: masks (..., runs) and symbols (..., runs, 2) give (..., 2, size, size)."""
-    return count(masks, symbols[..., 0] * size + symbols[..., 1], size * size).unflatten(
-        -1, (size, size)
-    )
+    """Count how often each mask met each combination of a pair's two symbols.
+
+    ``masks`` is (..., runs), ``symbols`` is (..., runs, 2), and the result is (..., 2, size, size).
+    """
+    first, second = symbols.unbind(-1)
+    return count(masks, first * size + second, size * size).unflatten(-1, (size, size))
 
 
-def ranks(values: Tensor) -> Tensor:
-    """Number the distinct values along the last axis from 0, so that any alphabet fits a table as wide as the runs."""
+def ranks(values: Tensor, tolerance: float | None = None) -> Tensor:
+    """Replace each value by its rank among the distinct values along the last axis, from 0.
+
+    Any labels then fit a table that is no wider than that axis. A value that is within
+    ``tolerance`` of the next lower one gets the same rank.
+    """
     ordered, order = values.sort()
-    return torch.empty_like(order).scatter_(
-        -1, order, (ordered.diff(prepend=ordered[..., :1]) != 0).cumsum(-1)
-    )
+    steps = ordered.diff(prepend=ordered[..., :1])
+    is_new = steps != 0 if tolerance is None else steps > tolerance
+    return torch.empty_like(order).scatter_(-1, order, is_new.cumsum(-1))
 
 
 def information(counts: Tensor) -> Tensor:
-    """The plug-in mutual information, in nats, of each table in the last two axes."""
+    """Return the plug-in mutual information of mask and symbol, in nats.
+
+    ``counts`` is (..., 2, symbols), and the result is (...).
+    """
     counts = counts.double()
     total = counts.sum((-2, -1), keepdim=True)
-    # A ratio of whole numbers is exactly 1 under independence, so no rounding error reaches the square roots.
-    ratio = (
-        counts * total / (counts.sum(-1, keepdim=True) * counts.sum(-2, keepdim=True)).clamp(min=1)
-    )
-    return (torch.xlogy(counts, ratio).sum((-2, -1)) / total[..., 0, 0]).clamp(0, math.log(2))
+    product_of_margins = counts.sum(-1, keepdim=True) * counts.sum(-2, keepdim=True)
+    # Under independence this ratio of whole numbers is exactly 1. So the information is exactly 0,
+    # and no rounding error reaches the square roots in the bounds.
+    ratio = counts * total / product_of_margins.clamp(min=1)
+    nats = torch.xlogy(counts, ratio).sum((-2, -1)) / total[..., 0, 0]
+    return nats.clamp(0, math.log(2))
 
 
 def information_sums(
@@ -50,21 +75,23 @@ def information_sums(
     """Sum each pair's information terms, for each supersample.
 
     Args:
-        losses: Counts by (supersample, pair, mask, level of loss 0, level of loss 1).
-        levels: The loss at each level.
-        predictions: Counts by (supersample, pair, mask, both predicted labels as one symbol).
+        losses: (k1, pairs, 2, levels, levels). Counts of runs by the mask, the level of the first
+            example's loss, and that of the second's.
+        levels: (levels,). The loss at each level.
+        predictions: (k1, pairs, 2, symbols), or None. Counts of runs by the mask, and by both
+            predicted labels as one symbol.
+
+    Returns:
+        Each sum as (k1,), except ``ld_cmi_pooled`` and ``interpolating``, which are (1 + k1,).
+        Their entry 0 pools all runs. Entry i + 1 leaves supersample i out, for the jackknife.
     """
-    gaps, order = (levels[None] - levels[:, None]).flatten().sort()
-    group = torch.empty_like(order).scatter_(
-        0, order, (gaps.diff(prepend=gaps[:1]) > TOLERANCE).cumsum(0)
-    )
-    by_difference = losses.new_zeros((*losses.shape[:3], int(group.max()) + 1))
-    by_difference.index_add_(-1, group, losses.flatten(-2))
-    # Row 0 pools all runs. Row i + 1 leaves supersample i out, for the jackknife.
-    everything = by_difference.sum(0, keepdim=True)
-    pooled = information(torch.cat([everything, everything - by_difference]))
-    joint = information(losses.flatten(-2))
-    single = torch.stack([information(losses.sum(-1)), information(losses.sum(-2))])
+    by_difference = _count_by_difference(losses, levels)  # (k1, pairs, 2, differences)
+    in_all_runs = by_difference.sum(0, keepdim=True)
+    pooled = information(torch.cat([in_all_runs, in_all_runs - by_difference]))  # (1 + k1, pairs)
+    joint = information(losses.flatten(-2))  # (k1, pairs), of both losses together
+    of_first_loss = information(losses.sum(-1))
+    of_second_loss = information(losses.sum(-2))
+    single = torch.stack([of_first_loss, of_second_loss])  # (2, k1, pairs)
     terms = {
         "e_cmi": (2 * joint).sqrt(),
         "ld_cmi": (2 * information(by_difference)).sqrt(),
@@ -79,22 +106,39 @@ def information_sums(
     return {name: term.sum(-1) for name, term in terms.items()}
 
 
+def _count_by_difference(losses: Tensor, levels: Tensor) -> Tensor:
+    """Merge the counts of all combinations of two levels that have the same difference."""
+    differences = (levels[None] - levels[:, None]).flatten()  # (levels²,)
+    symbols = ranks(differences, TOLERANCE)
+    counts = losses.new_zeros((*losses.shape[:3], int(symbols.max()) + 1))
+    return counts.index_add_(-1, symbols, losses.flatten(-2))
+
+
 def loss_sums(losses: Tensor, levels: Tensor) -> dict[str, Tensor]:
-    """Sum each pair's mean losses, for each supersample. The arguments are those of `information_sums`."""
-    counts = losses.double()
-    # Both are indexed by (supersample, pair, the column trained on, level).
-    trained = torch.stack([counts[:, :, 0].sum(-1), counts[:, :, 1].sum(-2)], 2)
-    held_out = torch.stack([counts[:, :, 0].sum(-2), counts[:, :, 1].sum(-1)], 2)
-    times, total = trained.sum(-1), trained @ levels
-    terms = {
-        "train_loss": total,
+    """Sum each pair's mean losses over the runs, for each supersample.
+
+    The arguments are those of ``information_sums``. Each sum is (k1,).
+    """
+    # Each is (k1, pairs, levels, levels), and counts the runs that trained on that example.
+    on_first, on_second = losses.double().unbind(2)
+    # Both are (k1, pairs, 2, levels): by the example that was trained on, the counts of its own
+    # loss, and those of the other example's.
+    trained = torch.stack([on_first.sum(-1), on_second.sum(-2)], 2)
+    held_out = torch.stack([on_first.sum(-2), on_second.sum(-1)], 2)
+    times_trained = trained.sum(-1)  # (k1, pairs, 2)
+    total_train_loss = trained @ levels  # (k1, pairs, 2)
+    totals = {
+        "train_loss": total_train_loss,
         "held_out_loss": held_out @ levels,
-        # Each example counts as often as it was trained on, as in train_loss, which this then cannot exceed.
-        "squared_example_loss": total.square() / times.clamp(min=1),
+        # An example's squared mean loss counts as often as it was trained on, as its loss does in
+        # `train_loss`. So this cannot exceed that.
+        "squared_example_loss": total_train_loss.square() / times_trained.clamp(min=1),
     }
-    return {name: (term.sum(-1) / times.sum(-1)).sum(-1) for name, term in terms.items()}
+    num_runs = times_trained.sum(-1)  # (k1, pairs)
+    return {name: (total.sum(-1) / num_runs).sum(-1) for name, total in totals.items()}
 
 
 def training_loss(masks: Tensor, losses: Tensor) -> Tensor:
-    """The loss of each pair's chosen example: masks (...) and losses (..., 2) give (...)."""
-    return torch.where(masks.bool(), losses[..., 1], losses[..., 0]).double()
+    """Pick the loss of the trained example: masks (...) and losses (..., 2) give (...)."""
+    first, second = losses.unbind(-1)
+    return torch.where(masks.bool(), second, first).double()

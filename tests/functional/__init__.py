@@ -1,0 +1,1 @@
+"""Tests of the mathematics, against literal formulas and outside references."""

@@ -137,7 +137,8 @@ def test_a_constant_schedule_can_be_given_in_any_form(bound):
 @pytest.mark.parametrize("n", [2, 5, 100])
 @pytest.mark.parametrize("beta", [1e-3, 1, 100])
 def test_lipschitz_bounds_cover_a_gap_known_exactly(n, beta):
-    # z = ±1, training loss -wz (L = 1), from w = 0: the last w is normal. The gap is of the 0-1 loss of sign(w).
+    # With z = ±1, the training loss -wz (L = 1) and a start at w = 0, the last w is normal.
+    # The gap is that of the 0-1 loss of sign(w).
     lr, steps = 0.1, 4
     heads = torch.arange(n + 1).numpy()
     mean = 2 * heads / n - 1

@@ -19,7 +19,10 @@ COIN, COPY, ZERO_ONE = [0.5, 0.5], torch.eye(2), 1 - torch.eye(2)
 
 
 def random_problem(seed, examples, n, outputs):
-    """By turns: three learners that use the order (soft, sharp, deterministic), and one that fits the loss."""
+    """Make one of four kinds of learner, by turns.
+
+    Three use the order of the examples (soft, sharp, deterministic), and one fits the loss.
+    """
     rng = np.random.default_rng(seed)
     distribution = rng.dirichlet(np.full(examples, 2.0))
     shape = (examples,) * n
@@ -36,7 +39,7 @@ def random_problem(seed, examples, n, outputs):
 
 
 def worst_loss(distribution, learner):
-    """The loss with the largest gap for this learner: 1 where training makes (example, output) less likely."""
+    """The loss with this learner's largest gap: 1 where training makes (example, output) rarer."""
     cells = np.eye(len(distribution) * learner.shape[-1]).reshape(
         -1, len(distribution), learner.shape[-1]
     )
@@ -58,7 +61,7 @@ def information(joint):
 
 
 def literal(distribution, learner, k):
-    """The definitions, over every ordered supersample, every choice U and every subset J, using no theorem."""
+    """Apply the definitions to every ordered supersample, choice U and subset J, by no theorem."""
     n = learner.ndim - 1
     samples = list(np.ndindex(learner.shape[:-1]))
     result = {
@@ -121,7 +124,7 @@ def test_theorem_2_1_and_fano_for_any_k(seed, examples, n, k):
         exact_information(distribution, learner, loss, k=k),
         literal(distribution, learner, k),
     )
-    # The product relies on this identity, so check it on terms that are each computed from their definition.
+    # The library relies on this identity, so check it on terms computed from their definitions.
     assert expected["iomi"] == pytest.approx(
         expected["supersample_information"] + expected["cmi"], abs=ROUNDING
     )
@@ -137,7 +140,7 @@ def test_theorem_2_2_cmi_rises_to_iomi(seed):
     results = [exact_information(*problem, k=k) for k in ks]
     shortfall = torch.stack([result["iomi"] - result["cmi"] for result in results])
     assert (shortfall >= 0).all() and (shortfall.diff() <= ROUNDING).all()
-    # KL is at most chi-squared, and Hoeffding's decomposition puts the mean of that below (W - 1)/k.
+    # KL is at most chi-squared, whose mean Hoeffding's decomposition puts below (W - 1)/k.
     assert (shortfall <= (outputs - 1) / torch.tensor(ks)).all()
 
 
@@ -185,7 +188,8 @@ def test_memorising_one_toss_has_a_known_cmi(k):
 
 
 def test_a_faint_signal_keeps_its_digits_and_the_bounds_are_tight():
-    # The output copies the toss with probability ½ + ε. To first order, Theorems 1.1 and 3.4 then equal the gap ε.
+    # The output copies the toss with probability ½ + ε. To first order, Theorems 1.1 and 3.4 then
+    # equal the gap ε.
     epsilon = 2.0**-30
     result = exact_information(COIN, 0.5 + epsilon * (2 * COPY.double() - 1), ZERO_ONE)
     for value in (result["gap"], iomi_bound(result["iomi"], 1), result["individual_bound"]):
@@ -193,7 +197,8 @@ def test_a_faint_signal_keeps_its_digits_and_the_bounds_are_tight():
 
 
 def test_a_smaller_information_need_not_give_a_smaller_bound():
-    # One memorised toss: IOMI = ln 2 and CMI is half of that, but Theorem 1.3 pays a factor of 4 under its root.
+    # One memorised toss: IOMI = ln 2 and CMI is half of that, but Theorem 1.3 pays a factor of 4
+    # under its root.
     result = exact_information(COIN, COPY, ZERO_ONE)
     assert (cmi_bound(result["cmi"], 1) / iomi_bound(result["iomi"], 1)).item() == pytest.approx(
         math.sqrt(2)

@@ -59,7 +59,7 @@ def test_miscalibration_is_standard_normal_for_independent_pairs():
 
 @pytest.mark.parametrize("dimensions", [3, 30])
 def test_the_shared_noise_is_measured(dimensions):
-    """Constant shifts of total length 1, in a space of few dimensions. The pairs of a run share the noise."""
+    """Constant shifts of total length 1, in few dimensions. A run's pairs share the noise."""
     rng, truth, found = np.random.default_rng(0), 2 * stats.norm.cdf(0.5) - 1, []
     for _ in range(150):
         shifts, metric = torch.tensor(rng.normal(size=(256, dimensions))), TotalVariation(256)
