@@ -1,4 +1,8 @@
-"""Each example's loss in eval mode, as a validation loop would see it. By default it is the 0-1 loss."""
+"""The parts of an evaluation: eval mode, the transfer of a batch, class scores and the 0-1 loss.
+
+They treat a batch as Lightning's validation loop would. ``member_losses.py`` and the studies put
+them together.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +24,7 @@ _PASS_LOSS = "Pass `loss=`, a function of (module, batch) that returns each exam
 
 @contextmanager
 def evaluating(trainer: Any, module: Any) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards every layer is in its earlier mode, in all respects."""
+    """Inside, the module is in eval mode without gradients. Afterwards every layer is as before."""
     with UndoStack() as undo:
         undo.callback(setattr, trainer.state, "stage", trainer.state.stage)
         undo.callback(_set_modes, [(layer, layer.training) for layer in module.modules()])
@@ -28,7 +32,7 @@ def evaluating(trainer: Any, module: Any) -> Iterator[None]:
         module.eval()
         trainer.validating = True  # transfer hooks ask the Trainer whether to augment
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        torch.set_grad_enabled(False)
+        torch.set_grad_enabled(mode=False)
         yield
 
 
@@ -38,7 +42,10 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
 
 
 def _keep_layers_with_own_train(module: nn.Module, undo: UndoStack) -> None:
-    """Such a layer may do more for eval mode: freeze its weights, merge an adapter, or set a flag."""
+    """Have ``undo`` restore the attributes and tensors of each layer that overrides ``train``.
+
+    For eval mode, such a layer may also freeze its weights, merge an adapter, or set a flag.
+    """
     layers = [layer for layer in module.modules() if type(layer).train is not nn.Module.train]
     if not layers:
         return
@@ -52,11 +59,12 @@ def _keep_layers_with_own_train(module: nn.Module, undo: UndoStack) -> None:
 
 
 def _put_back(tensor: Tensor, values: Tensor, *, requires_grad: bool) -> None:
+    """Give a parameter or a buffer its earlier values and its earlier ``requires_grad``."""
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad)
-    if (
-        tensor.layout == torch.strided and 0 not in tensor.stride()
-    ):  # others are not written to in place
+    # A sparse or an expanded tensor cannot have been written to in place.
+    is_writable = tensor.layout == torch.strided and 0 not in tensor.stride()
+    if is_writable:
         tensor.data.copy_(values)
 
 
@@ -64,43 +72,56 @@ def transferred(trainer: Any, module: Any, batch: Any) -> Any:
     """A collated batch, after the precision plugin and the transfer hooks. Ctrl-C can stop it."""
     plugin = trainer.precision_plugin
     with interruptible():
-        batch = type(plugin).convert_input(plugin, batch)  # not the recorder's wrapper
+        # Through the class, since the recorder has wrapped the method on the instance.
+        batch = type(plugin).convert_input(plugin, batch)
         return trainer.strategy.batch_to_device(internals.before_transfer(module, batch))
 
 
 def class_scores(module: Any, batch: Any, remedy: str = f"{_PASS_LOSS}.") -> Tensor:
-    """What the module's forward makes of a batch of (inputs, labels): one score per example and class."""
+    """The module's scores for a batch of (inputs, labels), with shape (batch, classes).
+
+    ``remedy`` ends the error that is raised if ``forward`` returns anything else.
+    """
+    inputs, _ = _inputs_and_labels(batch)
     with interruptible():
-        output = module(_inputs_and_labels(batch)[0])
+        output = module(inputs)
     scores = getattr(output, "logits", output)
     # A single score could be a logit or a probability, and the two have different thresholds.
-    if not isinstance(scores, Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-        found = (
-            f"shape {tuple(scores.shape)}"
-            if isinstance(scores, Tensor)
-            else f"a {type(scores).__name__}"
-        )
-        raise ValueError(
-            f"The module's forward returned {found}, not one score per class, shaped (batch, classes). {remedy}"
-        )
-    return scores
+    if isinstance(scores, Tensor) and scores.ndim == 2 and scores.shape[1] >= 2:
+        return scores
+    if isinstance(scores, Tensor):
+        found = f"shape {tuple(scores.shape)}"
+    else:
+        found = f"a {type(scores).__name__}"
+    raise ValueError(
+        f"The module's forward returned {found}, not one score per class, shaped "
+        f"(batch, classes). {remedy}"
+    )
 
 
 def mistakes(prediction: Tensor, batch: Any, size: int) -> Tensor:
-    """The 0-1 loss of some predicted labels, on the host."""
-    source, remedy = "The second item of a batch", " For other targets, pass `loss=`."
-    labels = as_labels(
-        per_example(_inputs_and_labels(batch)[1], size, source, remedy), source, remedy
-    )
+    """The 0-1 loss of a batch's predicted labels. Both have shape (size,); it is on the host."""
+    source = "The second item of a batch"
+    remedy = " For other targets, pass `loss=`."
+    _, targets = _inputs_and_labels(batch)
+    labels = as_labels(per_example(targets, size, source, remedy), source, remedy)
     return (prediction.cpu() != labels).double()
 
 
 def per_example(values: Any, size: int, source: str, remedy: str = "") -> Tensor:
-    """``values`` with shape (size,), on the host."""
+    """Check that there is one value per example, and return them with shape (size,), on the host.
+
+    Args:
+        values: What the user's code gave, with shape (size,) or (size, 1).
+        size: The number of examples.
+        source: What gave the values, for the start of the error.
+        remedy: The end of the error, with a leading space.
+    """
     values = torch.as_tensor(values)
     if values.shape not in ((size,), (size, 1)):
         raise ValueError(
-            f"{source} must give one value per example, shape ({size},), but gave shape {tuple(values.shape)}.{remedy}"
+            f"{source} must give one value per example, shape ({size},), but gave shape "
+            f"{tuple(values.shape)}.{remedy}"
         )
     return values.reshape(size).cpu()
 
@@ -108,7 +129,7 @@ def per_example(values: Any, size: int, source: str, remedy: str = "") -> Tensor
 def _inputs_and_labels(batch: Any) -> Any:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         raise ValueError(
-            f"A batch is not a pair (inputs, labels). {_PASS_LOSS}. A study's `f_cmi` also needs `predict=`, which "
-            "returns each example's predicted label."
+            f"A batch is not a pair (inputs, labels). {_PASS_LOSS}. A study's `f_cmi` also needs "
+            "`predict=`, which returns each example's predicted label."
         )
     return batch

@@ -1,4 +1,7 @@
-"""Decides at which reports the members are evaluated, so that this costs a fixed share of training at most."""
+"""Decides at which reports ``LeaveOneOutBound`` evaluates its members.
+
+Each logged value needs an evaluation. The budget keeps their cost to a fixed share of training.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,14 +19,17 @@ class EvaluationBudget:
     first report, the last one, and those that Lightning acts on are always allowed.
 
     Args:
+        trainer: The fit's Trainer.
         keys: The keys that a report would log.
         batch_size: The examples in one training batch.
         cost: The examples in one evaluation.
     """
 
     def __init__(self, trainer: Any, keys: Collection[str], batch_size: int, cost: int) -> None:
-        self._trainer, self._keys = trainer, keys
-        self._batch_size, self._cost = batch_size, cost
+        self._trainer = trainer
+        self._keys = keys
+        self._batch_size = batch_size
+        self._cost = cost
         self._seen = 0  # training examples since the last report
         self._is_waived = True
 
@@ -44,21 +50,29 @@ class EvaluationBudget:
         is_affordable = _SHARE * self._seen >= self._cost
         if not (self._is_waived or is_affordable or is_last_step or self._is_about_to_be_read()):
             return False
-        self._seen, self._is_waived = 0, False
+        self._seen = 0
+        self._is_waived = False
         return True
 
     def _is_about_to_be_read(self) -> bool:
-        """Whether a checkpoint, early stopping or a scheduler would otherwise act on an old value."""
+        """Whether a checkpoint, early stopping or a scheduler is about to act on our values."""
         trainer = self._trainer
-        schedulers = [x for x in trainer.lr_scheduler_configs if x.monitor in self._keys]
-        callbacks = [x for x in trainer.callbacks if self._is_reader(x)]
+        schedulers = [
+            config for config in trainer.lr_scheduler_configs if config.monitor in self._keys
+        ]
+        callbacks = [callback for callback in trainer.callbacks if self._is_reader(callback)]
         if trainer.is_last_batch or trainer.validating:
             return bool(schedulers or callbacks)
-        checkpoints = [x for x in callbacks if x in trainer.checkpoint_callbacks]
+        # Within an epoch, only those read that act every so many steps.
+        checkpoints = [
+            callback for callback in callbacks if callback in trainer.checkpoint_callbacks
+        ]
         intervals = [internals.checkpoint_interval(checkpoint) for checkpoint in checkpoints]
         is_saving = any(every and trainer.global_step % every == 0 for every in intervals)
         return is_saving or any(config.interval == "step" for config in schedulers)
 
     def _is_reader(self, callback: Any) -> bool:
-        monitor, filename = (str(getattr(callback, name, "")) for name in ("monitor", "filename"))
+        """Whether a callback monitors one of our keys, or puts its value into a file name."""
+        monitor = str(getattr(callback, "monitor", ""))
+        filename = str(getattr(callback, "filename", ""))
         return any(key == monitor or key in filename for key in self._keys)

@@ -1,4 +1,8 @@
-"""All contact with Lightning's private parts. Each function has a test of its own."""
+"""Every use of Lightning's private attributes, each in a small function.
+
+A new version of Lightning may break these. So no other file touches such attributes, and each
+function has a test in ``tests/lightning/test_internals.py``.
+"""
 
 import io
 from collections.abc import Callable
@@ -16,8 +20,8 @@ from lightning_cmi._lightning.namespaces import classes
 from lightning_cmi._lightning.patches import patched
 
 
-class _Muted(DummyLogger):
-    """Writes nothing, but knows its logger's name and folders."""
+class _MutedLogger(DummyLogger):
+    """A logger that writes nothing, but has the name and the folders of a real one."""
 
     def __init__(self, real: Any) -> None:
         super().__init__()
@@ -36,7 +40,7 @@ def validation_loaders(trainer: Any) -> list[Any]:
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if loaders is None and source.is_defined():
         loaders = source.dataloader()
-    loaders = getattr(loaders, "flattened", loaders)
+    loaders = getattr(loaders, "flattened", loaders)  # in case it is a CombinedLoader
     found: list[Any] = []
     apply_to_collection(loaders, DataLoader, found.append)
     return found
@@ -53,7 +57,7 @@ def is_accumulating(trainer: Any) -> bool:
 
 
 def before_transfer(module: Any, batch: Any) -> Any:
-    """Run the ``on_before_batch_transfer`` hook of the module or of the data module, as Lightning chooses."""
+    """Run ``on_before_batch_transfer``: the module's or the data module's, as Lightning chooses."""
     return module._on_before_batch_transfer(batch, dataloader_idx=0)
 
 
@@ -69,10 +73,10 @@ def checkpoint_interval(checkpoint: Any) -> int:
 
 
 def save_checkpoint_alone(trainer: Any, path: str) -> None:
-    """As ``trainer.save_checkpoint``, without waiting for the other processes, which may not be coming."""
+    """Save a checkpoint without waiting for the other processes, which may never get here."""
     checkpoint = trainer._checkpoint_connector.dump_checkpoint()
     if type(trainer.strategy.checkpoint_io) in classes("plugins.TorchCheckpointIO"):
-        # The same bytes as that plugin writes. It would cut the path off at a `::`.
+        # Write the bytes that this plugin would write. The plugin cuts a path off at a `::`.
         content = io.BytesIO()
         torch.save(checkpoint, content)
         write_file(path, content.getvalue())
@@ -85,7 +89,8 @@ def is_mlflow_file_store(logger: Any) -> bool:
     if not isinstance(logger, classes("loggers.MLFlowLogger")):
         return False
     uri = str(logger._tracking_uri)
-    return uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks"))
+    is_plain_path = "://" not in uri and not uri.startswith("databricks")
+    return is_plain_path or uri.startswith("file:")
 
 
 def is_spawned(trainer: Any) -> bool:
@@ -105,12 +110,12 @@ def optimizer_step_wrapped(
 ) -> AbstractContextManager[None]:
     """Inside, each update goes through ``wrapper(real, batch_index, closure)``.
 
-    ``real(batch_index, closure)`` runs the module's ``optimizer_step``, and raises ``global_step``.
+    ``real(batch_index, closure)`` runs the module's ``optimizer_step``, and counts the step.
     """
     loop = trainer.fit_loop.epoch_loop.automatic_optimization
     return patched(loop, _optimizer_step=partial(wrapper, loop._optimizer_step))
 
 
 def loggers_muted(trainer: Any) -> AbstractContextManager[None]:
-    """``self.logger`` and its ``experiment`` accept anything and write nothing."""
-    return patched(trainer, _loggers=[_Muted(logger) for logger in trainer.loggers])
+    """Inside, the module's ``logger`` and its ``experiment`` accept anything and write nothing."""
+    return patched(trainer, _loggers=[_MutedLogger(logger) for logger in trainer.loggers])

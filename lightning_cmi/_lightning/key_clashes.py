@@ -2,8 +2,10 @@
 
 MLflow's file store keeps the key ``a/b`` as the file ``b`` in the folder ``a``. So it cannot hold
 both ``risk`` and ``risk/bound``, and whichever comes second fails with an error about a folder.
+The callbacks wrap such a logger in ``setup``, so that the user gets an error about the key instead.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.patches import patched
 
+#: Gives the keys that a callback logs. It is a function, since they are not known in ``setup``.
 OurKeys = Callable[[], Collection[str]]
 
 
@@ -31,15 +34,18 @@ def _log_metrics(
     metrics: Mapping[str, Any],
     step: int | None = None,
 ) -> None:
+    """Call the logger's ``real`` method. A new key first has all ``written`` keys checked."""
     if not written.issuperset(metrics):
         written.update(metrics)
-        ours = sorted(our_keys())
-        for theirs in sorted(written):
-            for key in ours:
-                if key.startswith(f"{theirs}/") or theirs.startswith(f"{key}/"):
-                    raise UnsupportedSetupError(
-                        f"You log `{theirs}`, and lightning-cmi logs `{key}`. MLflow's file store cannot hold "
-                        "both, since one name would be a file and a folder. Rename your key, or give "
-                        "MLFlowLogger a database: `tracking_uri='sqlite:///mlflow.db'`."
-                    )
+        _refuse_first_clash(sorted(written), sorted(our_keys()))
     real(metrics, step=step)
+
+
+def _refuse_first_clash(written_keys: list[str], our_keys: list[str]) -> None:
+    for theirs, ours in itertools.product(written_keys, our_keys):
+        if ours.startswith(f"{theirs}/") or theirs.startswith(f"{ours}/"):
+            raise UnsupportedSetupError(
+                f"You log `{theirs}`, and lightning-cmi logs `{ours}`. MLflow's file store cannot "
+                "hold both, since one name would be a file and a folder. Rename your key, or give "
+                "MLFlowLogger a database: `tracking_uri='sqlite:///mlflow.db'`."
+            )

@@ -1,4 +1,8 @@
-"""Attributes that are replaced for a while."""
+"""Replaces attributes of one object for a while.
+
+This is how the package wraps the methods of Lightning's objects where no hook would do. A class is
+never changed, and nothing is left behind.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +10,7 @@ from typing import Any
 
 from lightning_cmi._base.undo import UndoStack
 
+#: Stands for an attribute that the instance did not have itself, such as a method of its class.
 _MISSING = object()
 
 

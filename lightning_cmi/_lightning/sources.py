@@ -1,6 +1,9 @@
-"""Where the training examples and the held-out ones come from."""
+"""Finds a Trainer's training examples and its held-out ones.
 
-from collections.abc import Iterable
+Each set comes back as a ``Source``: a dataset, with the indices that its loader uses in any
+process. The callbacks choose their members and twins from these when training starts.
+"""
+
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,75 +18,85 @@ from lightning_cmi._state.randomness import Streams
 _PASS_TWINS = (
     "Pass `twins=`, a map-style dataset of held-out examples with the training transforms."
 )
+_SEVERAL_LOADERS = (
+    "There are several training loaders, or one inside a container. Pass a single DataLoader."
+)
 
 
 def training_source(trainer: Any, ranks: Ranks) -> tuple[Source | None, str | None]:
-    """The training examples, or the reason why they cannot be followed."""
+    """The training examples and None, or None and the reason why they cannot be followed."""
     loader = trainer.train_dataloader
-    if isinstance(loader, list | tuple | dict) and all(
-        isinstance(item, DataLoader) for item in _items(loader)
-    ):
-        return (
-            None,
-            "There are several training loaders, or one inside a container. Pass a single DataLoader.",
-        )
+    if _is_container_of_loaders(loader):
+        return None, _SEVERAL_LOADERS
     if problem := loader_problem(loader):
         return None, problem
     try:
-        indices, size = indices_in_use(loader), len(loader.dataset)
+        indices = indices_in_use(loader)  # sorted
+        size = len(loader.dataset)
     except (TypeError, ValueError) as error:
-        return (
-            None,
-            f"The sampler does not give integer indices ({error}). Index the dataset from 0 to its length.",
-        )
-    if indices and not 0 <= indices[0] <= indices[-1] < size:
         return None, (
-            f"The sampler gives indices from {indices[0]} to {indices[-1]}, but the training set has {size} examples. "
-            "Build the sampler for this dataset."
+            f"The sampler does not give integer indices ({error}). "
+            "Index the dataset from 0 to its length."
+        )
+    if indices and (indices[0] < 0 or indices[-1] >= size):
+        return None, (
+            f"The sampler gives indices from {indices[0]} to {indices[-1]}, but the training set "
+            f"has {size} examples. Build the sampler for this dataset."
         )
     return Source(loader.dataset, ranks.union(indices, size)), None
 
 
 def held_out_source(trainer: Any, twins: Any, ranks: Ranks) -> tuple[Source | None, str | None]:
-    """The examples that twins are drawn from, or the reason why there are none."""
+    """The examples to draw twins from and None, or None and the reason why there are none.
+
+    They are those of the user's dataset ``twins``, or else those of the only validation loader.
+    """
     if twins is not None:
         return Source(twins, range(len(twins))), None
     sources = validation_sources(trainer, ranks)
-    if len(sources) == 1 and sources[0] is not None and len(sources[0].indices):
-        return sources[0], None
-    if len(sources) > 1:
-        return (
-            None,
-            f"There are {len(sources)} validation loaders, and any could hold the twins. {_PASS_TWINS}",
+    if not sources:
+        cause = "There is no validation loader, and so no held-out data to draw twins from."
+    elif len(sources) > 1:
+        cause = f"There are {len(sources)} validation loaders, and any could hold the twins."
+    elif sources[0] is None:
+        cause = (
+            "The validation loader does not fetch single examples by index, so it cannot give the "
+            "twins."
         )
-    if sources:
-        cause = "is empty" if sources[0] else "does not fetch single examples by index"
-        return None, f"The validation loader {cause}, so it cannot give the twins. {_PASS_TWINS}"
-    return (
-        None,
-        f"There is no validation loader, and so no held-out data to draw twins from. {_PASS_TWINS}",
-    )
+    elif not len(sources[0].indices):
+        cause = "The validation loader is empty, so it cannot give the twins."
+    else:
+        return sources[0], None
+    return None, f"{cause} {_PASS_TWINS}"
 
 
 def validation_sources(trainer: Any, ranks: Ranks) -> list[Source | None]:
-    """The examples of each validation loader; None for one that cannot be indexed."""
-    with Streams().forked():
-        return [
-            None
-            if loader_problem(x)
-            else Source(x.dataset, ranks.union(indices_in_use(x), len(x.dataset)), True)
-            for x in internals.validation_loaders(trainer)
-        ]
+    """The examples of each validation loader, with None for a loader that cannot be indexed."""
+    with Streams().forked():  # the user's `val_dataloader` and sampler may draw random numbers
+        loaders = internals.validation_loaders(trainer)
+        return [_validation_source(loader, ranks) for loader in loaders]
 
 
 def check_twins(twins: Any) -> Any:
-    """The ``twins`` argument, checked."""
+    """Check the ``twins`` argument of a callback, and return it."""
+    if twins is None:
+        return None
     if isinstance(twins, DataLoader):
         raise TypeError("`twins` is a DataLoader. Pass its dataset: `twins=loader.dataset`.")
-    if twins is not None and (isinstance(twins, str) or not is_map_style(twins) or not len(twins)):
+    if isinstance(twins, str) or not is_map_style(twins) or not len(twins):
         raise UnsupportedSetupError(f"`twins` is empty or cannot be indexed. {_PASS_TWINS}")
     return twins
 
 
-def _items(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
+def _validation_source(loader: Any, ranks: Ranks) -> Source | None:
+    if loader_problem(loader):
+        return None
+    indices = ranks.union(indices_in_use(loader), len(loader.dataset))
+    return Source(loader.dataset, indices, validates=True)
+
+
+def _is_container_of_loaders(loader: Any) -> bool:
+    if not isinstance(loader, list | tuple | dict):
+        return False
+    items = loader.values() if isinstance(loader, dict) else loader
+    return all(isinstance(item, DataLoader) for item in items)

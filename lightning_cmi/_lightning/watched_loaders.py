@@ -1,4 +1,8 @@
-"""Attaches a tracker to each training loader, between its making and its first iterator."""
+"""Attaches a ``Tracker`` to each training loader, before the loader's first iterator is made.
+
+A tracker tells which examples are in each batch. The first ``ShiftCallback`` of a Trainer starts
+the watching in ``setup``, and the pipeline hands the current tracker to the recorder.
+"""
 
 from functools import partial
 from typing import Any
@@ -45,7 +49,10 @@ class WatchedLoaders:
 
     @property
     def tracker(self) -> Tracker | None:
-        """That of the current training loader. It lets go of earlier ones, and of any validation loader."""
+        """The tracker of the current training loader, if it has one.
+
+        Once that is found, those of earlier loaders and of any validation loader are detached.
+        """
         for tracker in self._trackers:
             if tracker.loader is self._trainer.train_dataloader:
                 self._detach(keep=tracker)
@@ -60,8 +67,9 @@ class WatchedLoaders:
 
     def guard_against_edits(self, members: Sample) -> None:
         """From now on, have ``edit_problem`` look at these members."""
-        self._copies.append(WorkerCopies(members))
-        self._copies[-1].workers_start(self._trainer.train_dataloader)
+        copies = WorkerCopies(members)
+        self._copies.append(copies)
+        copies.workers_start(self._trainer.train_dataloader)
 
     def edit_problem(self) -> str | None:
         """The problem with members that differ from the workers' copies of them."""
@@ -70,29 +78,37 @@ class WatchedLoaders:
 
     def _take_over(self, loader: DataLoader) -> None:
         """Watch a loader whose first iterator exists already, if that has not fetched anything."""
-        self._trackers.append(tracker := Tracker(loader, self._iterator_starts))
-        tracker.attach()
-        iterators = internals.training_iterators(self._trainer)
-        if (watched := tracker.take_over(iterators[0])) is None:
+        tracker = self._attach_tracker(loader)
+        iterators = internals.training_iterators(self._trainer)  # one, since there is one loader
+        watched = tracker.take_over(iterators[0])
+        if watched is None:
             self._detach()
         else:
             iterators[0] = watched
 
+    def _attach_tracker(self, loader: DataLoader) -> Tracker:
+        tracker = Tracker(loader, self._iterator_starts)
+        self._trackers.append(tracker)  # first, so that an interrupt cannot leave it attached
+        tracker.attach()
+        return tracker
+
     def _iterator_starts(self, loader: DataLoader) -> None:
+        """Note the members as they are when a new iterator's workers copy the dataset."""
         if loader is self._trainer.train_dataloader:
             for copies in self._copies:
                 copies.workers_start(loader)
 
     def _process(self, real: Any, loader: Any) -> Any:
+        """Run the strategy's ``real`` ``process_dataloader``, and track a new training loader."""
         loader = real(loader)
         is_training = not (self._trainer.validating or self._trainer.sanity_checking)
         is_new = not any(tracker.loader is loader for tracker in self._trackers)
         if is_training and is_new and loader_problem(loader) is None:
-            self._trackers.append(Tracker(loader, self._iterator_starts))
-            self._trackers[-1].attach()
+            self._attach_tracker(loader)
         return loader
 
     def _detach(self, keep: Tracker | None = None) -> None:
+        """Detach and forget every tracker but ``keep``."""
         for tracker in self._trackers:
             if tracker is not keep:
                 tracker.detach()

@@ -27,7 +27,8 @@ class Census(pl.Callback):
 
 
 def test_memory_is_flat_over_a_long_run():
-    # The same batches in every epoch, so both counts fall on the same batch. A fifth of the steps hold a member.
+    # The same batches in every epoch, so both counts fall on the same batch.
+    # A fifth of the steps hold a member.
     setup = Setup(lambda: nn.Linear(4, 3), size=80, loader=lambda data: {"batch_size": 2})
     census, callback = Census(1000, 3000), CMIBound(num_pairs=8, seed=0)
     fit(setup, callback, callbacks=[census], max_epochs=75, limit_val_batches=0)

@@ -77,7 +77,7 @@ def test_a_moving_average_that_starts_late_is_refused(make):
     class Averages(Module):
         def __init__(self, setup):
             super().__init__(setup)
-            self.average = copy.deepcopy(self.net).requires_grad_(False)
+            self.average = copy.deepcopy(self.net).requires_grad_(requires_grad=False)
 
         def training_step(self, batch, batch_idx):
             if self.global_step > 4:

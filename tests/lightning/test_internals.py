@@ -1,4 +1,7 @@
-"""Each use of Lightning's private parts, in both namespaces. A failure here means that Lightning has changed."""
+"""Each use of Lightning's private parts, in both namespaces.
+
+A failure here means that Lightning has changed.
+"""
 
 import importlib
 

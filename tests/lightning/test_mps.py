@@ -1,4 +1,4 @@
-"""Whole fits on an imitation of Apple's MPS give what they give on the CPU, to the accuracy of float32."""
+"""Whole fits on an imitation of Apple's MPS give the CPU's values, to the accuracy of float32."""
 
 import json
 import math

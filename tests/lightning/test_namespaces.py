@@ -1,4 +1,4 @@
-"""Both callbacks under `pytorch_lightning` and under `lightning.pytorch`, with and without LightningCLI."""
+"""The callbacks under `pytorch_lightning` and `lightning.pytorch`, also with LightningCLI."""
 
 import importlib
 import sys
@@ -97,7 +97,10 @@ trainer:
       init_args: {num_pairs: 5, decision: erf}
     - class_path: lightning_cmi.GradientDispersion
 """
-SCHEDULE = "{class_path: lightning_cmi.schedules.StepDecay, init_args: {start: 1e2, factor: 2, every: 2e0}}"
+SCHEDULE = (
+    "{class_path: lightning_cmi.schedules.StepDecay, "
+    "init_args: {start: 1e2, factor: 2, every: 2e0}}"
+)
 ADAM = "{optimizer: torch.optim.AdamW, gradient_noise: 1e-1, lr: 3e-2, betas: [0.5, 0.6]}"
 
 
@@ -118,18 +121,20 @@ def adam(params):
     ("text", "optimizer"),
     [
         (
-            f"{{class_path: lightning_cmi.LangevinDynamics, init_args: {{lr: 1e-1, beta: {SCHEDULE}}}}}",
+            "{class_path: lightning_cmi.LangevinDynamics, "
+            f"init_args: {{lr: 1e-1, beta: {SCHEDULE}}}}}",
             cooling,
         ),
         (
-            f"{{class_path: lightning_cmi.NoisyOptimizer, init_args: {ADAM}, dict_kwargs: {{weight_decay: 2}}}}",
+            "{class_path: lightning_cmi.NoisyOptimizer, "
+            f"init_args: {ADAM}, dict_kwargs: {{weight_decay: 2}}}}",
             adam,
         ),
     ],
     ids=["langevin", "noisy"],
 )
 def test_lightning_cli_gives_what_python_gives(pl, key, text, optimizer, tmp_path, monkeypatch):
-    """The CLI builds the optimizer in one way at the top level, and in another as an argument of the module."""
+    """The CLI builds a top-level optimizer differently from one that is a module's argument."""
     monkeypatch.setattr(sys, "argv", ["main.py"])
     config = tmp_path / "config.yaml"
     config.write_text(

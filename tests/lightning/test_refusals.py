@@ -1,4 +1,7 @@
-"""What cannot be exact is refused before the first update. ``test_remedies.py`` has the table of messages."""
+"""What cannot be exact is refused before the first update.
+
+``test_remedies.py`` has the table of messages.
+"""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Each refusal and warning names its own cause, and the set-up works once its remedy is followed."""
+"""Each refusal and warning names its cause, and the set-up works once its remedy is followed."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -86,10 +86,10 @@ def shrink(module, *_):
         module.net[0].bias.mul_(0.9)
 
 
-def reentrant(flag):
+def reentrant(use_reentrant):
     return Case(
         lambda: Net(
-            lambda net, x: checkpoint(net.two, net.one(x), use_reentrant=flag),
+            lambda net, x: checkpoint(net.two, net.one(x), use_reentrant=use_reentrant),
             one=nn.Linear(4, 4),
             two=mlp(),
         )
@@ -174,7 +174,7 @@ class AnnealsBetweenSteps(Anneals):
 class Averages(Module):
     def __init__(self, setup):
         super().__init__(setup)
-        self.average = mlp().requires_grad_(False)
+        self.average = mlp().requires_grad_(requires_grad=False)
 
     def on_train_batch_end(self, *_):
         self.average[0].weight.data.lerp_(self.net[0].weight.data, 0.1)
@@ -310,7 +310,11 @@ REFUSED = [
         module_with(training_step=lambda self, dataloader_iter: None),
         PLAIN,
     ),
-    ("no trainable parameter.*Unfreeze", Case(lambda: mlp().requires_grad_(False)), PLAIN),
+    (
+        "no trainable parameter.*Unfreeze",
+        Case(lambda: mlp().requires_grad_(requires_grad=False)),
+        PLAIN,
+    ),
     (
         "`net.0.weight` is torch.bfloat16.*'bf16-mixed'",
         Case(trainer={"precision": "bf16-true"}),
@@ -323,13 +327,13 @@ REFUSED = [
     ),
     (
         "`net.1.factor` is complex.*view_as_complex",
-        Case(lambda: mlp(Rotation(True))),
-        Case(lambda: mlp(Rotation(False))),
+        Case(lambda: mlp(Rotation(is_complex=True))),
+        Case(lambda: mlp(Rotation(is_complex=False))),
     ),
     (
         "has not made `net.weight`.*Call the model once",
-        Case(lambda: lazy(False)),
-        Case(lambda: lazy(True)),
+        Case(lambda: lazy(call=False)),
+        Case(lambda: lazy(call=True)),
     ),
     (
         "is lost when it is added to `net.0.weight`.*more noise",
@@ -358,7 +362,7 @@ REFUSED = [
         module_with(on_after_backward=shrink),
         SHRINKS,
     ),
-    ("use_reentrant=False", reentrant(True), reentrant(False)),
+    ("use_reentrant=False", reentrant(use_reentrant=True), reentrant(use_reentrant=False)),
     (
         "runs the closure twice",
         module_with(

@@ -1,4 +1,7 @@
-"""State that a training step advances is put back after a side pass, or the step is refused with it unharmed."""
+"""State that a training step advances is put back after a side pass.
+
+Otherwise the step is refused, with that state unharmed.
+"""
 
 import itertools
 from collections import deque
@@ -73,8 +76,8 @@ RESTORED = {
         lambda: itertools.chain([3, 1], itertools.islice(itertools.count(), 2), itertools.count(7))
     ),
     "map with a closure": held(
-        lambda: map(lambda x, step=closure(): x * step(), itertools.count())
-    ),  # noqa: B008
+        lambda: map(lambda x, step=closure(): x * step(), itertools.count())  # noqa: B008
+    ),
     "bound method": lambda: itertools.count().__next__,
     "partial": lambda: partial(next, itertools.count()),
     "two names for one": aliased,
@@ -242,14 +245,14 @@ def test_parameters_outside_the_optimizer_that_never_move(name):
 def test_one_that_is_unfrozen_and_then_moved_is_refused(make):
     class Moves(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
-            module.net.requires_grad_(True)
+            module.net.requires_grad_(requires_grad=True)
 
         def on_before_zero_grad(self, trainer, module, optimizer):
             if trainer.global_step == 4:
                 module.net[0].bias.data += 0.1
 
     setup = Setup(
-        lambda: nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()),
+        lambda: nn.Sequential(nn.Linear(4, 4).requires_grad_(requires_grad=False), mlp()),
         optimizer=only_trainable,
     )
     with pytest.raises(UnsupportedSetupError, match=r"get no noise: `net\.0\.bias`\. Add"):

@@ -1,4 +1,4 @@
-"""The leave-one-out metrics and functions, against the formulas in plain Python and against known answers."""
+"""The leave-one-out metrics and functions, against plain Python formulas and known answers."""
 
 import math
 

@@ -18,7 +18,10 @@ GAP_BOUNDS = ["bound/tv", "bound/cmi", "bound/negrea", "bound/li"]
 
 
 def alike(count):
-    """The pairs' shifts point the same way, so they share their noise. Only the held-out set has 8 examples."""
+    """The pairs' shifts point the same way, so they share their noise.
+
+    Only the held-out set has 8 examples.
+    """
     return TensorDataset(1 + 0.1 * torch.randn(count, 4), torch.full((count,), int(count == 8)))
 
 

@@ -29,7 +29,7 @@ assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def draws(pairs=10, steps=8, scale=0.5):
-    """Shifts (steps, pairs, 3), of which a third are 0, and the noise (steps, 1, 3) that the pairs share."""
+    """Shifts (steps, pairs, 3), a third of them 0, and the pairs' shared noise (steps, 1, 3)."""
     rng = np.random.default_rng(0)
     shifts = scale * rng.normal(size=(steps, pairs, 3)) * (rng.random((steps, pairs, 1)) < 2 / 3)
     return shifts, rng.normal(size=(steps, 1, 3))
@@ -91,7 +91,10 @@ def test_the_value_is_that_of_the_formula(name, scale):
 
 @pytest.mark.parametrize("name", ["tv", "erf", "opt", "li", "negrea"])
 def test_the_interval_is_that_of_simulated_weights(name):
-    """Each end is a quantile of the randomly weighted mean, with one unseen value added, widened for shared noise."""
+    """Each end is a quantile of the randomly weighted mean, with one unseen value added.
+
+    The interval is then widened for the shared noise.
+    """
     data = draws(pairs=80, steps=4)
     terms, outer = oracle(name, *data)
     weights = np.random.default_rng(0).dirichlet(np.ones(len(terms) + 1), 40_000)
