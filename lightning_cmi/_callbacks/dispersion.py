@@ -1,6 +1,12 @@
-"""The GradientDispersion callback. It is wiring only."""
+"""The ``GradientDispersion`` callback.
 
-from collections.abc import Sequence, Sized
+It follows no members, so it does not use the pipeline of the other two callbacks. This file hands
+Lightning's hooks to a ``DispersionEngine``, and that engine's terms to the ``Dispersion`` metric.
+``base.py`` logs the values.
+"""
+
+from collections.abc import Sized
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,42 +19,88 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import DISPERSION
-from lightning_cmi._callbacks.base import Fit, Start, WatchingCallback
+from lightning_cmi._callbacks.base import WatchingCallback
+from lightning_cmi._callbacks.fit import Fit, Start
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.twins import choose_twins
 from lightning_cmi._lightning import assumptions, sources
 from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._measure.dispersion import DispersionEngine
-from lightning_cmi._optim.base import NoiseOptimizer
+from lightning_cmi._optim.base import NoiseOptimizer, Update
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._dispersion import Dispersion
 from lightning_cmi.metrics._keyed import KeyedMetric
 
 
+@dataclass(kw_only=True)
+class _DispersionFit(Fit):
+    """The fit of a ``GradientDispersion``.
+
+    Attributes:
+        runner: Runs the user's training step on the side.
+        engine: Measures the dispersion of each update.
+    """
+
+    runner: LightningRunner
+    engine: DispersionEngine
+
+
 class GradientDispersion(WatchingCallback):
-    """Logs the results that rest on how far the applied gradient G lies from a held-out mean gradient c.
+    """Logs the results that rest on how far the applied gradient lies from a held-out mean.
 
-    With V = ‖G - c‖², n training examples and d parameters:
+    A step's dispersion is V = ‖G - c‖², where G is its gradient, and c is what G would be if each
+    example had the mean gradient of some held-out examples (the twins). Take n training examples,
+    d parameters, T steps, the learning rate η and the noise's standard deviation σ. For
+    :class:`LangevinDynamics` and :class:`NoisyOptimizer`, with sums over the steps::
 
-    - For :class:`LangevinDynamics` and :class:`NoisyOptimizer`, ``bound/dispersion`` is
-      √((d/4n) Σ ln(1 + η²V/(dσ²))). With ``domain_kl``, ``bound/domain_adaptation`` is
-      √(Σ η²V/σ² / 4n) + √(domain_kl/2).
-    - For plain ``torch.optim.SGD``, ``diagnostics/trajectory_flatness`` is (3/2)(R² (T/n) Σ η²V · tr H)^(1/3), at the
-      end of a fit of T steps. It is not a bound.
+        bound/dispersion = √((d / 4n) Σ ln(1 + η²V / (dσ²)))
+        bound/domain_adaptation = √(Σ η²V/σ² / 4n) + √(domain_kl / 2)
 
-    These are Theorems 7, 10 and 8 of Wang's 2023 tutorial. Each step costs a pass over the twins.
+    For plain ``torch.optim.SGD`` there is no bound. At the end of a fit, with H the Hessian of the
+    training loss, it logs::
+
+        diagnostics/trajectory_flatness = (3/2) (R² (T/n) Σ η²V · tr H)^(1/3)
+
+    These are Theorems 7, 10 and 8 of Wang's 2023 tutorial. All values are scalars. Each step costs
+    a pass over the twins.
 
     Args:
         twins: Held-out examples, as for :class:`CMIBound`.
         num_twins: How many of them make up c.
-        domain_kl: KL(source ‖ target) in nats, if the model is meant for another domain than it is trained on.
+        domain_kl: KL(source ‖ target) in nats, if the model is meant for another domain than it is
+            trained on. None leaves ``bound/domain_adaptation`` out.
         subgaussian: R, the training loss's subgaussian constant. A loss in [0, 1] has ½.
         num_probes: How many Hessian-vector products, each on one training batch, estimate tr H.
         seed: Chooses the twins and the probes. None follows ``seed_everything``.
+
+    Raises:
+        UnsupportedSetupError: From ``fit``, if the values cannot be exact for the training.
+
+    Example:
+        >>> import pytorch_lightning as pl
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from lightning_cmi import LangevinDynamics
+        >>> class Classifier(pl.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(4, 2)
+        ...     def training_step(self, batch):
+        ...         inputs, labels = batch
+        ...         return torch.nn.functional.cross_entropy(self.layer(inputs), labels)
+        ...     def configure_optimizers(self):
+        ...         return LangevinDynamics(self.parameters(), lr=0.1, beta=100)
+        >>> train = TensorDataset(torch.randn(16, 4), torch.arange(16) % 2)
+        >>> held_out = TensorDataset(torch.randn(16, 4), torch.arange(16) % 2)
+        >>> bound = GradientDispersion(held_out)
+        >>> trainer = pl.Trainer(callbacks=[bound], max_epochs=1, accelerator="cpu", barebones=True)
+        >>> trainer.fit(Classifier(), DataLoader(train, batch_size=8))
+        >>> sorted(bound.compute())
+        ['bound/dispersion', 'diagnostics/gradient_dispersion']
     """
 
     _format = DISPERSION
+    _running_fit: _DispersionFit
 
     def __init__(
         self,
@@ -61,10 +113,8 @@ class GradientDispersion(WatchingCallback):
         seed: int | None = None,
     ) -> None:
         super().__init__(RunMetrics(), seed_setting(seed))
-        self._twins, self._num_probes = (
-            sources.check_twins(twins),
-            count_setting("num_probes", num_probes),
-        )
+        self._twins = sources.check_twins(twins)
+        self._num_probes = count_setting("num_probes", num_probes)
         self._settings: dict[str, Any] = {
             "num_twins": cap_setting("num_twins", num_twins),
             "domain_kl": None if domain_kl is None else real_setting("domain_kl", domain_kl),
@@ -74,123 +124,147 @@ class GradientDispersion(WatchingCallback):
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        sampler = trainer.train_dataloader.batch_sampler
-        if type(sampler) is BatchSampler and isinstance(
-            sampler.sampler, Sized
-        ):  # a batch may be laid out time first
-            size = min(sampler.batch_size, len(sampler.sampler) - batch_idx * sampler.batch_size)
-        else:
-            size = extract_batch_size(batch)
-        is_first = batch_idx % trainer.accumulate_grad_batches == 0
-        self._pipeline.note_batch(size, self._runner.context(batch_idx), is_first)
+        """Tell the engine how many examples this micro-batch has."""
+        fit = self._running_fit
+        size = _batch_size(trainer.train_dataloader, batch, batch_idx)
+        starts_step = batch_idx % trainer.accumulate_grad_batches == 0
+        fit.engine.note_batch(size, fit.runner.context(batch_idx), is_first=starts_step)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        params = list(_rates(trainer.optimizers[0]))
-        self._runner.unoptimized.before_update(
-            sum(p.requires_grad for p in pl_module.parameters()) - len(params)
-        )
+        """Have the engine compute c, while the weights are still those of the step."""
+        fit = self._running_fit
+        params = list(_learning_rates(trainer.optimizers[0]))
+        num_trainable = sum(param.requires_grad for param in pl_module.parameters())
+        fit.runner.unoptimized.before_update(num_trainable - len(params))
         self._warn_of_skipped_step()
-        self._pipeline.find_centre(params, self._metrics.updates)
+        fit.engine.find_centre(params, self._metrics.updates)
+
+    @property
+    def _pipeline(self) -> DispersionEngine:
+        """What measures each update. For this callback, that is the engine alone."""
+        return self._running_fit.engine
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         optimizer = trainer.optimizers[0] if trainer.optimizers else None
-        held_out, problem = sources.held_out_source(trainer, self._twins, ranks)
-        problems = [_optimizer_problem(optimizer, self._settings["domain_kl"]), problem]
+        held_out, held_out_problem = sources.held_out_source(trainer, self._twins, ranks)
+        problems = [_optimizer_problem(optimizer, self._settings["domain_kl"]), held_out_problem]
         if train is None or held_out is None:
             return Start(problems)
-        count = self._settings["num_twins"]
-        twins = choose_twins(Sample.choose(train, count, seed, "members"), held_out, count, seed)
-        samples = Sample(train, []), twins
+        num_twins = self._settings["num_twins"]
+        # These training examples are not followed. The twins are only checked against them.
+        training_examples = Sample.choose(train, num_twins, seed, "members")
+        twins = choose_twins(training_examples, held_out, num_twins, seed)
+        samples = [Sample(train, []), twins]
         settings = {**self._settings, "is_noisy": isinstance(optimizer, NoiseOptimizer)}
-        run = Run(seed, settings, [sample.fingerprint for sample in samples])
+        run = Run(seed, settings, data=[sample.fingerprint for sample in samples])
         return Start([*problems, *twins.problems], run, samples, twins.warnings, twins.note)
 
-    def _our_metrics(self, run: Run) -> list[KeyedMetric]:
-        return [
-            Dispersion(
-                run.sizes[0],
-                *(run.settings[name] for name in ("is_noisy", "domain_kl", "subgaussian")),
-            )
-        ]
-
-    def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
-        assert self._run is not None
-        self._runner, optimizer = LightningRunner(fit.trainer), fit.trainer.optimizers[0]
-        self._pipeline = DispersionEngine(
-            self._runner, samples[0].source, samples[1], self._run.seed, fit.ranks.world_size
+    def _built_in_metrics(self, run: Run) -> list[KeyedMetric]:
+        num_training_examples, _ = run.sizes
+        metric = Dispersion(
+            num_training_examples,
+            is_noisy=run.settings["is_noisy"],
+            domain_kl=run.settings["domain_kl"],
+            subgaussian=run.settings["subgaussian"],
         )
+        return [metric]
+
+    def _attach(self, fit: Fit, start: Start) -> _DispersionFit:
+        assert self._run is not None
+        train, twins = start.samples
+        runner = LightningRunner(fit.trainer)
+        engine = DispersionEngine(runner, train.source, twins, self._run.seed, fit.ranks.world_size)
+        optimizer = fit.trainer.optimizers[0]
         if isinstance(optimizer, NoiseOptimizer):
-            handle = optimizer.register_observer(
-                lambda update: self._on_update(dict(zip(update.params, update.gains, strict=True)))
-            )
+            handle = optimizer.register_observer(self._on_noisy_update)
         else:
             handle = optimizer.register_step_post_hook(self._after_sgd_step)
         self._stack.callback(handle.remove)
+        return _DispersionFit(**vars(fit), runner=runner, engine=engine)
 
-    def _after_sgd_step(self, optimizer: Any, *_: Any) -> None:
-        """A GradScaler calls a fused optimizer even after an overflow, and leaves the skipping to its kernel."""
-        self._on_update(_rates(optimizer), getattr(optimizer, "found_inf", None))
+    def _on_noisy_update(self, update: Update) -> None:
+        """Add an update of a noisy optimizer, whose dispersion is scaled by each gain η/σ."""
+        gains = dict(zip(update.params, update.gains, strict=True))
+        self._metrics.update(**self._pipeline.measure(gains))
 
-    def _on_update(self, gains: dict[Tensor, float], found_inf: Tensor | None = None) -> None:
-        self._metrics.update(**self._pipeline.measure(gains, found_inf))
+    def _after_sgd_step(self, optimizer: Any, *hook_arguments: Any) -> None:
+        """Add an update of plain SGD, whose dispersion is scaled by each learning rate."""
+        # A GradScaler calls a fused optimizer even after an overflow. It then sets `found_inf`, a
+        # scalar on the device, and leaves the skipping to the optimizer's kernel.
+        found_inf = getattr(optimizer, "found_inf", None)
+        self._metrics.update(**self._pipeline.measure(_learning_rates(optimizer), found_inf))
 
     def _warn_of_skipped_step(self) -> None:
-        """Only a noisy optimizer gives bounds, whose conditions a skipped step breaks."""
-        assert self._fit is not None and self._run is not None
-        if self._pipeline.awaits_update and self._run.settings["is_noisy"]:
-            self._fit.dashboard.warn(assumptions.SKIPPED_STEP)
+        """Warn if the last step was not applied. That matters only for bounds, which need noise."""
+        assert self._run is not None
+        fit = self._running_fit
+        if fit.engine.awaits_update and self._run.settings["is_noisy"]:
+            fit.dashboard.warn(assumptions.SKIPPED_STEP)
 
     def _progress(self) -> dict[str, Any]:
-        return {"problem": self._runner.problem()}
+        return {"problem": self._running_fit.runner.problem()}
 
-    def _finish(self, fit: Fit) -> None:
-        """For plain SGD, add the flatness of the final weights."""
+    def _finish(self) -> None:
         self._warn_of_skipped_step()
-        optimizer, (metric,) = fit.trainer.optimizers[0], self._metrics.values()
-        if (
-            not isinstance(optimizer, NoiseOptimizer)
-            and self._metrics.updates
-            and isinstance(metric, Dispersion)
-        ):
-            try:
-                metric.set_hessian_trace(
-                    self._pipeline.hessian_trace(
-                        list(_rates(optimizer)), self._num_probes, self._metrics.updates
-                    )
-                )
-                fit.reported = -1
-            except (
-                UnsupportedSetupError,
-                LookupError,
-                RuntimeError,
-            ) as error:  # training is done, and must not be lost
-                cause = f"{type(error).__name__}: {error}"
-                fit.dashboard.warn(
-                    f"{self._name} leaves out the flatness of the final weights ({cause})",
-                    UserWarning,
-                )
+        fit = self._running_fit
+        is_plain_sgd = not isinstance(fit.trainer.optimizers[0], NoiseOptimizer)
+        if is_plain_sgd and self._metrics.updates:
+            self._measure_hessian_trace(fit)
         self._report()
 
+    def _measure_hessian_trace(self, fit: _DispersionFit) -> None:
+        """Give the metric tr H at the final weights, or warn that it cannot be measured."""
+        (metric,) = self._metrics.values()
+        assert isinstance(metric, Dispersion)
+        params = list(_learning_rates(fit.trainer.optimizers[0]))
+        try:
+            trace = fit.engine.hessian_trace(params, self._num_probes, self._metrics.updates)
+        except (UnsupportedSetupError, LookupError, RuntimeError) as error:
+            # Training is done, and must not be lost for the sake of a diagnostic.
+            cause = f"{type(error).__name__}: {error}"
+            fit.dashboard.warn(
+                f"{self._name} leaves out the flatness of the final weights ({cause})", UserWarning
+            )
+        else:
+            metric.set_hessian_trace(trace)
+            fit.reported_updates = None  # there are two more keys to report
 
-def _rates(optimizer: Any) -> dict[Tensor, float]:
+
+def _batch_size(loader: Any, batch: Any, batch_idx: int) -> int:
+    """The number of examples in a training batch.
+
+    It comes from the sampler where that can tell, since a batch may be laid out time first.
+    """
+    batch_sampler = loader.batch_sampler
+    if type(batch_sampler) is BatchSampler and isinstance(batch_sampler.sampler, Sized):
+        remaining = len(batch_sampler.sampler) - batch_idx * batch_sampler.batch_size
+        return min(batch_sampler.batch_size, remaining)
+    return extract_batch_size(batch)
+
+
+def _learning_rates(optimizer: Any) -> dict[Tensor, float]:
+    """The learning rate of each trainable parameter of an optimizer."""
     return {
-        p: float(group["lr"])
+        param: float(group["lr"])
         for group in optimizer.param_groups
-        for p in group["params"]
-        if p.requires_grad
+        for param in group["params"]
+        if param.requires_grad
     }
 
 
 def _optimizer_problem(optimizer: Any, domain_kl: float | None) -> str | None:
+    """Why the theorems do not cover this optimizer, if they do not."""
     if isinstance(optimizer, NoiseOptimizer):
         return None
-    if type(optimizer) is not torch.optim.SGD or any(
-        group["momentum"] for group in optimizer.param_groups
-    ):
+    is_sgd = type(optimizer) is torch.optim.SGD
+    if not is_sgd or any(group["momentum"] for group in optimizer.param_groups):
         return (
-            f"The optimizer is {type(optimizer).__name__}, with momentum or other state. Use `LangevinDynamics`, "
-            "`NoisyOptimizer`, or `torch.optim.SGD` without momentum."
+            f"The optimizer is {type(optimizer).__name__}, with momentum or other state. Use "
+            "`LangevinDynamics`, `NoisyOptimizer`, or `torch.optim.SGD` without momentum."
         )
     if domain_kl is not None:
-        return "The domain-adaptation bound needs noise. Use `LangevinDynamics`, or leave `domain_kl` out."
+        return (
+            "The domain-adaptation bound needs noise. "
+            "Use `LangevinDynamics`, or leave `domain_kl` out."
+        )
     return None

@@ -1,8 +1,12 @@
-"""The LeaveOneOutBound callback. It is wiring only."""
+"""The ``LeaveOneOutBound`` callback.
+
+This file chooses the members. Before a value is read, it evaluates them and hands their losses to
+the metric. ``shifts.py`` connects the metric to the training, and ``base.py`` logs the values.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +15,9 @@ from torch.utils.data import Dataset
 from lightning_cmi._base.arguments import count_setting
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
-from lightning_cmi._base.stored import LEAVE_ONE_OUT, State
-from lightning_cmi._callbacks.base import Fit, Start
-from lightning_cmi._callbacks.shifts import ShiftCallback
+from lightning_cmi._base.stored import LEAVE_ONE_OUT
+from lightning_cmi._callbacks.fit import Fit, Start
+from lightning_cmi._callbacks.shifts import ShiftCallback, ShiftFit
 from lightning_cmi._data import members as checks
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.loaders import poisson_rate
@@ -28,46 +32,121 @@ from lightning_cmi.metrics._keyed import KeyedMetric
 from lightning_cmi.metrics._leave_one_out import RISK, LeftOutMetric
 
 _NO_FORWARD = (
-    "The module has no `forward`, which the default 0-1 loss calls on a batch's inputs. Define it, or pass `loss=`, a "
-    "function of (module, batch) that returns each example's loss."
+    "The module has no `forward`, which the default 0-1 loss calls on a batch's inputs. Define it, "
+    "or pass `loss=`, a function of (module, batch) that returns each example's loss."
 )
-_NOT_A_NUMBER = "At the starting weights, a member's loss or scores are NaN. Check the data, `forward` and `loss`."
+_NOT_A_NUMBER = (
+    "At the starting weights, a member's loss or scores are NaN. "
+    "Check the data, `forward` and `loss`."
+)
 _DEPENDS_ON_BATCH = (
-    "In eval mode, a prediction depends on the rest of its batch, as with batch statistics or padding without a mask. "
-    "A member's loss then depends on other training examples, so `risk/bound` need not bound the test error. "
-    "Use LayerNorm or GroupNorm, and mask the padding."
+    "In eval mode, a prediction depends on the rest of its batch, as with batch statistics or "
+    "padding without a mask. A member's loss then depends on other training examples, so "
+    "`risk/bound` need not bound the test error. Use LayerNorm or GroupNorm, and mask the padding."
 )
 _ONE_BY_ONE = (
-    "LeaveOneOutBound evaluates the members one by one, which is slow, because the `collate_fn` is random or reorders "
-    "its examples."
+    "LeaveOneOutBound evaluates the members one by one, which is slow, because the `collate_fn` is "
+    "random or reorders its examples."
 )
+
+
+class _Moment(NamedTuple):
+    """A point in the training. The user's hooks may change the weights between two updates."""
+
+    updates: int
+    weights_hash: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LeaveOneOutStart(Start):
+    """A start that has got as far as evaluating the members, with the ``losses`` that did so."""
+
+    losses: MemberLosses
+
+
+@dataclass(kw_only=True)
+class _LeaveOneOutFit(ShiftFit):
+    """The fit of a ``LeaveOneOutBound``.
+
+    Attributes:
+        losses: Evaluates the members.
+        budget: Decides which reports can afford an evaluation.
+        may_evaluate: False once the model must not be run any more.
+        evaluated_at: When the metric was last given the losses.
+    """
+
+    losses: MemberLosses
+    budget: EvaluationBudget
+    may_evaluate: bool = True
+    evaluated_at: _Moment | None = None
 
 
 class LeaveOneOutBound(ShiftCallback):
     """Logs an estimate of a bound on the expected test error, from the training set alone.
 
-    It follows ``num_members`` training examples, and adds up how likely the run's updates would have been without each.
-    Weighted by that, a member's loss stands for the loss of a run that never saw it. So ``risk/bound`` is about the
-    training with one example fewer, averaged over data sets and runs, and is no certificate for one model. Training
-    itself is untouched. The optimizer must be :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
+    It follows ``num_members`` training examples (members). A member's shift δ is how far an update
+    would have moved without it, in units of the noise. With ε the update's standard normal noise,
+    and H a control variate whose mean is 0::
 
-    Logging a value takes an evaluation of the members. So values are logged only as often as keeps the evaluated
-    examples under half of the trained ones, and always at the last step. ``compute()`` is always current.
+        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
+        risk/bound = mean over members of (1 - min(exp(-llr), 10) (1 - loss) + Σ over steps of H)
 
-    One callback belongs to one model: fitting again, or resuming from a checkpoint, continues its sums.
+    The factor exp(-llr) says how likely the run's updates would have been without the member.
+    Weighted by it, the member's loss stands for the loss of a run that never saw it. So
+    ``risk/bound`` is about the training with one example fewer, averaged over data sets and runs,
+    and is no certificate for one model. Training itself is untouched. The optimizer must be
+    :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
+
+    A value takes an evaluation of the members. So values are logged only as often as keeps the
+    evaluated examples under half of the trained ones, and always at the last step. ``compute()``,
+    ``members()`` and fetching ``metrics`` evaluate them when needed, and so are always current. A
+    metric that was fetched before the latest update raises when it is read during the fit.
+
+    One callback belongs to one model. Fitting again, or resuming from a checkpoint, continues its
+    sums.
 
     Args:
         num_members: How many training examples to follow, at most all.
-        loss: A function of (module, batch) that gives one value in [0, 1] per example. By default it is the 0-1 loss
-            of the highest score in ``module(batch[0])``, against ``batch[1]``.
+        loss: A function of (module, batch) that gives one value in [0, 1] per example, with shape
+            (batch,). By default it is the 0-1 loss of the highest score in ``module(batch[0])``,
+            against ``batch[1]``.
         eval_dataset: The training set with the evaluation transforms, index for index.
         engine: As for :class:`CMIBound`.
         seed: Chooses the members. None follows ``seed_everything``.
-        hide_batches: With a :class:`PoissonSampler`, do not tell the test which batches held the member. That tightens
-            the bound, and costs a side pass over all members at every step.
+        hide_batches: With a :class:`PoissonSampler`, do not tell the test which batches held the
+            member. That tightens the bound, and costs a side pass over all members at every step.
+
+    Raises:
+        UnsupportedSetupError: From ``fit``, if the values cannot be exact for the training.
+
+    Example:
+        >>> import pytorch_lightning as pl
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from lightning_cmi import LangevinDynamics
+        >>> class Classifier(pl.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(4, 2)
+        ...     def forward(self, inputs):
+        ...         return self.layer(inputs)
+        ...     def training_step(self, batch):
+        ...         inputs, labels = batch
+        ...         return torch.nn.functional.cross_entropy(self(inputs), labels)
+        ...     def configure_optimizers(self):
+        ...         return LangevinDynamics(self.parameters(), lr=0.1, beta=100)
+        >>> train = TensorDataset(torch.randn(16, 4), torch.arange(16) % 2)
+        >>> bound = LeaveOneOutBound(num_members=8)
+        >>> trainer = pl.Trainer(callbacks=[bound], max_epochs=1, accelerator="cpu", barebones=True)
+        >>> trainer.fit(Classifier(), DataLoader(train, batch_size=8))
+        >>> sorted(bound.compute())
+        ['risk/bound', 'risk/train', 'risk/tv', 'risk_high/bound', 'risk_low/bound']
+        >>> bound.members()["loss"].shape
+        torch.Size([8])
     """
 
     _format = LEAVE_ONE_OUT
+    _fit: _LeaveOneOutFit | None
+    _running_fit: _LeaveOneOutFit
 
     def __init__(
         self,
@@ -79,133 +158,121 @@ class LeaveOneOutBound(ShiftCallback):
         seed: int | None = None,
         hide_batches: bool = False,
     ) -> None:
-        super().__init__(RunMetrics(), engine, seed, hide_batches)
+        super().__init__(RunMetrics(), engine, seed, hide_batches=hide_batches)
         if loss is not None and not callable(loss):
             raise TypeError(
                 f"`loss` is {loss!r}. Pass a function of (module, batch), or None for the 0-1 loss."
             )
-        self._num_members, self._loss = count_setting("num_members", num_members), loss
+        self._num_members = count_setting("num_members", num_members)
+        self._loss = loss
         self._eval_dataset = checks.check_eval_dataset(eval_dataset)
-        self._losses: MemberLosses | None = None
-        self._budget: EvaluationBudget | None = None
-        self._measured_at: tuple[int, int] | None = None
 
     def members(self) -> dict[str, Tensor]:
-        """One entry per member: ``member`` (its index in the dataset), ``llr``, and its ``loss`` at present."""
-        run, (sums,) = self._sound_run(), self._metrics.sums()
-        return {"member": torch.tensor(run.member), "llr": sums.llr, "loss": sums.loss}
+        """The members that are followed, with their sums.
 
-    def state_dict(self) -> State:
-        """The sums, the members' present loss and what they belong to, as tensors and plain values."""
-        self._refresh()
-        return super().state_dict()
+        Returns:
+            ``member`` (indices into the dataset), ``llr``, and ``loss`` at the current weights,
+            each of shape (num_members,).
+        """
+        run = self._valid_run()
+        self._evaluate_model()
+        (sums,) = self._metrics.sums()
+        return {"member": torch.tensor(run.member), "llr": sums.llr, "loss": sums.loss}
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        """Also count the batch towards the next evaluation."""
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._budget:
-            self._budget.add_batch()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._refresh()
-        return {**super().__getstate__(), "_losses": None, "_budget": None}
+        self._running_fit.budget.add_batch()
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         problems = self._setup_problems(trainer)
-        problems.append(
-            _NO_FORWARD
-            if not (self._loss or overrides(trainer.lightning_module, "forward"))
-            else None
-        )
+        if not self._loss and not overrides(trainer.lightning_module, "forward"):
+            problems.append(_NO_FORWARD)
         if train is None:
             return Start(problems)
-        problems += [
-            checks.hidden_randomness_problem(train),
-            checks.length_problem(train, self._eval_dataset),
-        ]
+        problems.append(checks.hidden_randomness_problem(train))
+        problems.append(checks.length_problem(train, self._eval_dataset))
         if any(problems):
             return Start(problems)
+
         members = Sample.choose(train, self._num_members, seed, "members")
         evaluated = checks.as_evaluated(members, self._eval_dataset)
-        self._losses, self._measured_at = (
-            MemberLosses(trainer, ranks, evaluated, self._loss, seed),
-            None,
-        )
-        problems.append(_NOT_A_NUMBER if self._losses.measure()[0].isnan().any() else None)
-        warnings = [checks.AUGMENTED * self._losses.is_augmented(), checks.repeats_warning(members)]
-        warnings += [
+        losses = MemberLosses(trainer, ranks, evaluated, self._loss, seed)
+        if losses.measure().members.isnan().any():
+            problems.append(_NOT_A_NUMBER)
+        warnings = [
+            checks.AUGMENTED if losses.is_augmented() else None,
+            checks.repeats_warning(members),
             checks.mismatch_warning(members, evaluated),
-            _DEPENDS_ON_BATCH * self._losses.depends_on_batch(),
+            _DEPENDS_ON_BATCH if losses.depends_on_batch() else None,
+            assumptions.averaging_warning(trainer),
         ]
-        warnings.append(assumptions.averaging_warning(trainer))
-        is_full = poisson_rate(trainer.train_dataloader) == 1  # then there is nothing to hide
-        run = Run(
-            seed,
-            {"hide_batches": self._hide_batches and not is_full},
-            [members.fingerprint],
-            members.indices,
-        )
-        return Start(problems, run, [members], warnings)
+        is_full_batch = poisson_rate(trainer.train_dataloader) == 1  # then nothing can be hidden
+        settings = {"hide_batches": self._hide_batches and not is_full_batch}
+        run = Run(seed, settings, data=[members.fingerprint], member=members.indices)
+        return _LeaveOneOutStart(problems, run, [members], warnings, losses=losses)
 
-    def _our_metrics(self, run: Run) -> list[KeyedMetric]:
+    def _built_in_metrics(self, run: Run) -> list[KeyedMetric]:
         return member_metrics(run)
 
-    def _attach(self, fit: Fit, samples: Sequence[Sample]) -> None:
-        super()._attach(fit, samples)
-        self._metric._refresh = self._refresh
-        losses = self._losses
-        assert losses is not None
-        self._budget = EvaluationBudget(
-            fit.trainer, self._metrics.names, losses.batch_size, losses.cost
-        )
+    def _attach(self, fit: Fit, start: Start) -> _LeaveOneOutFit:
+        assert isinstance(start, _LeaveOneOutStart)
+        shift_fit = super()._attach(fit, start)
+        losses = start.losses
+        budget = EvaluationBudget(fit.trainer, self._metrics.names, losses.batch_size, losses.cost)
         if losses.batches.are_single:
             fit.dashboard.say(_ONE_BY_ONE)
+        return _LeaveOneOutFit(**vars(shift_fit), losses=losses, budget=budget)
 
-    @property
-    def _metric(self) -> LeftOutMetric:
+    def _evaluate_model(self) -> None:
+        """Evaluate the members and hand their losses to the metric, unless it has them already."""
+        fit = self._fit
+        if fit is None or not fit.may_evaluate:
+            return
+        module = fit.trainer.lightning_module
+        now = _Moment(self._metrics.updates, assumptions.weights_hash(module))
+        if now == fit.evaluated_at:
+            return
         metric = self._metrics[RISK.name]
         assert isinstance(metric, LeftOutMetric)
-        return metric
-
-    def _refresh(self) -> None:
-        """Bring the losses up to date, unless they are."""
-        if self._fit is None or self._losses is None:
-            return
-        module = self._fit.trainer.lightning_module
-        if (now := (self._metrics.updates, assumptions.weights_hash(module))) != self._measured_at:
-            if assumptions.has_diverged(module):
-                self._metric.set_loss(torch.full_like(self._metric.llr, math.nan))
-            else:
-                members, held_out = self._losses.measure()
-                self._metric.set_loss(members)
-                self._metric._set_held_out(held_out)
-            self._measured_at = now
-
-    def _model_failed(self) -> None:
-        if self._fit and (self._measured_at or [None])[0] != self._metrics.updates:
-            self._metric._forget_loss()
-        self._losses = None
-
-    def _write(self, fit: Fit) -> None:
-        """Every value needs the members' loss, so a report that the budget denies writes nothing."""
-        if self._budget and self._budget.spend():
-            super()._write(fit)
+        if assumptions.has_diverged(module):
+            metric.set_loss(torch.full_like(metric.llr, math.nan))
         else:
-            fit.reported = -1  # a later hook may yet need the values of this step
+            measured = fit.losses.measure()
+            metric.set_loss(measured.members)
+            metric._set_held_out(measured.held_out)
+        fit.evaluated_at = now
 
-    def _finish(self, fit: Fit) -> None:
-        assert self._budget is not None
-        self._budget.waive()
+    def _stop_evaluating(self) -> None:
+        if self._fit is not None:
+            self._fit.may_evaluate = False
+
+    def _publish(self) -> None:
+        """Publish the values, if the budget allows the evaluation that they all need."""
+        fit = self._running_fit
+        if fit.budget.spend():
+            self._evaluate_model()
+            super()._publish()
+        else:
+            fit.reported_updates = None  # a later hook may yet need the values of this step
+
+    def _finish(self) -> None:
+        fit = self._running_fit
+        fit.budget.waive()
         self._report()
-        if self._losses and not self._metrics.diverged and self._losses.depends_on_batch():
-            fit.dashboard.warn(_DEPENDS_ON_BATCH)  # the starting weights may have hidden it
-        fit.dashboard.say(risk_table(self._metrics, self._sound_run(), self._batching(fit)))
-        self._leave_state(fit)
+        self._evaluate_model()  # a hook may have changed the weights since the last report
+        # This is checked again, since the starting weights may have hidden it.
+        if not self._metrics.diverged and fit.losses.depends_on_batch():
+            fit.dashboard.warn(_DEPENDS_ON_BATCH)
+        fit.dashboard.say(risk_table(self._metrics, self._valid_run(), self._batching()))
+        self._write_state()
 
     def _close(self) -> None:
+        """Evaluate the members a last time, since the model is out of reach after the fit."""
         try:
-            self._refresh()  # the last chance to run the model
+            self._evaluate_model()
         finally:
-            self._losses = self._budget = None
+            self._stop_evaluating()
             super()._close()

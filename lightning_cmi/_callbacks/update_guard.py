@@ -1,4 +1,7 @@
-"""Keeps the sums and the weights in agreement when an update is interrupted."""
+"""Keeps the sums and the weights in agreement when an update is interrupted.
+
+The last of a Trainer's ``WatchingCallback``s attaches one guard when training starts.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +14,8 @@ from lightning_cmi.metrics._collection import RunMetrics
 
 CUT_SHORT = (
     "An interrupt or an error came in the middle of an update, so the sums and the weights may no "
-    "longer cover the same steps. Resume from an earlier checkpoint with `ckpt_path`, or start from "
-    "scratch with a new callback."
+    "longer cover the same steps. Resume from an earlier checkpoint with `ckpt_path`, or start "
+    "from scratch with a new callback."
 )
 
 
@@ -28,40 +31,47 @@ class UpdateGuard:
     def __init__(
         self, trainer: Any, metrics: Sequence[RunMetrics], on_cut_short: Callable[[], None]
     ) -> None:
-        self._trainer, self._metrics, self._on_cut_short = trainer, metrics, on_cut_short
+        self._trainer = trainer
+        self._metrics = metrics
+        self._on_cut_short = on_cut_short
         #: The counters before the running update. None if no update is under way.
-        self._before: list[int] | None = None
+        self._counters_before: list[int] | None = None
 
     def attach(self, stack: UndoStack) -> None:
-        """Guard the updates until the stack is closed. Call it after the callbacks have set their hooks."""
+        """Guard the updates until the stack is closed. The callbacks must be attached already."""
         optimizer = self._trainer.optimizers[0]
-        stepping = getattr(optimizer, "original_optimizer", optimizer)  # Opacus's calls no hooks
-        stack.callback(stepping.register_step_post_hook(self._update_ends).remove)
+        # Opacus's optimizer calls no hooks, but the one that it wraps does.
+        inner_optimizer = getattr(optimizer, "original_optimizer", optimizer)
+        handle = inner_optimizer.register_step_post_hook(self._update_ends)
+        stack.callback(handle.remove)
         stack.enter_context(internals.optimizer_step_wrapped(self._trainer, self._optimizer_step))
 
     def _optimizer_step(
-        self, real: Callable[..., None], batch_index: int, closure: Callable[[], Any]
+        self, lightning_step: Callable[..., None], batch_index: int, closure: Callable[[], Any]
     ) -> None:
+        """Run one of Lightning's updates. Only its ``closure`` can be interrupted."""
+
         def forward_and_backward() -> Any:
             with interruptible():
                 loss = closure()
-            self._before = self._counters()
+            self._counters_before = self._counters()
             return loss
 
         with interrupts_held():
             try:
-                real(batch_index, forward_and_backward)
+                lightning_step(batch_index, forward_and_backward)
                 self._update_ends()  # also if a GradScaler has skipped the step
             finally:
-                if self._before is not None and self._before != self._counters():
+                is_unfinished = self._counters_before is not None
+                if is_unfinished and self._counters_before != self._counters():
                     self._on_cut_short()
-                self._before = None
+                self._counters_before = None
 
     def _update_ends(self, *hook_arguments: Any) -> None:
-        self._before = None
+        self._counters_before = None
 
     def _counters(self) -> list[int]:
-        """Numbers that rise as soon as a sum or a weight is written to. None is on the device."""
+        """Numbers that rise as soon as a sum or a weight is written to. All are on the host."""
         counters = [param._version for param in optimized(self._trainer.optimizers[0])]
         for collection in self._metrics:
             counters.append(collection.updates)

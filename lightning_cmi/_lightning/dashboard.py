@@ -1,4 +1,7 @@
-"""Where values and messages go: the loggers, TensorBoard's charts, and the terminal."""
+"""The last stage of the flow: values and messages go to the loggers, TensorBoard and the terminal.
+
+Each callback makes one ``Dashboard`` for a fit, and hands it the metrics' values at each report.
+"""
 
 import logging
 import textwrap
@@ -15,135 +18,199 @@ from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._keyed import interval_keys
 from lightning_cmi.metrics._leave_one_out import ERRORS, RISK
 
+DIVERGED = (
+    "Training has diverged: weights or gradients are not finite, so the bounds are NaN. "
+    "Lower the learning rate."
+)
 _LOG = logging.getLogger("pytorch_lightning.lightning_cmi")
-_DIVERGED = "Training has diverged: weights or gradients are not finite, so the bounds are NaN. Lower the learning rate."
+#: Equal bins from 0 to 1. TensorBoard's own are logarithmic, and so too coarse near 1.
+_EXPOSURE_BINS = [edge / 32 for edge in range(33)]
+#: Messages are wrapped at this many characters, since TensorBoard does not wrap a code block.
+_TEXT_WIDTH = 110
 
 
 def state_folder(trainer: Any) -> str | None:
-    """That of the first logger that has one. For loggers that keep none, it is beside their checkpoints' folder."""
+    """The folder for a callback's final state: that of the first logger that has one.
+
+    If no logger keeps a folder, it is the one that holds the folder of their checkpoints.
+    """
     for logger in trainer.loggers:
         if logger.log_dir:
             return logger.log_dir
     for logger in trainer.loggers:
-        if (version := logger.version) not in (None, ""):
+        version = logger.version
+        if version not in (None, ""):
             version = version if isinstance(version, str) else f"version_{version}"
             return f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{version}"
     return None
 
 
 class Dashboard:
-    """Writes to the loggers directly: ``self.log`` could not write the last value, and would add to the user's rows."""
+    """Writes one callback's values, notes and warnings during one fit.
+
+    It writes to the loggers directly. Lightning's ``self.log`` could not write the last value, and
+    would add to the user's own rows.
+
+    Args:
+        trainer: The fit's Trainer.
+        owner: The name of the callback.
+        metrics: The callback's metrics, for the names of their keys.
+        warned: The warnings of the run's earlier fits, which are not given again.
+
+    Attributes:
+        warned: Every warning of the run so far.
+    """
 
     def __init__(
         self, trainer: Any, owner: str, metrics: RunMetrics, warned: Sequence[str]
     ) -> None:
-        self._trainer, self._owner = trainer, owner
-        #: Every warning of the run, those of earlier fits too.
+        self._trainer = trainer
+        self._owner = owner
         self.warned = list(warned)
-        boards = [
-            logger
-            for logger in trainer.loggers
-            if isinstance(logger, classes("loggers.TensorBoardLogger"))
-        ]
-        self._writers = [logger.experiment for logger in boards] if trainer.is_global_zero else []
-        self._said: set[str] = set()
-        self._keys: set[str] = set()
-        self._written = (-1, 0)  # the step and the epoch of the last values
-        every = trainer.log_every_n_steps
-        # A run too short for two points at the Trainer's interval gets a point at every step.
-        self._intervals = [1 if 0 <= trainer.estimated_stepping_batches < 2 * every else every]
-        for checkpoint in trainer.checkpoint_callbacks:
-            if getattr(checkpoint, "monitor", None) in metrics.names:
-                self._intervals.append(internals.checkpoint_interval(checkpoint))
-        for message in warned:  # a resumed run has a new event file
-            self._is_new(message, "warnings")
+        self._writers = _tensorboard_writers(trainer)
+        self._intervals = _report_intervals(trainer, metrics)
+        self._messages: set[str] = set()  # the notes and warnings of this fit
+        # The keys, the step and the epoch of the values that were published last.
+        self._last_keys: set[str] = set()
+        self._last_step = -1
+        self._last_epoch = 0
+        for message in warned:  # a resumed run has a new event file, which should show them too
+            self._record(message, "warnings")
 
     def add_charts(self, collections: Sequence[RunMetrics]) -> None:
-        """Lay out TensorBoard's custom charts. It takes one layout a run, so this is for all callbacks together."""
-        declared = [key for metrics in collections for key in metrics.declared if key.has_interval]
-        keys = [key.name for key in declared if not key.needs_runs]
+        """Lay out TensorBoard's custom charts, for all callbacks: a run takes only one layout."""
+        bounds = [
+            key.name
+            for metrics in collections
+            for key in metrics.declared
+            if key.has_interval and not key.needs_runs
+        ]
+        gap_bounds = [name for name in bounds if name != RISK.name]
         layout: dict[str, Any] = {}
-        if RISK.name in keys:
-            keys.remove(RISK.name)
-            layout["Test error"] = {
-                "Bound, training error and held-out error": [
-                    "Multiline",
-                    [f"{key.name}$" for key in ERRORS],
-                ],
-                "Bound with its 95% interval": ["Margin", [RISK.name, *interval_keys(RISK.name)]],
-            }
-        if keys or not layout:
-            charts = {
-                "All bounds": ["bound/.*", "gap$"],
-                "Without the baselines": [f"{x}$" for x in [*keys, "gap"]],
-            }
-            layout["Generalization bounds"] = {
-                title: ["Multiline", tags] for title, tags in charts.items()
-            }
-            layout["95% intervals"] = {
-                key.split("/")[1]: ["Margin", [key, *interval_keys(key)]] for key in keys
-            }
+        if RISK.name in bounds:
+            layout |= _test_error_charts()
+        if gap_bounds or not layout:
+            layout |= _gap_charts(gap_bounds)
         for writer in self._writers:
             writer.add_custom_scalars(layout)
 
     def is_due(self) -> bool:
         """Whether the step that has just ended is a logging step."""
-        return any(every and self._trainer.global_step % every == 0 for every in self._intervals)
+        return any(self._trainer.global_step % interval == 0 for interval in self._intervals)
 
     def publish(self, values: Mapping[str, Tensor], exposure: Tensor | None = None) -> None:
-        """Write the values, each once a step, and make them readable for other callbacks."""
-        metrics, step = self._trainer.callback_metrics, self._step
-        for key in self._keys - values.keys():
-            metrics.pop(key, None)
-        metrics.update(values)
-        if step != self._written[0]:
-            self._keys, self._written = set(), (step, self._trainer.current_epoch)
-        new = {key: float(value) for key, value in values.items() if key not in self._keys}
-        self._keys = set(values)
-        for logger in self._trainer.loggers if new else ():
-            # Elsewhere `epoch` is a curve of the user's own, which must get no more points.
-            epoch = (
-                {"epoch": self._written[1]}
-                if isinstance(logger, classes("loggers.CSVLogger"))
-                else {}
-            )
-            logger.log_metrics(new | epoch, step=step)
-        for writer in (
-            self._writers if exposure is not None and bool(exposure.isfinite().all()) else ()
-        ):
-            writer.add_histogram("exposure", exposure, step, bins=[k / 32 for k in range(33)])
+        """Write the values, each once a step, and put them into ``trainer.callback_metrics``.
+
+        Args:
+            values: A scalar for each key.
+            exposure: For a histogram, how far the run gives each member away, (num_pairs,).
+        """
+        callback_metrics = self._trainer.callback_metrics
+        for key in self._last_keys - values.keys():  # such a key is no longer defined
+            callback_metrics.pop(key, None)
+        callback_metrics.update(values)
+
+        step = self._step
+        if step != self._last_step:
+            self._last_keys = set()
+            self._last_step = step
+            self._last_epoch = self._trainer.current_epoch
+        new = {key: float(value) for key, value in values.items() if key not in self._last_keys}
+        self._last_keys = set(values)
+        if new:
+            self._log(new)
+        if exposure is not None and exposure.isfinite().all():
+            for writer in self._writers:
+                writer.add_histogram("exposure", exposure, step, bins=_EXPOSURE_BINS)
 
     def say(self, message: str) -> None:
-        """Tell the user something, once."""
-        if self._is_new(message, "notes") and self._trainer.is_global_zero:
+        """Tell the user something, once in a fit."""
+        if message in self._messages:
+            return
+        self._record(message, "notes")
+        if self._trainer.is_global_zero:
             _LOG.info(message)
 
     def warn(self, message: str, category: type[Warning] = AssumptionWarning) -> None:
-        """Warn once, and keep the warning with the run."""
-        if self._is_new(message, "warnings") and message not in self.warned:
-            self.warned.append(message)
-            if self._trainer.is_global_zero:
-                warnings.warn(message, category, stacklevel=2)
+        """Warn once in a run, and keep the warning with the run."""
+        if message in self._messages:
+            return
+        self._record(message, "warnings")
+        self.warned.append(message)
+        if self._trainer.is_global_zero:
+            warnings.warn(message, category, stacklevel=2)
 
-    def warn_of(self, broken: Iterable[str], diverged: bool) -> None:
-        """Warn of broken conditions, and of divergence."""
+    def warn_of(self, broken: Iterable[str]) -> None:
+        """Warn of each of some broken conditions."""
         for message in broken:
             self.warn(message)
-        if diverged:
-            self.warn(_DIVERGED, UserWarning)
 
-    def _is_new(self, message: str, kind: str) -> bool:
-        if message in self._said:
-            return False
-        self._said.add(message)
+    def _log(self, values: dict[str, float]) -> None:
+        """Write one row to every logger."""
+        for logger in self._trainer.loggers:
+            row = dict(values)
+            # In other loggers `epoch` is a curve of the user's own, which must get no more points.
+            if isinstance(logger, classes("loggers.CSVLogger")):
+                row["epoch"] = self._last_epoch
+            logger.log_metrics(row, step=self._last_step)
+
+    def _record(self, message: str, kind: str) -> None:
+        """Remember a message, and show it in TensorBoard's text tab, under ``kind``."""
+        self._messages.add(message)
+        wrapped = "\n".join(textwrap.fill(line, _TEXT_WIDTH) for line in message.splitlines())
+        # In a code block, names from the user's model are not read as Markdown.
+        code_block = textwrap.indent(wrapped, "    ")
         for writer in self._writers:
-            # Indented, it is a code block: names from the user's model are not read as Markdown.
-            text = textwrap.indent(
-                "\n".join(textwrap.fill(line, 110) for line in message.splitlines()), "    "
-            )
-            writer.add_text(f"{self._owner} {kind}/{len(self._said)}", text, self._step)
-        return True
+            writer.add_text(f"{self._owner} {kind}/{len(self._messages)}", code_block, self._step)
 
     @property
     def _step(self) -> int:
+        """The number of the last update, counted from 0 as in Lightning's own logs."""
         return max(self._trainer.global_step - 1, 0)
+
+
+def _tensorboard_writers(trainer: Any) -> list[Any]:
+    """The ``SummaryWriter`` of each TensorBoard logger. Only the first process has any."""
+    if not trainer.is_global_zero:
+        return []
+    kinds = classes("loggers.TensorBoardLogger")
+    return [logger.experiment for logger in trainer.loggers if isinstance(logger, kinds)]
+
+
+def _report_intervals(trainer: Any, metrics: RunMetrics) -> list[int]:
+    """The steps between the Trainer's logs, and between checkpoints that monitor our keys."""
+    logging_interval = trainer.log_every_n_steps
+    # A run too short for two points at the Trainer's interval gets a point at every step.
+    if 0 <= trainer.estimated_stepping_batches < 2 * logging_interval:
+        logging_interval = 1
+    intervals = [logging_interval]
+    for checkpoint in trainer.checkpoint_callbacks:
+        if getattr(checkpoint, "monitor", None) in metrics.names:
+            intervals.append(internals.checkpoint_interval(checkpoint))
+    return [interval for interval in intervals if interval]  # 0 means never
+
+
+def _test_error_charts() -> dict[str, Any]:
+    """The layout for ``LeaveOneOutBound``. A multiline chart takes regular expressions of keys."""
+    errors = [f"{key.name}$" for key in ERRORS]
+    return {
+        "Test error": {
+            "Bound, training error and held-out error": ["Multiline", errors],
+            "Bound with its 95% interval": _interval_chart(RISK.name),
+        }
+    }
+
+
+def _gap_charts(bounds: Sequence[str]) -> dict[str, Any]:
+    """The layout for the bounds on the gap. ``bounds`` are those whose intervals are shown."""
+    return {
+        "Generalization bounds": {
+            "All bounds": ["Multiline", ["bound/.*", "gap$"]],
+            "Without the baselines": ["Multiline", [f"{name}$" for name in [*bounds, "gap"]]],
+        },
+        "95% intervals": {name.removeprefix("bound/"): _interval_chart(name) for name in bounds},
+    }
+
+
+def _interval_chart(key: str) -> list[Any]:
+    return ["Margin", [key, *interval_keys(key)]]

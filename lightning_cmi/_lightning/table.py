@@ -1,6 +1,11 @@
-"""The tables that end a fit."""
+"""The tables that a callback prints when a fit ends.
+
+Each has the bounds with their intervals, what speaks against trusting them, and what to try next.
+The advice on noise comes from ``advice.py``.
+"""
 
 import math
+from collections.abc import Mapping
 
 from lightning_cmi._base.run import Run
 from lightning_cmi._lightning import advice
@@ -9,100 +14,149 @@ from lightning_cmi.metrics._diagnostics import Occurrences
 from lightning_cmi.metrics._keyed import interval_keys
 from lightning_cmi.metrics._leave_one_out import RISK
 
+#: With fewer members than this, their mean is too far from normal for its interval to be trusted.
 _FEW_MEMBERS = 30
 #: Before this, a run's values depend too much on its start for one run's interval to cover.
 _FEW_UPDATES = 30
 #: An interval for an error says little if it is wider than this.
 _WIDE = 0.2
 _NO_INTERVAL = "needs several runs"
-_POOL = "One run cannot see how values vary with the start and the trajectory. Give three or more to `pool_runs`."
+_POOL = (
+    "One run cannot see how values vary with the start and the trajectory. "
+    "Give three or more to `pool_runs`."
+)
 
 
 def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
-    """Each bound with its interval, what speaks against trusting them, and what to try next."""
-    values = {key: float(value) for key, value in metrics.compute().items()}
-    trained, count = int(values[Occurrences.keys[0].name]), len(run.member)
+    """The table of ``CMIBound``: a row for each bound on the gap, and advice."""
+    values = _values(metrics)
+    num_trained = int(values[Occurrences.keys[0].name])
     lines = [
-        f"Estimated bounds on the expected generalization gap, after {run.updates} updates ({count} pairs)"
+        "Estimated bounds on the expected generalization gap, "
+        f"after {run.updates} updates ({len(run.member)} pairs)",
+        f"  {'':36}{'estimate':>8}   95% interval",
+        *_gap_rows(metrics, values, run),
+        _POOL,
+        *advice.on_gap_bounds(metrics, values, run, batching),
+        *_on_untrained_members(run, num_trained, batching),
+        *_on_warnings(run),
     ]
-    lines.append(f"  {'':36}{'estimate':>8}   95% interval")
-    sources = {key.name: key.source for key in metrics.declared}
-    need_runs = {
-        key.name for key in metrics.declared if key.needs_runs or run.updates < _FEW_UPDATES
-    }
-    for key in [key for key in values if key.startswith("bound/")]:
-        interval = " to ".join(f"{values[end]:.3g}" for end in interval_keys(key) if end in values)
-        interval = _NO_INTERVAL if key in need_runs else interval
-        remark = (
-            "vacuous"
-            if advice.is_vacuous(key, values[key])
-            else "diverged"
-            if math.isnan(values[key])
-            else ""
-        )
-        lines.append(
-            f"  {key:13} {sources.get(key, ''):22}{values[key]:8.3g}   {interval:20}{remark}".rstrip()
-        )
-    lines.append(_POOL)
-    lines += advice.on_gap_bounds(metrics, values, run, batching)
-    if trained < _FEW_MEMBERS:
-        remedies = advice.for_more_members(run, trained)
-        lines.append(
-            f"Only {trained} followed members were trained on: too few to trust these numbers. {remedies}".strip()
-        )
-    elif trained < count:
-        lines.append(
-            f"{count - trained} members were never trained on. They count as 0, since the gap is over the whole "
-            "training set."
-        )
-        if batching.is_sequential:
-            lines[-1] += (
-                " For the gap on the examples in use, give the loader a `Subset` of exactly those."
-            )
-    return _with_warnings(lines, run)
+    return "\n".join(lines)
 
 
 def risk_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
-    """The bound on the test error with its interval, the errors beside it, and what would narrow the interval."""
-    values, count = {key: float(value) for key, value in metrics.compute().items()}, len(run.member)
-    low, high = (values[end] for end in interval_keys(RISK.name))
-    is_early = run.updates < _FEW_UPDATES
+    """The table of ``LeaveOneOutBound``: the bound on the test error, the errors, and advice."""
+    values = _values(metrics)
     lines = [
         "Estimated bound on the expected test error of this training with one example fewer, "
-        f"after {run.updates} updates ({count} members)",
+        f"after {run.updates} updates ({len(run.member)} members)",
         f"  {'':47}{'estimate':>9}   95% interval",
+        *_risk_rows(metrics, values, run),
+        _POOL,
+        *_on_risk(metrics, values, run, batching),
+        *_on_warnings(run),
     ]
-    interval = (
-        "diverged" if math.isnan(low) else _NO_INTERVAL if is_early else f"{low:.3g} to {high:.3g}"
+    return "\n".join(lines)
+
+
+def _values(metrics: RunMetrics) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.compute().items()}
+
+
+def _gap_rows(metrics: RunMetrics, values: Mapping[str, float], run: Run) -> list[str]:
+    """A row for each ``bound/`` key. Those of the user's own metrics have no source or interval."""
+    built_in = {key.name: key for key in metrics.declared}
+    rows = []
+    for name, value in values.items():
+        if not name.startswith("bound/"):
+            continue
+        key = built_in.get(name)
+        source = key.source if key else ""
+        if key and (key.needs_runs or run.updates < _FEW_UPDATES):
+            interval = _NO_INTERVAL
+        else:
+            ends = [values[end] for end in interval_keys(name) if end in values]
+            interval = " to ".join(f"{end:.3g}" for end in ends)
+        remark = ""
+        if advice.is_vacuous(name, value):
+            remark = "vacuous"
+        elif math.isnan(value):
+            remark = "diverged"
+        rows.append(f"  {name:13} {source:22}{value:8.3g}   {interval:20}{remark}".rstrip())
+    return rows
+
+
+def _on_untrained_members(run: Run, num_trained: int, batching: advice.Batching) -> list[str]:
+    """A line on the members that no batch has held, if that matters."""
+    if num_trained < _FEW_MEMBERS:
+        line = (
+            f"Only {num_trained} followed members were trained on: too few to trust these numbers. "
+            f"{advice.for_more_members(run, num_trained)}"
+        )
+        return [line.strip()]
+    num_untrained = len(run.member) - num_trained
+    if not num_untrained:
+        return []
+    line = (
+        f"{num_untrained} members were never trained on. "
+        "They count as 0, since the gap is over the whole training set."
     )
+    if batching.is_sequential:
+        line += " For the gap on the examples in use, give the loader a `Subset` of exactly those."
+    return [line]
+
+
+def _risk_rows(metrics: RunMetrics, values: Mapping[str, float], run: Run) -> list[str]:
+    """A row for each key. Only the bound's has an interval."""
+    low, high = (values[end] for end in interval_keys(RISK.name))
+    if math.isnan(low):
+        interval = "diverged"
+    elif run.updates < _FEW_UPDATES:
+        interval = _NO_INTERVAL
+    else:
+        interval = f"{low:.3g} to {high:.3g}"
+    rows = []
     for key in metrics.declared:
-        lines.append(
-            f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}   {interval * (key is RISK)}".rstrip()
-        )
-    lines.append(_POOL)
-    if count < _FEW_MEMBERS:
-        lines.append(
-            f"Only {count} members were followed: too few to trust the interval. Raise `num_members`."
-        )
-    elif on_noise := advice.on_risk_bound(metrics, values, run, batching):
-        lines += on_noise
-    elif not is_early and (low <= 0 or high - low > _WIDE):
-        of_members, of_noise = RISK.variances(metrics.sums()[0])
-        remedy = (
-            "raise `num_members`"
-            if of_members > of_noise and count < run.sizes[0]
-            else "add more noise"
-        )
-        verdict = "is too wide to say much" if high - low > _WIDE else "reaches below 0"
-        lines.append(f"The interval {verdict}. To narrow it, {remedy}, or pool more runs.")
-        lines += (
-            [batching.hiding.format(RISK.name)]
-            if remedy == "add more noise" and batching.hiding
-            else []
-        )
-    return _with_warnings(lines, run)
+        row = f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}"
+        rows.append(f"{row}   {interval}" if key is RISK else row)
+    return rows
 
 
-def _with_warnings(lines: list[str], run: Run) -> str:
-    warned = f"{len(run.warnings)} warning(s) apply. Read them before you quote a number."
-    return "\n".join([*lines, warned] if run.warnings else lines)
+def _on_risk(
+    metrics: RunMetrics, values: Mapping[str, float], run: Run, batching: advice.Batching
+) -> list[str]:
+    """Lines on the most pressing of: too few members, too little noise, and a wide interval."""
+    num_members = len(run.member)
+    if num_members < _FEW_MEMBERS:
+        return [
+            f"Only {num_members} members were followed: too few to trust the interval. "
+            "Raise `num_members`."
+        ]
+    if on_noise := advice.on_risk_bound(metrics, values, run, batching):
+        return on_noise
+    if run.updates < _FEW_UPDATES:  # then no interval is shown
+        return []
+
+    low, high = (values[end] for end in interval_keys(RISK.name))
+    if high - low > _WIDE:
+        verdict = "is too wide to say much"
+    elif low <= 0:
+        verdict = "reaches below 0"
+    else:
+        return []
+    (sums,) = metrics.sums()
+    variance_from_members, variance_from_noise = RISK.variances(sums)
+    (training_size,) = run.sizes
+    if variance_from_members > variance_from_noise and num_members < training_size:
+        remedy = "raise `num_members`"
+        on_hiding = []
+    else:
+        remedy = "add more noise"
+        on_hiding = batching.hiding_lines(RISK.name)
+    return [f"The interval {verdict}. To narrow it, {remedy}, or pool more runs.", *on_hiding]
+
+
+def _on_warnings(run: Run) -> list[str]:
+    if not run.warnings:
+        return []
+    return [f"{len(run.warnings)} warning(s) apply. Read them before you quote a number."]

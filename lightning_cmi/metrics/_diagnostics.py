@@ -1,4 +1,4 @@
-"""What a run counts and shows besides its bounds."""
+"""The metrics that ``CMIBound`` keeps besides its bounds: counts, and the sizes of gradients."""
 
 from typing import Any
 
@@ -6,50 +6,62 @@ import torch
 from torch import Tensor
 
 from lightning_cmi.metrics._keyed import Key
-from lightning_cmi.metrics._pairs import PairMetric, SeparableMetric
+from lightning_cmi.metrics._pair_metric import PairMetric, SeparableMetric
 
 
 class Occurrences(PairMetric):
-    """How often each member was trained on, and how many steps were not separable."""
+    """Counts how often each member was trained on, and notes steps that were not separable.
+
+    Attributes:
+        occurrences: How often each member has been in a step, (num_pairs,).
+        inseparable: Above 0 once a step's gradient was no sum over its examples, (num_pairs,).
+    """
 
     keys = (
         Key(
             "diagnostics/members_trained",
             "Members",
-            lambda s: s.occurrences.sign(),
-            torch.sum,
+            lambda sums: sums.occurrences.sign(),
+            combine=torch.sum,
             pooled=False,
         ),
     )
-    _per_pair = _counts = ("occurrences", "inseparable")
+    _per_pair = ("occurrences", "inseparable")
+    _counts = _per_pair
     occurrences: Tensor
     inseparable: Tensor
 
     def update(self, occurrences: Tensor, inseparable: Tensor) -> None:
-        self.occurrences, self.inseparable = (
-            self.occurrences + occurrences,
-            self.inseparable + inseparable,
-        )
+        """Add one step's counts, each of shape (num_pairs,)."""
+        self.occurrences = self.occurrences + occurrences
+        self.inseparable = self.inseparable + inseparable
 
 
-def _latest(row: int, name: str) -> Key:
+def _latest_key(name: str, *, row: int) -> Key:
+    """The key for the mean of one row of ``latest``, over the members that have been trained on."""
     return Key(
         f"diagnostics/{name}",
         name.replace("_", " "),
-        lambda s: s.latest[row, s.occurrences > 0],
+        lambda sums: sums.latest[row, sums.occurrences > 0],
         pooled=False,
     )
 
 
 class GradientSizes(SeparableMetric):
-    """The curves of Figure 1 of Haghifam et al. (2020), each from every member's latest step."""
+    """Keeps the three curves of Figure 1 of Haghifam et al. (2020).
+
+    Attributes:
+        occurrences: How often each member has been in a step, (num_pairs,).
+        latest: For each key, each pair's value at its member's latest step, (3, num_pairs).
+    """
 
     keys = (
-        _latest(0, "squared_gradient_norm"),
-        _latest(1, "training_set_incoherence"),
-        _latest(2, "two_sample_incoherence"),
+        _latest_key("squared_gradient_norm", row=0),
+        _latest_key("training_set_incoherence", row=1),
+        _latest_key("two_sample_incoherence", row=2),
     )
-    _per_pair = _counts = ("occurrences",)
+    _per_pair = ("occurrences",)
+    _counts = _per_pair
     occurrences: Tensor
     latest: Tensor
 
@@ -64,10 +76,16 @@ class GradientSizes(SeparableMetric):
         training_set_incoherence: Tensor,
         two_sample_incoherence: Tensor,
     ) -> None:
-        step = torch.stack(
+        """Take one step's values for the members that were in it. All have shape (num_pairs,).
+
+        Args:
+            occurrences: How often the member is in the step.
+            squared_gradient_norm: ‖g‖², with g the member's gradient.
+            training_set_incoherence: ‖g - the mean gradient of the step's other examples‖².
+            two_sample_incoherence: ‖g - the twin's gradient‖².
+        """
+        of_step = torch.stack(
             [squared_gradient_norm, training_set_incoherence, two_sample_incoherence]
         )
-        self.latest, self.occurrences = (
-            torch.where(occurrences > 0, step, self.latest),
-            self.occurrences + occurrences,
-        )
+        self.latest = torch.where(occurrences > 0, of_step, self.latest)
+        self.occurrences = self.occurrences + occurrences

@@ -1,7 +1,12 @@
-"""The sums of the leave-one-out bound: three numbers per member, and one for the run."""
+"""The metrics of the leave-one-out bound on the test error. ``LeaveOneOutBound`` logs them.
+
+They follow some training examples (the members). Their sums come from each update, as for the
+other bounds. A value also needs each member's loss at the current weights. A metric never runs the
+model: the callback, or the user's own loop, hands it those losses with ``set_loss``.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,21 +24,27 @@ from lightning_cmi.functional._leave_one_out import (
 )
 from lightning_cmi.functional._sums import llr_increment
 from lightning_cmi.metrics._keyed import Key, Sums
-from lightning_cmi.metrics._pairs import PairMetric
+from lightning_cmi.metrics._pair_metric import PairMetric
 
-#: Stands for a loss that has not been measured at the current weights.
+#: Stands for a loss that has not been measured at the current weights. NaN would mean divergence.
 _UNKNOWN = -1.0
+_NO_LOSS = (
+    "The members' loss at the current weights is not known, since every update outdates it. During "
+    "a fit, fetch `callback.metrics` again before each reading, or call `callback.compute()`; in a "
+    "loop of your own, call `set_loss` after the last `update`. After a fit that failed, resume "
+    "it, or load a checkpoint of it."
+)
 
 
 class _RiskKey(Key):
-    """Its values can have either sign and no heavy tail, so its intervals are normal ones."""
+    """The key of the bound. Its values have either sign and no heavy tail, so it is near normal."""
 
     @property
     def has_interval(self) -> bool:
         return True
 
     def variances(self, sums: Sums) -> Tensor:
-        """Those of one run's estimate: from the choice of members, and from their shared noise."""
+        """The variance of one run's estimate, (2,): from the choice of members, and from noise."""
         return risk_variances(self.values(sums), sums.squared_control.mean())
 
     def independent_ends(self, values: Tensor) -> Tensor:
@@ -43,23 +54,24 @@ class _RiskKey(Key):
         return self.variances(sums).sum().sqrt()
 
     def run_ends(self, sums: Sums, widening: float) -> Tensor:
+        """It ignores ``widening``, since ``variances`` already allows for the shared noise."""
         return normal_interval(self.values(sums).mean(), self.run_error(sums))
 
 
 RISK = _RiskKey(
     "risk/bound",
     "Leave-one-out bound",
-    lambda s: member_risks(s.llr, s.loss, s.control),
+    lambda sums: member_risks(sums.llr, sums.loss, sums.control),
     floor=-math.inf,
     source="leave one out",
     row=12,
 )
-_TRAIN = Key("risk/train", "Members' training error", lambda s: s.loss, ceiling=1.0, row=10)
-_HELD_OUT = Key("risk/held_out", "Held-out error", lambda s: s.held_out, ceiling=1.0, row=11)
+_TRAIN = Key("risk/train", "Members' training error", lambda sums: sums.loss, ceiling=1.0, row=10)
+_HELD_OUT = Key("risk/held_out", "Held-out error", lambda sums: sums.held_out, ceiling=1.0, row=11)
 RISK_TV = Key(
     "risk/tv",
     "Total variation, member left out",
-    lambda s: membership_advantage(s.llr),
+    lambda sums: membership_advantage(sums.llr),
     ceiling=1.0,
     row=13,
 )
@@ -68,7 +80,17 @@ ERRORS = (RISK, _TRAIN, _HELD_OUT)
 
 
 class LeftOutMetric(PairMetric):
-    """What the metrics for known and for hidden batches share."""
+    """The base of the two leave-one-out metrics, for known and for hidden batches.
+
+    Attributes:
+        llr: The log-likelihood ratio of the run with a member against the run without, (members,).
+        variance: The variance that ``llr`` has gathered so far, (members,).
+        control: A control variate, (members,). Its mean is 0, and it cancels much of the noise.
+        squared_control: The sum over steps of the control's squared mean increment, (1,). It
+            measures how far the members share their noise.
+        loss: The members' loss at the current weights, (members,). Each update makes it unknown.
+        held_out: The mean loss of some validation examples, (1,), if a callback has measured it.
+    """
 
     _per_pair = ("llr", "variance", "control")
     llr: Tensor
@@ -79,91 +101,120 @@ class LeftOutMetric(PairMetric):
     held_out: Tensor
 
     def __init__(self, num_members: int, **kwargs: Any) -> None:
-        super().__init__(
-            count_setting("num_members", num_members), compute_with_cache=False, **kwargs
-        )
+        num_members = count_setting("num_members", num_members)
+        # A cached value would outlive `set_loss`.
+        super().__init__(num_members, compute_with_cache=False, **kwargs)
         self._add_sum("squared_control", 1)
-        self._add_sum("loss", self.num_pairs, start=_UNKNOWN)
+        self._add_sum("loss", num_members, start=_UNKNOWN)
         self._add_sum("held_out", 1, start=_UNKNOWN)
-        #: A callback's way to bring the losses up to date. It is called before the sums are read.
-        self._refresh: Callable[[], None] | None = None
 
     @property
     def keys(self) -> Sequence[Key]:  # type: ignore[override]
-        return (RISK, _TRAIN, *[_HELD_OUT] * bool((self.held_out != _UNKNOWN).all()), RISK_TV)
+        """The logged keys. The held-out error is among them only if it is known."""
+        if (self.held_out != _UNKNOWN).all():
+            return (RISK, _TRAIN, _HELD_OUT, RISK_TV)
+        return (RISK, _TRAIN, RISK_TV)
 
     def set_loss(self, loss: Tensor) -> None:
-        """Give each member's loss, in [0, 1], at the current weights and in eval mode. It holds until ``update``."""
-        loss = transfer(self._term("loss", loss), self.llr.device, self.llr.dtype)
-        if bool(((loss < 0) | (loss > 1)).any()):
+        """Give the members' loss at the current weights. It holds until the next ``update``.
+
+        Args:
+            loss: Each member's loss in eval mode, in [0, 1], of shape (num_members,).
+
+        Raises:
+            ValueError: If it has another shape, or a value outside [0, 1].
+        """
+        loss = transfer(self._checked_term("loss", loss), self.llr.device, self.llr.dtype)
+        if ((loss < 0) | (loss > 1)).any():
             raise ValueError("`loss` must lie in [0, 1]. Use the 0-1 loss, or rescale.")
         self.loss = loss
 
-    def _set_held_out(self, mean: Tensor | None) -> None:
-        """A NaN among the validation examples leaves this key out, and must not spoil the bound."""
-        self.held_out = self.llr.new_full(
-            (1,), _UNKNOWN if mean is None or mean.isnan() else float(mean)
-        )
+    def _set_held_out(self, mean_loss: Tensor | None) -> None:
+        """Give the mean loss of the validation examples, a scalar, or None if there are none."""
+        # A NaN among those examples only leaves their key out. It must not make the bound NaN.
+        if mean_loss is None or mean_loss.isnan():
+            self.held_out = self.llr.new_full((1,), _UNKNOWN)
+        else:
+            self.held_out = self.llr.new_full((1,), float(mean_loss))
+
+    def _add_step(self, *, llr: Tensor, variance: Tensor, control: Tensor) -> None:
+        """Add one step's increments, each (members,), to the sums of the same names."""
+        self.llr = self.llr + llr
+        self.variance = self.variance + variance
+        self.control = self.control + control
+        self.squared_control = self.squared_control + control.mean().square()
+        self._forget_loss()
+
+    def _note_update_without_terms(self) -> None:
+        self._forget_loss()
 
     def _forget_loss(self) -> None:
         self.loss = torch.full_like(self.loss, _UNKNOWN)
 
-    def _add(self, increment: Tensor, variance: Tensor, control: Tensor) -> None:
-        self.llr, self.variance, self.control = (
-            self.llr + increment,
-            self.variance + variance,
-            self.control + control,
-        )
-        self.squared_control = self.squared_control + control.mean().square()
-        self._forget_loss()
-
-    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
-        if self._refresh is not None and not diverged:
-            self._refresh()
-        sums = super()._sums(on_host, diverged)
-        if bool((sums.loss == _UNKNOWN).any()):
-            raise RuntimeError(
-                "The members' loss at the current weights is not known. In a loop of your own, call `set_loss` after "
-                "the last `update`. After a fit that failed, resume it, or load a checkpoint of it."
-            )
+    def _sums(self, *, on_host: bool = False, as_nan: bool = False) -> Sums:
+        sums = super()._sums(on_host=on_host, as_nan=as_nan)
+        if (sums.loss == _UNKNOWN).any():
+            raise RuntimeError(_NO_LOSS)
         return sums
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_refresh": None}
 
 
 class LeaveOneOut(LeftOutMetric):
-    """``risk/bound``, for known batches. Here δ compares a step with the same step without the member.
+    """Estimates ``risk/bound``, a bound on the expected test error with one example fewer.
 
-    Call ``set_loss`` before ``compute``.
+    Here a member's shift δ compares a step with the same step without that member. With ε the noise
+    of a step, and H the control variate of :func:`~lightning_cmi.functional.control_increment`::
 
-    >>> metric = LeaveOneOut(num_members=2)
-    >>> metric.update(squared_shift=torch.tensor([0.01, 0.0]), noise_product=torch.tensor([0.1, 0.0]))
-    >>> metric.set_loss(torch.tensor([1.0, 0.0]))
-    >>> round(metric.compute().item(), 2)
-    0.55
+        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
+        risk/bound = mean over members of (1 - min(exp(-llr), 10) (1 - loss) + Σ over steps of H)
+
+    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
+    (num_members,), and 0 where the member was not in the batch. After the last update, ``set_loss``
+    takes the members' loss, in that shape too. Then ``compute`` returns a scalar, and ``interval``
+    the two ends of its 95% interval.
+
+    Args:
+        num_members: How many training examples this process follows.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same members.
+
+    Raises:
+        ValueError: If ``num_members`` is below 1, or a term has another shape.
+        RuntimeError: If a value is read with no ``set_loss`` since the last ``update``.
+
+    Example:
+        >>> metric = LeaveOneOut(num_members=2)
+        >>> metric.update(
+        ...     squared_shift=torch.tensor([0.01, 0.0]), noise_product=torch.tensor([0.1, 0.0])
+        ... )
+        >>> metric.set_loss(torch.tensor([1.0, 0.0]))
+        >>> round(metric.compute().item(), 2)
+        0.55
     """
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩ per member."""
-        terms = (
-            self._term("squared_shift", squared_shift),
-            self._term("noise_product", noise_product),
-        )
-        self._add(
-            llr_increment(*terms), terms[0], control_increment(*terms, self.llr, self.variance)
+        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_members,)."""
+        squared_shift = self._checked_term("squared_shift", squared_shift)
+        noise_product = self._checked_term("noise_product", noise_product)
+        self._add_step(
+            llr=llr_increment(squared_shift, noise_product),
+            variance=squared_shift,
+            control=control_increment(squared_shift, noise_product, self.llr, self.variance),
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """One step alone has no value, since that needs the loss after it."""
+        """Raise, since the value of a step needs the loss after it."""
         raise TypeError(
             "LeaveOneOut cannot be called. Use `update`, then `set_loss` and `compute`."
         )
 
 
 class HiddenLeaveOneOut(LeftOutMetric):
-    """The same, for a test that is not told the batches."""
+    """The keys of ``LeaveOneOut``, for a test that is not told which batches held the member."""
 
     def update(self, hidden_llr_increment: Tensor) -> None:
-        control = hidden_control_increment(hidden_llr_increment, self.llr, self.variance)
-        self._add(hidden_llr_increment, hidden_llr_increment.square(), control)
+        """Add one step's increment of that test's ``llr``, (num_members,)."""
+        self._add_step(
+            llr=hidden_llr_increment,
+            variance=hidden_llr_increment.square(),
+            control=hidden_control_increment(hidden_llr_increment, self.llr, self.variance),
+        )

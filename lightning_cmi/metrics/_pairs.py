@@ -1,15 +1,24 @@
-"""One metric per bound. Each keeps a few sums per pair, however long the run."""
+"""One metric for each bound on the generalization gap. ``CMIBound`` logs them all.
+
+Each follows some pairs of a training example (the member) and a held-out example (its twin), and
+keeps a few sums per pair, however long the run. The docstrings use these symbols:
+
+- δ, a pair's shift: the member's update minus the update with the twin in its place, in units of
+  the noise's standard deviation.
+- ε: the standard normal noise of the update.
+- llr = Σ (½‖δ‖² - ⟨ε, δ⟩), over the steps: the log-likelihood ratio of member against twin.
+- η/σ: the learning rate over the noise's standard deviation.
+- g and w: an example's gradient, and its weight in the batch's loss.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_cmi._base.arguments import count_setting
-from lightning_cmi._base.tensors import transfer, wide_dtype
 from lightning_cmi.functional._bounds import (
     exposure,
     held_out_kl,
@@ -18,7 +27,6 @@ from lightning_cmi.functional._bounds import (
     negrea_bound,
     trajectory_cmi_bound,
 )
-from lightning_cmi.functional._intervals import sharing_increment
 from lightning_cmi.functional._sums import (
     OPT_FAMILIES,
     OPT_SCALES,
@@ -28,113 +36,42 @@ from lightning_cmi.functional._sums import (
     kl_increment,
     llr_increment,
 )
-from lightning_cmi.metrics._keyed import Key, KeyedMetric, Sums, has_diverged, widening
-
-
-class PairMetric(KeyedMetric):
-    """``update`` takes one step, as one number per pair: 0 for a pair whose member was not in the batch.
-
-    Across processes the pairs are joined, so each process follows ``num_pairs`` pairs of its own. If all follow the
-    same pairs, pass ``sync_on_compute=False``. Do not hand these metrics to Lightning's ``log``, which would reset them
-    every epoch: log ``compute()``.
-    """
-
-    #: The states with one number per pair.
-    _per_pair: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(self, num_pairs: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.num_pairs = count_setting("num_pairs", num_pairs)
-        for name in self._per_pair:
-            self._add_sum(name, self.num_pairs)
-
-    def _term(self, name: str, values: Tensor) -> Tensor:
-        if values.shape != (self.num_pairs,):
-            raise ValueError(
-                f"`{name}` has shape {tuple(values.shape)}. Pass one number per pair, shape ({self.num_pairs},), "
-                "with 0 for members that were not in the batch."
-            )
-        is_ready = values.dtype == torch.float64 and not values.requires_grad
-        return values if is_ready else values.detach().to(wide_dtype(values.device))
-
-    def interval(self) -> Tensor:
-        """The two ends of the estimate's 95% interval, for this run. In a callback they are the logged ones."""
-        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            of_run = self._of_run or [self]
-            sums = self._sums(on_host=True, diverged=has_diverged(of_run))
-            factor = widening(sums, [other._sums(on_host=True) for other in of_run])
-            ends = self.keys[0].interval(sums, factor)
-        return transfer(ends, self.device, wide_dtype(self.device))
-
-    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
-        """Plot the current value with its interval, or values from ``compute``. Returns the figure and the axes."""
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots()[1] if ax is None else ax
-        shown = self.compute() if val is None else val
-        values = (
-            shown.reshape(-1).tolist()
-            if isinstance(shown, Tensor)
-            else [float(value) for value in shown]
-        )
-        (line,) = ax.plot(
-            values, marker="o" if len(values) <= 30 else None, label=self.keys[0].name
-        )
-        if val is None:
-            ax.vlines(0, *self.interval().tolist(), color=line.get_color())
-        ax.xaxis.set_major_locator(
-            plt.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-        )
-        ax.xaxis.set_visible(len(values) > 1)
-        ax.update_datalim([(0, 0)])
-        ax.autoscale_view()
-        ax.set(xlabel="Step", ylabel="Estimate")
-        ax.grid(True, alpha=0.3)
-        ax.legend()
-        return ax.figure, ax
-
-
-class LlrMetric(PairMetric):
-    """Keeps each pair's ``llr``, and two sums that measure how far the pairs share their noise."""
-
-    _per_pair: ClassVar[tuple[str, ...]] = ("llr",)
-    _newer = ("sharing",)
-    llr: Tensor
-    sharing: Tensor
-
-    def __init__(self, num_pairs: int, **kwargs: Any) -> None:
-        super().__init__(num_pairs, **kwargs)
-        self._add_sum("sharing", 1, 2)
-        self._leaders: list[LlrMetric] = []  # a list, so that it is no submodule
-
-    def _follow(self, leader: "LlrMetric") -> None:
-        """Save work: take ``sharing`` from a metric with the same ``llr`` that is always updated first."""
-        self._leaders = [leader]
-
-    def _add_to_llr(self, increment: Tensor) -> None:
-        llr = self.llr + increment
-        self.sharing = (
-            self._leaders[0].sharing
-            if self._leaders
-            else self.sharing + sharing_increment(self.llr, llr)
-        )
-        self.llr = llr
+from lightning_cmi.metrics._keyed import Key, Sums
+from lightning_cmi.metrics._pair_metric import LlrMetric, SeparableMetric
 
 
 class TotalVariation(LlrMetric):
-    """``bound/tv``: mean ``|tanh(llr/2)|``.
+    """Estimates ``bound/tv``, the total-variation bound on the expected generalization gap.
 
-    >>> metric = TotalVariation(num_pairs=1)
-    >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
-    >>> round(metric.compute().item(), 4)
-    0.7616
+    With δ a pair's shift and ε the noise of a step::
+
+        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
+        bound/tv = mean over pairs of |tanh(llr / 2)|
+
+    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
+    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar in
+    [0, 1], and ``interval`` the two ends of its 95% interval.
+
+    Args:
+        num_pairs: How many pairs of member and twin this process follows.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same pairs.
+
+    Raises:
+        ValueError: If ``num_pairs`` is below 1, or a term has another shape.
+
+    Example:
+        >>> metric = TotalVariation(num_pairs=1)
+        >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
+        >>> round(metric.compute().item(), 4)
+        0.7616
     """
 
     keys: Sequence[Key] = (
         Key(
             "bound/tv",
             "Total variation",
-            lambda s: exposure(s.llr),
+            lambda sums: exposure(sums.llr),
             ceiling=1.0,
             source="total variation",
             row=8,
@@ -142,29 +79,31 @@ class TotalVariation(LlrMetric):
         Key(
             "diagnostics/information",
             "Information",
-            lambda s: information(s.llr),
+            lambda sums: information(sums.llr),
             ceiling=math.log(2),
         ),
     )
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩ per pair."""
-        squared_shift = self._term("squared_shift", squared_shift)
-        self._add_to_llr(llr_increment(squared_shift, self._term("noise_product", noise_product)))
+        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_pairs,)."""
+        squared_shift = self._checked_term("squared_shift", squared_shift)
+        noise_product = self._checked_term("noise_product", noise_product)
+        self._add_to_llr(llr_increment(squared_shift, noise_product))
 
 
 class HiddenTotalVariation(LlrMetric):
-    """The keys of ``TotalVariation``, for a test that is not told the batches."""
+    """The keys of ``TotalVariation``, for a test that is not told which batches held the member."""
 
     keys = TotalVariation.keys
     _stored_as = {"llr": "hidden_llr", "sharing": "hidden_sharing"}  # noqa: RUF012
 
     def update(self, hidden_llr_increment: Tensor) -> None:
+        """Add one step's increment of that test's ``llr``, (num_pairs,)."""
         self._add_to_llr(hidden_llr_increment)
 
 
 class KnownTotalVariation(TotalVariation):
-    """What ``bound/tv`` would be if the batches were not hidden."""
+    """In a run with hidden batches, what ``bound/tv`` would be if they were not hidden."""
 
     keys = (
         replace(
@@ -174,42 +113,67 @@ class KnownTotalVariation(TotalVariation):
 
 
 class _DiscountedMetric(LlrMetric):
+    """A metric that adds up ½‖δ‖² in ``kl``, discounted as a test grows sure of the member."""
+
     kl: Tensor
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩ per pair."""
-        squared_shift = self._term("squared_shift", squared_shift)
-        noise_product = self._term("noise_product", noise_product)
+        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_pairs,)."""
+        squared_shift = self._checked_term("squared_shift", squared_shift)
+        noise_product = self._checked_term("noise_product", noise_product)
+        # `kl` comes first, since its discount needs `llr` as it stood before the step.
         self.kl = self.kl + self._kl_increment(squared_shift)
         self._add_to_llr(llr_increment(squared_shift, noise_product))
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
+        """What a step adds to ``kl``, in the shape of ``kl``."""
         raise NotImplementedError
 
 
 class CMI(_DiscountedMetric):
-    """``bound/cmi``: √(2 mean kl), after Theorem 4.2 of Haghifam et al. (2020).
+    """Estimates ``bound/cmi``, after Theorem 4.2 of Haghifam et al. (2020).
 
-    >>> metric = CMI(num_pairs=1)
-    >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
-    >>> metric.compute().item()
-    1.0
+    With δ a pair's shift, ε the noise of a step, and θ the decision function::
+
+        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
+        kl = Σ over steps of ½‖δ‖² θ(-llr before the step)²
+        bound/cmi = √(2 · mean over pairs of kl)
+
+    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
+    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar, and
+    ``interval`` the two ends of its 95% interval.
+
+    Args:
+        num_pairs: How many pairs of member and twin this process follows.
+        decision: The name of θ: ``bayes``, ``erf``, ``tanh``, ``sign`` or ``half``.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same pairs.
+
+    Raises:
+        ValueError: If ``num_pairs`` is below 1, ``decision`` is unknown, or a term has another
+            shape.
+
+    Example:
+        >>> metric = CMI(num_pairs=1)
+        >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
+        >>> metric.compute().item()
+        1.0
     """
 
     keys = (
         Key(
             "bound/cmi",
             "CMI as a bound, {}",
-            lambda s: s.kl,
-            trajectory_cmi_bound,
+            lambda sums: sums.kl,
+            combine=trajectory_cmi_bound,
             source="Haghifam et al. 2020",
             row=6,
         ),
-        Key("pathwise/cmi", "CMI, {}", lambda s: (2 * s.kl).sqrt(), row=3),
+        Key("pathwise/cmi", "CMI, {}", lambda sums: (2 * sums.kl).sqrt(), row=3),
         Key(
             "diagnostics/squared_decision_error",
             "Squared error of the test",
-            lambda s: s.error**2,
+            lambda sums: sums.error**2,
             pooled=False,
         ),
     )
@@ -218,45 +182,70 @@ class CMI(_DiscountedMetric):
     def __init__(self, num_pairs: int, decision: str = "bayes", **kwargs: Any) -> None:
         super().__init__(num_pairs, **kwargs)
         self.decision = check_decision(decision)
-        # Only its name matters. Without it a MetricCollection would take two decisions for one metric, since their
-        # sums agree after the first step, and one decision's saved sums would load into another.
-        self.add_state(
-            f"decision_{decision}", torch.zeros(1), dist_reduce_fx="sum", persistent=True
-        )
-        self._stored_as = {f"decision_{decision}": None}
+        # Only the name of this state matters. Without it, one decision's saved sums would load
+        # into another. A MetricCollection would also take two decisions for one metric, since
+        # their sums agree after the first step.
+        marker = f"decision_{decision}"
+        self.add_state(marker, torch.zeros(1), dist_reduce_fx="sum", persistent=True)
+        self._stored_as = {marker: None}
 
     def _kl_increment(self, squared_shift: Tensor) -> Tensor:
         return kl_increment(squared_shift, self.llr, self.decision)
 
-    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
-        sums = super()._sums(on_host, diverged)
+    def _sums(self, *, on_host: bool = False, as_nan: bool = False) -> Sums:
+        """The states, and as ``error`` the test's belief in the twin, θ(-llr), (num_pairs,)."""
+        sums = super()._sums(on_host=on_host, as_nan=as_nan)
         return Sums(**vars(sums), error=decision_function(-sums.llr, self.decision))
 
 
 class OptimizedCMI(_DiscountedMetric):
-    """``pathwise/cmi_opt``: CMI-OPT of Haghifam et al. (2020), appendix G.2. It is not a bound.
+    """Estimates ``pathwise/cmi_opt``: CMI-OPT of Haghifam et al. (2020), appendix G.2.
 
-    It keeps ``kl`` for θ(x/a), with θ ``erf`` or ``tanh`` and a from 1/64 to 16 in steps of √2. The even pairs
-    choose θ and a, and the odd pairs give the value, mean √(2 kl).
+    It is not a bound. It keeps the ``kl`` of :class:`CMI` for many decision functions θ(x/a), with
+    θ ``erf`` or ``tanh``, and a from 1/64 to 16 in steps of √2::
+
+        θ, a = those with the lowest mean of √kl over the even pairs
+        pathwise/cmi_opt = mean over the odd pairs of √(2 kl)
+
+    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
+    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar, and
+    ``interval`` the two ends of its 95% interval.
+
+    Args:
+        num_pairs: How many pairs of member and twin this process follows.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same pairs.
+
+    Raises:
+        ValueError: If a term has another shape, or ``compute`` has fewer than 2 pairs.
+
+    Example:
+        >>> metric = OptimizedCMI(num_pairs=2)
+        >>> metric.update(squared_shift=torch.tensor([1.0, 4.0]), noise_product=torch.zeros(2))
+        >>> round(metric.compute().item(), 4)
+        1.0
     """
 
-    _per_pair, _stored_as = ("llr",), {"kl": "kl_grid"}
-    key = Key("pathwise/cmi_opt", "CMI-OPT", lambda s: (2 * held_out_kl(s.kl)).sqrt(), row=4)
+    key = Key("pathwise/cmi_opt", "CMI-OPT", lambda sums: (2 * held_out_kl(sums.kl)).sqrt(), row=4)
+    _per_pair = ("llr",)
+    _stored_as = {"kl": "kl_grid"}  # noqa: RUF012
+    scales: Tensor  # the values of a, (scales,)
 
     def __init__(self, num_pairs: int, **kwargs: Any) -> None:
         super().__init__(num_pairs, **kwargs)
-        self._add_sum("kl", self.num_pairs, len(OPT_FAMILIES) * len(OPT_SCALES))
-        self.scales: Tensor
+        num_decisions = len(OPT_FAMILIES) * len(OPT_SCALES)
+        self._add_sum("kl", self.num_pairs, num_decisions)
         self.register_buffer(
             "scales", torch.tensor(OPT_SCALES, dtype=torch.float64), persistent=False
         )
 
     @property
     def keys(self) -> Sequence[Key]:  # type: ignore[override]
+        """Its one key, or none for a single pair, which cannot be split in two halves."""
         return (self.key,) if len(self.kl) > 1 else ()
 
     def compute(self) -> Tensor:
-        """The estimate over the steps so far. It is NaN once any sum is not finite."""
+        """The estimate over the steps so far, a scalar. It is NaN once any sum is not finite."""
         if not self.keys:
             raise ValueError("CMI-OPT splits the pairs in two halves. Follow at least 2 pairs.")
         return super().compute()
@@ -265,29 +254,40 @@ class OptimizedCMI(_DiscountedMetric):
         return kl_grid_increment(squared_shift, self.llr, self.scales)
 
 
-class SeparableMetric(PairMetric):
-    """Needs each member's own gradient. In a callback it is NaN once a step of the run had none to give."""
-
-    def _sums(self, on_host: bool = False, diverged: bool = False) -> Sums:
-        counts = [
-            vars(other)["inseparable"] for other in self._of_run if "inseparable" in other._counts
-        ]
-        return super()._sums(on_host, diverged or any(count.any() for count in counts))
-
-
 class Li(SeparableMetric):
-    """``bound/li``: Li et al. (2020), Theorem 9.
+    """Estimates ``bound/li``, the gradient-norm bound of Li et al. (2020), Theorem 9.
 
-    >>> Li(num_pairs=1)(torch.tensor([1.0])).item()
-    2.0
+    With g the member's gradient, w its weight in the batch's loss, and η/σ the learning rate over
+    the noise's standard deviation::
+
+        li = Σ over steps of ½‖(η/σ) w g‖²
+        bound/li = √(8 · mean over pairs of li)
+
+    ``update`` takes ``squared_gradient`` (‖(η/σ) w g‖²), of shape (num_pairs,), and 0 where the
+    member was not in the batch. ``compute`` returns a scalar, and ``interval`` the two ends of its
+    95% interval.
+
+    Args:
+        num_pairs: How many members this process follows.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same members.
+
+    Raises:
+        ValueError: If ``num_pairs`` is below 1, or the term has another shape.
+
+    Example:
+        >>> metric = Li(num_pairs=1)
+        >>> metric.update(squared_gradient=torch.tensor([1.0]))
+        >>> metric.compute().item()
+        2.0
     """
 
     keys = (
         Key(
             "bound/li",
             "Li et al.",
-            lambda s: s.li,
-            li_bound,
+            lambda sums: sums.li,
+            combine=li_bound,
             source="Li et al. 2020",
             row=2,
             needs_runs=True,
@@ -297,23 +297,45 @@ class Li(SeparableMetric):
     li: Tensor
 
     def update(self, squared_gradient: Tensor) -> None:
-        """Add one step: ‖(η/σ) w g_member‖² per pair."""
-        self.li = self.li.add(self._term("squared_gradient", squared_gradient), alpha=0.5)
+        """Add one step: ‖(η/σ) w g‖², of shape (num_pairs,)."""
+        squared_gradient = self._checked_term("squared_gradient", squared_gradient)
+        self.li = self.li.add(squared_gradient, alpha=0.5)
 
 
 class Negrea(SeparableMetric):
-    """``bound/negrea``: Negrea et al. (2019).
+    """Estimates ``bound/negrea``, the gradient-incoherence bound of Negrea et al. (2019).
 
-    >>> Negrea(num_pairs=1)(torch.tensor([1.0])).item()
-    0.5
+    With g the member's gradient, w its weight in the batch's loss, ḡ the mean gradient of the
+    step's other examples, and η/σ the learning rate over the noise's standard deviation::
+
+        negrea = Σ over steps of ½‖(η/σ) w (g - ḡ)‖²
+        bound/negrea = √(½ · mean over pairs of negrea)
+
+    ``update`` takes ``squared_incoherence`` (‖(η/σ) w (g - ḡ)‖²), of shape (num_pairs,), and 0
+    where the member was not in the batch. ``compute`` returns a scalar, and ``interval`` the two
+    ends of its 95% interval.
+
+    Args:
+        num_pairs: How many members this process follows.
+        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+            processes follow the same members.
+
+    Raises:
+        ValueError: If ``num_pairs`` is below 1, or the term has another shape.
+
+    Example:
+        >>> metric = Negrea(num_pairs=1)
+        >>> metric.update(squared_incoherence=torch.tensor([1.0]))
+        >>> metric.compute().item()
+        0.5
     """
 
     keys = (
         Key(
             "bound/negrea",
             "Negrea et al., as a bound",
-            lambda s: s.negrea,
-            negrea_bound,
+            lambda sums: sums.negrea,
+            combine=negrea_bound,
             source="Negrea et al. 2019",
             row=5,
             needs_runs=True,
@@ -321,7 +343,7 @@ class Negrea(SeparableMetric):
         Key(
             "pathwise/negrea",
             "Negrea et al.",
-            lambda s: (s.negrea / 2).sqrt(),
+            lambda sums: (sums.negrea / 2).sqrt(),
             row=1,
             needs_runs=True,
         ),
@@ -330,7 +352,6 @@ class Negrea(SeparableMetric):
     negrea: Tensor
 
     def update(self, squared_incoherence: Tensor) -> None:
-        """Add one step: ‖(η/σ) w (g_member - mean gradient of the step's other examples)‖² per pair."""
-        self.negrea = self.negrea.add(
-            self._term("squared_incoherence", squared_incoherence), alpha=0.5
-        )
+        """Add one step: ‖(η/σ) w (g - ḡ)‖², of shape (num_pairs,)."""
+        squared_incoherence = self._checked_term("squared_incoherence", squared_incoherence)
+        self.negrea = self.negrea.add(squared_incoherence, alpha=0.5)

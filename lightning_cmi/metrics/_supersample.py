@@ -1,4 +1,8 @@
-"""The supersample bounds as a metric that is given one run at a time."""
+"""The supersample bounds, as a metric that is given one trained run at a time.
+
+It is for the user's own experiments, and no callback uses it. It keeps counts, and the formulas are
+those of ``functional.supersample_bounds``.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,14 +22,25 @@ from lightning_cmi.functional._supersample_counts import (
 )
 from lightning_cmi.functional._supersample_formulas import bounds_by_supersample
 
+#: The most counts that the tables may hold. In int32 they take 512 MiB.
 MAX_CELLS = 2**27
 
 
 class SupersampleBounds(Metric):
-    """The bounds of :func:`~lightning_cmi.functional.supersample_bounds`, from runs that arrive one at a time.
+    """Estimates the bounds of :func:`~lightning_cmi.functional.supersample_bounds`, run by run.
 
-    The state is a table of counts for each pair, so it does not grow with k2. Metrics that saw different runs combine
-    with ``merge_state``, or across processes like any other metric.
+    A supersample is a table of n pairs of examples. A run trains on one example of each pair, which
+    its random mask S chooses, and then measures the loss of both. Each bound rests on what some
+    output reveals of the mask. With ΔL the difference between a pair's two losses, for example::
+
+        ld_cmi = mean over supersamples and pairs of √(2 I(ΔL; S))
+
+    ``update`` takes one run: the number of its supersample, its ``mask`` (n,), its ``losses``
+    (n, 2), and perhaps its ``predictions`` (n, 2). ``compute`` returns a dict of scalars.
+
+    The state is a table of counts for each pair, so it does not grow with the number of runs.
+    Metrics that saw different runs combine with ``merge_state``, or across processes like any
+    other metric.
 
     Args:
         k1: The number of supersamples.
@@ -34,6 +49,11 @@ class SupersampleBounds(Metric):
         num_classes: Give it, and predictions to ``update``, to get ``f_cmi``. Each pair then keeps
             ``2 * num_classes**2`` more counts.
         lam: λ in (0, 1], to get the variance and sharpness bounds.
+        kwargs: Settings of torchmetrics' ``Metric``.
+
+    Raises:
+        ValueError: If the tables would be too large, if a run does not fit the settings, or if
+            ``compute`` finds a supersample with fewer than 5 runs.
 
     Example:
         >>> metric = SupersampleBounds(k1=1, n=1)
@@ -47,9 +67,14 @@ class SupersampleBounds(Metric):
     higher_is_better = False
     full_state_update = False
 
+    #: Runs, by the mask and the pair's two losses: (k1, n, 2, levels, levels).
     loss_counts: Tensor
+    #: Runs, by the mask and the pair's two predicted labels: (k1, n, 2, classes, classes).
     label_counts: Tensor
+    #: Runs, by the pair's column, that example's label and its loss: (k1, n, 2, classes, levels).
     label_levels: Tensor
+    #: The sum over runs of the squared number of training errors, (k1,). It is kept as a whole
+    #: number, so that runs add up to the same in any order.
     squared_run_loss: Tensor
 
     def __init__(
@@ -63,36 +88,27 @@ class SupersampleBounds(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.k1, self.n = count_setting("k1", k1), count_setting("n", n)
+        self.k1 = count_setting("k1", k1)
+        self.n = count_setting("n", n)
         self.num_classes = 0 if num_classes is None else count_setting("num_classes", num_classes)
-        # Twice over, because values that never recur would be taken for a continuous loss.
-        values = checks.loss_levels(torch.as_tensor(levels, dtype=torch.float64).repeat(2))
-        checks.check_lam(lam, values)
-        self.levels, self.lam = values.tolist(), lam
-        size, classes = len(values), self.num_classes
-        if (cells := 2 * self.k1 * self.n * (size**2 + classes**2)) > MAX_CELLS:
-            raise ValueError(
-                f"The tables would hold {cells:,} counts. Leave `num_classes` out, which costs only `f_cmi`, "
-                "or keep the runs and call functional.supersample_bounds."
-            )
-        for name, shape in (
-            ("loss_counts", (self.k1, self.n, 2, size, size)),  # by mask and the two losses
-            ("label_counts", (self.k1, self.n, 2, classes, classes)),  # by mask and the two labels
-            (
-                "label_levels",
-                (self.k1, self.n, 2, classes, size),
-            ),  # by column, its label and its loss
-        ):
-            self.add_state(name, torch.zeros(shape, dtype=torch.int32), dist_reduce_fx="sum")
-        # Squared numbers of errors: whole numbers add up to the same in any order.
-        self.add_state(
-            "squared_run_loss", torch.zeros(self.k1, dtype=torch.int64), dist_reduce_fx="sum"
-        )
+        # Each is given twice, because values that never recur are taken for a continuous loss.
+        distinct_levels = checks.loss_levels(torch.as_tensor(levels, dtype=torch.float64).repeat(2))
+        checks.check_lam(lam, distinct_levels)
+        self.levels = distinct_levels.tolist()
+        self.lam = lam
+        self._add_tables()
 
     def update(
         self, supersample: int, mask: Tensor, losses: Tensor, predictions: Tensor | None = None
     ) -> None:
-        """Add one run on the given supersample (0 to k1 - 1): its mask (n,), losses (n, 2) and predictions (n, 2)."""
+        """Add one run.
+
+        Args:
+            supersample: The number of its supersample, from 0 to k1 - 1.
+            mask: For each pair, the column that was trained on, 0 or 1. Shape (n,).
+            losses: The loss of both examples of each pair, (n, 2).
+            predictions: Their predicted labels, (n, 2), if the metric has ``num_classes``.
+        """
         mask, losses, predictions = checks.as_tensors(mask, losses, predictions)
         if not 0 <= supersample < self.k1:
             raise ValueError(
@@ -104,67 +120,101 @@ class SupersampleBounds(Metric):
             )
         checks.check_shapes(mask, losses, predictions)
         mask = checks.as_mask(mask).to(self.device)
-        distance, level = (
-            (losses.to(self.device).double()[..., None] - self._levels()).abs().min(-1)
-        )
-        if not (known := distance <= TOLERANCE).all():
-            raise ValueError(
-                f"Losses must be among the `levels` {self.levels}, but one is {losses[~known.cpu()][0].item():g}."
-            )
+        level_indices = self._level_indices(losses)
         if (predictions is None) != (self.num_classes == 0):
             raise ValueError("Give both `num_classes` and `predictions`, or neither.")
         if predictions is not None:
-            labels = checks.as_labels(predictions).to(self.device)
-            if labels.min() < 0 or labels.max() >= self.num_classes:
-                raise ValueError(
-                    f"`predictions` must be from 0 to {self.num_classes - 1}, given `num_classes`."
-                )
-            self.label_counts[supersample] += count_both(
-                mask[:, None], labels[:, None], self.num_classes
-            )
-            pairs, columns = (
-                torch.arange(self.n, device=self.device)[:, None],
-                torch.arange(2, device=self.device),
-            )
-            self.label_levels[supersample, pairs, columns, labels, level] += 1
-        self.loss_counts[supersample] += count_both(mask[:, None], level[:, None], len(self.levels))
-        self.squared_run_loss[supersample] += (
-            training_loss(mask, self._levels()[level]).sum().long().square()
+            self._count_labels(supersample, mask, predictions, level_indices)
+        self.loss_counts[supersample] += count_both(
+            mask[:, None], level_indices[:, None], len(self.levels)
         )
+        training_errors = training_loss(mask, self._levels()[level_indices]).sum().long()
+        self.squared_run_loss[supersample] += training_errors.square()
 
     def compute(self) -> dict[str, Tensor]:
-        """Return each bound that applies. Every supersample needs at least 5 runs."""
-        runs = self.loss_counts[:, 0].sum((1, 2, 3))
+        """Each bound that applies, as a scalar. Every supersample needs at least 5 runs."""
+        # Every pair counts each run once, so the first pair's counts add up to the number of runs.
+        runs = self.loss_counts[:, 0].sum((1, 2, 3))  # (k1,)
         checks.check_runs(int(runs.min()))
-        if ((self.label_levels > 0).sum(-1) > 1).any():
+        losses_per_label = (self.label_levels > 0).sum(-1)  # (k1, n, 2, classes)
+        if (losses_per_label > 1).any():
             raise checks.not_determined()
         levels = self._levels()
-        labels = self.label_counts.flatten(-2) if self.num_classes else None
+        label_counts = self.label_counts.flatten(-2) if self.num_classes else None
         sums = {
             **loss_sums(self.loss_counts, levels),
-            **information_sums(self.loss_counts, levels, labels),
+            **information_sums(self.loss_counts, levels, label_counts),
         }
-        means = {name: value / self.n for name, value in sums.items()}
+        means = {name: total / self.n for name, total in sums.items()}  # each (k1,)
         means["squared_run_loss"] = self.squared_run_loss.double() / runs / self.n**2
-        return {
-            name: values.mean()
-            for name, values in bounds_by_supersample(means, levels, self.lam).items()
-        }
+        bounds = bounds_by_supersample(means, levels, self.lam)
+        return {name: values.mean() for name, values in bounds.items()}
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
-        """The same as ``update``: one run has no bounds of its own to return."""
+        """Do the same as ``update``, since one run has no bounds of its own to return."""
         self.update(*args, **kwargs)
 
     def merge_state(self, incoming_state: "dict[str, Any] | Metric") -> None:
         """Add the runs of another metric with the same settings."""
         if isinstance(incoming_state, SupersampleBounds):
             for name in ("k1", "n", "levels", "num_classes"):
-                if (ours := getattr(self, name)) != (theirs := getattr(incoming_state, name)):
+                ours = getattr(self, name)
+                theirs = getattr(incoming_state, name)
+                if ours != theirs:
                     raise ValueError(
                         f"Cannot merge metrics that differ in `{name}`: {ours} and {theirs}."
                     )
         super().merge_state(incoming_state)
         self._computed = None  # torchmetrics would return the value from before the merge
+
+    def _add_tables(self) -> None:
+        """Make the states, unless they would be too large."""
+        num_levels = len(self.levels)
+        cells = 2 * self.k1 * self.n * (num_levels**2 + self.num_classes**2)
+        if cells > MAX_CELLS:
+            raise ValueError(
+                f"The tables would hold {cells:,} counts. Leave `num_classes` out, which costs "
+                "only `f_cmi`, or keep the runs and call functional.supersample_bounds."
+            )
+        last_dimensions = {
+            "loss_counts": (num_levels, num_levels),
+            "label_counts": (self.num_classes, self.num_classes),
+            "label_levels": (self.num_classes, num_levels),
+        }
+        for name, sizes in last_dimensions.items():
+            table = torch.zeros(self.k1, self.n, 2, *sizes, dtype=torch.int32)
+            self.add_state(name, table, dist_reduce_fx="sum")
+        self.add_state(
+            "squared_run_loss", torch.zeros(self.k1, dtype=torch.int64), dist_reduce_fx="sum"
+        )
+
+    def _level_indices(self, losses: Tensor) -> Tensor:
+        """The place of each loss in ``levels``. Both have shape (n, 2)."""
+        differences = losses.to(self.device).double()[..., None] - self._levels()  # (n, 2, levels)
+        distances, indices = differences.abs().min(-1)
+        is_level = distances <= TOLERANCE
+        if not is_level.all():
+            unknown = losses[~is_level.cpu()][0].item()
+            raise ValueError(
+                f"Losses must be among the `levels` {self.levels}, but one is {unknown:g}."
+            )
+        return indices
+
+    def _count_labels(
+        self, supersample: int, mask: Tensor, predictions: Tensor, level_indices: Tensor
+    ) -> None:
+        """Add one run to ``label_counts`` and ``label_levels``."""
+        labels = checks.as_labels(predictions).to(self.device)  # (n, 2)
+        if labels.min() < 0 or labels.max() >= self.num_classes:
+            raise ValueError(
+                f"`predictions` must be from 0 to {self.num_classes - 1}, given `num_classes`."
+            )
+        self.label_counts[supersample] += count_both(
+            mask[:, None], labels[:, None], self.num_classes
+        )
+        pairs = torch.arange(self.n, device=self.device)[:, None]  # (n, 1)
+        columns = torch.arange(2, device=self.device)
+        self.label_levels[supersample, pairs, columns, labels, level_indices] += 1
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
         """Follow a model to its device, except to MPS, since the bounds need float64."""
@@ -172,4 +222,5 @@ class SupersampleBounds(Metric):
         return self if target.is_mps else super()._apply(fn, exclude_state)
 
     def _levels(self) -> Tensor:
+        """The values that the loss can take, (levels,), on the metric's device."""
         return torch.tensor(self.levels, dtype=torch.float64, device=self.device)

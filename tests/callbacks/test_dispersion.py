@@ -186,7 +186,7 @@ def with_scaler(setup, scale):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("reduce", "scale"), [(torch.mean, 2.0**21), (torch.sum, 2.0**24)])
 def test_sgd_under_a_grad_scaler_counts_the_applied_steps(reduce, scale, fused):
-    """The reference skips the same steps without a fused kernel, so it records the applied ones alone."""
+    """The reference skips the same steps without a fused kernel, and records only the rest."""
     plain = with_scaler(replace(SGD, reduce=reduce), scale)
     steps = record(plain)[0].steps
     assert 2 < len(steps) < 15

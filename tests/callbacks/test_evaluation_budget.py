@@ -12,7 +12,7 @@ from lightning_cmi._report.logs import read_curves
 from tests.helpers.leave_one_out import watcher
 from tests.helpers.setups import Setup, fit
 
-#: 16 steps. An evaluation takes the 12 members and 8 held-out examples, as much as half of 10 steps.
+#: 16 steps. An evaluation takes 12 members and 8 held-out examples, as much as half of 10 steps.
 SETUP = Setup(size=16, loader=lambda data: {"batch_size": 4}, trainer={"max_epochs": 4})
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*watches `risk/bound`", "ignore:.*number of training batches"

@@ -37,7 +37,7 @@ def pythons_handler():
 
 
 class InSecondStep(pl.Callback):
-    """Has ``action`` called before the last line of ``function``, when that first runs in the second step."""
+    """Calls ``action`` before the last line of ``function``, at its first run in step two."""
 
     def __init__(self, function, action):
         lines, first = inspect.getsourcelines(function)

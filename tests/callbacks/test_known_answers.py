@@ -69,14 +69,18 @@ def test_after_one_step_kl_is_an_eighth_of_the_squared_shift(decision):
 
 
 def test_constants():
-    """z = ±1, loss -wz, one step from 0. In units of √(βη)/n the gap is 0.282, and Negrea's bound is 0.354."""
+    """One step from w = 0, with examples z = ±1 and the loss -wz.
+
+    In units of √(βη)/n the gap is 0.282, and Negrea's bound is 0.354.
+    """
     n, lr, beta = 400, 0.1, 0.5
     signs = torch.tensor([1.0, -1.0]).repeat(n // 2)[:, None]
     values, unit = (
         train(signs, signs.clone(), 1, lr, beta, seed=0)[0].compute(),
         math.sqrt(beta * lr) / n,
     )
-    # The true gap: the training error of sign(w) is (1 - mean(z) sign(w))/2, and the population's is ½.
+    # The true gap: the training error of sign(w) is (1 - mean(z) sign(w))/2, and the
+    # population's is ½.
     means = 2 * np.arange(n + 1) / n - 1
     agreement = 2 * stats.norm.cdf(lr * means / math.sqrt(2 * lr / beta)) - 1
     gap = (stats.binom.pmf(np.arange(n + 1), n, 0.5) * means * agreement).sum() / 2
@@ -116,7 +120,10 @@ def test_float32_matches_float64_sums_on_a_large_model():
 
 
 def test_hidden_batches_under_dropout_give_a_calibrated_test():
-    """Absent candidates take fresh masks, so no oracle fixes the value. But E tanh(llr/2) = E tanh²(llr/2)."""
+    """Absent candidates take fresh masks, so no oracle fixes the value.
+
+    But a true log-likelihood ratio has E tanh(llr/2) = E tanh²(llr/2).
+    """
     setup = Setup(
         lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(400, 1, bias=False)),
         lambda count: TensorDataset(torch.randn(count, 400) / 20),

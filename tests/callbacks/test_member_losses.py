@@ -76,15 +76,15 @@ def test_no_held_out_error_without_other_examples_of_the_same_form(validation):
 def test_reading_is_about_the_current_weights_and_changes_nothing():
     """With two members, most steps move the weights without giving the metric any terms."""
     read, unread = (LeaveOneOutBound(num_members=2, loss=bounded_loss) for _ in range(2))
-    metrics, options, seen = read.metrics, {"log_every_n_steps": 3, "max_epochs": 3}, set()
+    options, seen = {"log_every_n_steps": 3, "max_epochs": 3}, set()
 
     def look(trainer, module):
         expected = bounded_loss(
             SimpleNamespace(net=copy.deepcopy(module.net).eval()), TRAIN[members]
         )
-        assert metrics.compute()["risk/train"].item() == pytest.approx(expected.mean().item())
+        assert read.metrics.compute()["risk/train"].item() == pytest.approx(expected.mean().item())
         assert read.members()["loss"].tolist() == pytest.approx(expected.tolist())
-        assert metrics["risk/bound"].compute() == read.compute()["risk/bound"]
+        assert read.metrics["risk/bound"].compute() == read.compute()["risk/bound"]
         seen.add(expected.sum().item())
 
     expected = footprint(fit(PLAIN, unread, **options))
@@ -94,6 +94,37 @@ def test_reading_is_about_the_current_weights_and_changes_nothing():
         (found, read.compute()), (expected, unread.compute()), rtol=0, atol=0
     )
     assert len(seen) == 9
+
+
+def test_a_metric_that_was_fetched_before_an_update_raises_and_never_runs_the_model():
+    """With two members, some updates hold neither. They outdate the losses like any other."""
+    evaluations, fetched, llrs = [], [], []
+
+    def counted_loss(module, batch):
+        evaluations.append(batch)
+        return bounded_loss(module, batch)
+
+    def look(trainer, module):
+        count = len(evaluations)
+        if fetched:
+            collection, metric = fetched
+            for read in (collection.compute, metric.compute, metric.interval):
+                with pytest.raises(RuntimeError, match=r"fetch `callback.metrics` again"):
+                    read()
+        assert len(evaluations) == count
+        fetched[:] = [callback.metrics, callback.metrics["risk/bound"]]
+        assert len(evaluations) > count
+        assert fetched[1].compute() == callback.compute()["risk/bound"]
+        llrs.append(tuple(fetched[1].llr.tolist()))
+
+    callback = LeaveOneOutBound(num_members=2, loss=counted_loss)
+    PLAIN.make_trainer([*after_each_step(look), callback], max_epochs=3).fit(
+        PLAIN.build()[0], DataLoader(TRAIN, 4)
+    )
+    assert 1 < len(set(llrs)) < len(llrs)
+    collection, metric = fetched
+    assert collection.compute() == callback.compute()
+    assert metric.compute() == callback.compute()["risk/bound"]
 
 
 class Meddling(Classifier):

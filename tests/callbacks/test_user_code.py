@@ -1,4 +1,7 @@
-"""The callbacks beside code of the user's: subclasses, reused metrics, layers with modes, and averaged weights."""
+"""The callbacks beside the user's code.
+
+That is subclasses, reused metrics, layers with modes, and averaged weights.
+"""
 
 from dataclasses import replace
 

@@ -9,7 +9,8 @@ from lightning_cmi.metrics import _pairs
 from tests.validation import random_labels, reference
 from tests.validation.random_labels import Case, estimate, study, violations
 
-# Few steps and many pairs give the most evidence per second. The shifts are such that bound/tv is near ½.
+# Few steps and many pairs give the most evidence per second.
+# The shifts are such that bound/tv is near ½.
 SMALL = Case(n=64, dimensions=160, steps=4, lr=2.0, beta=2000, data_sets=8)
 ADAM = {"adam_noise": 0.03, "lr": 0.05}
 CASES = {
