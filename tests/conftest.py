@@ -1,3 +1,5 @@
+"""pytest's options and the fixtures that many test files share."""
+
 import functools
 import gc
 import importlib.metadata
@@ -16,12 +18,14 @@ from tests.helpers.processes import LOOPBACK
 
 
 def pytest_addoption(parser):
+    """Add ``--device``."""
     parser.addoption(
         "--device", choices=["cpu", "cuda", "mps"], help="run the exactness tests there, in float32"
     )
 
 
 def pytest_collection_modifyitems(config, items):
+    """With ``--device``, keep only the tests of exactness. Put those that spawn processes first."""
     if device.chosen:
         items[:] = [item for item in items if item.get_closest_marker("exactness")]
     # Next to each other at the start, these go to one xdist worker, and so share one server.
@@ -29,17 +33,21 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """The imports made a million objects that stay. Each full garbage collection would spend 0.5 s on them."""
+    """Hide from the garbage collector the million objects that the imports made.
+
+    They all stay, and each full collection would spend 0.5 s on them.
+    """
     gc.freeze()
     gc.enable()
 
 
 def pytest_configure(config):
+    """Choose the device, mute Lightning's advice, and make an `AssumptionWarning` an error."""
     gc.disable()  # until the tests are collected
     device.chosen = config.getoption("--device", None)
     if device.name() != "cpu":  # training must be bit-identical with and without the callback
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(mode=True, warn_only=True)
     config.addinivalue_line("markers", "exactness: compares with the oracle, also under --device")
     torch.set_num_threads(1)
     for message in (
@@ -59,7 +67,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True, scope="session")
 def _entry_points_are_read_once():
-    """Each new Trainer looks for plug-ins in every installed package, which takes longer than a small fit."""
+    """Cache the search for plug-ins, which each Trainer makes and which outlasts a small fit."""
     cached = functools.cache(importlib.metadata.entry_points)
     with (
         mock.patch("lightning_fabric.utilities.registry.entry_points", cached),
@@ -70,9 +78,10 @@ def _entry_points_are_read_once():
 
 @pytest.fixture
 def forkserver():
-    """Processes that would be spawned come from a server instead, which imports torch once for all of them.
+    """Start from one server the processes that would be spawned, so that torch is imported once.
 
-    They too get their arguments pickled, and share no state with the test. But they do not see its environment.
+    They too get their arguments pickled, and share no state with the test. But they do not see its
+    environment.
     """
     multiprocessing.set_forkserver_preload(["lightning_cmi"])
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
@@ -85,6 +94,7 @@ def forkserver():
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
+    """Keep each test from seeing the finished fits and the environment of earlier ones."""
     assumptions.finished_weights.clear()
     with mock.patch.dict(os.environ):  # Lightning leaves its seed and its ports there
         yield

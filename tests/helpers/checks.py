@@ -1,4 +1,8 @@
-"""Assert that the callback gives the oracle's sums and leaves training untouched, or that it refuses."""
+"""Asserts that `CMIBound` is exact and leaves a training as it is, or that it refuses the training.
+
+Most tests of exactness are one call of `check` on a `Setup`. Those that need to run the callback
+in a way of their own call `recording.record` and `compare`.
+"""
 
 import warnings
 
@@ -11,81 +15,136 @@ from lightning_cmi import AssumptionWarning, CMIBound, UnsupportedSetupError
 from tests.helpers import device
 from tests.helpers.oracle import Oracle
 from tests.helpers.recording import footprint, record
-
-
-def compare(setup, callback, recording, engine=None):
-    """Assert that the callback's sums are the oracle's, pair by pair."""
-    oracle = Oracle(setup, recording.steps, setup.callback.get("decision", "bayes"))
-    pairs, sums = callback.pairs(), callback.state_dict()["sums"]
-    indices = list(zip(pairs["member"].tolist(), pairs["twin"].tolist(), strict=True))
-
-    def assert_close(found, expected):
-        expected = torch.tensor(expected, dtype=torch.float64)
-        floor = float(expected.abs().max()) * (1e-3 if setup.tolerance <= 1e-6 else 1)
-        torch.testing.assert_close(
-            found, expected, rtol=setup.tolerance, atol=setup.tolerance * floor + 1e-12
-        )
-
-    llr, kl = zip(*(oracle.sums(*pair) for pair in indices), strict=True)
-    assert_close(sums["llr"], llr)
-    assert_close(pairs["kl"], kl)
-    if setup.callback.get("hide_batches"):
-        rate = setup.loader(oracle.train)["batch_sampler"].rate
-        assert_close(pairs["llr"], [oracle.hidden_llr(*pair, rate) for pair in indices])
-    assert setup.baselines is None or ("bound/li" in callback.compute()) == setup.baselines
-    # A penalty may count as part of the member's gradient. It does where that is written out, but not in the oracle.
-    if (
-        "bound/li" in callback.compute()
-        and setup.loss is None
-        and not (setup.penalty and engine == "per_example")
-    ):
-        li, negrea = zip(*(oracle.baselines(member) for member, _ in indices), strict=True)
-        assert_close(sums["li"], li)
-        assert_close(sums["negrea"], negrea)
-    return max(kl)
-
-
-class EngineName(pl.Callback):
-    def on_train_batch_end(self, trainer, *_):
-        self.engines = next(
-            c for c in trainer.callbacks if isinstance(c, CMIBound)
-        )._pipeline.engine.choice
+from tests.helpers.setups import FLOAT64_TOLERANCE
 
 
 def check(setup, fits=1, **trainer_options):
-    """Assert that the callback is exact and only watches. Returns it."""
+    """Assert that the callback only watches, ends on the set-up's engine, and is exact.
+
+    Returns:
+        The callback, after ``fits`` fits of the same module.
+    """
     setup = device.moved(setup)
-    recording, expected = record(setup, fits=fits, **trainer_options)
-    callback, spy = CMIBound(**{"num_pairs": 4, "seed": 1, **setup.callback}), EngineName()
-    module, train, held_out = setup.build()
-    loader = setup.make_loader(train)
-    with (
-        pytest.warns(AssumptionWarning, match=setup.warns)
-        if setup.warns
-        else warnings.catch_warnings()
-    ):
-        for _ in range(fits):
-            trainer = setup.make_trainer([callback, spy], **trainer_options)
-            trainer.fit(module, loader, DataLoader(held_out, 4, collate_fn=setup.collate))
-    torch.testing.assert_close(footprint(trainer), expected, rtol=0, atol=0)
-    # In float32, and on accelerators, torch has fused kernels for which there is no layer rule.
-    is_fused = device.chosen and (setup.engine, spy.engines.name) == ("layerwise", "per_example")
-    assert is_fused or setup.engine in (None, spy.engines.name), (
-        spy.engines.name,
-        spy.engines.obstacle,
-    )
-    assert compare(setup, callback, recording, spy.engines.name) > 0 or setup.engine is None
+    recording, unwatched = record(setup, fits=fits, **trainer_options)
+    callback = CMIBound(**{"num_pairs": 4, "seed": 1, **setup.callback})
+    spy = EngineName()
+    trainer = fit_watched(setup, [callback, spy], fits, **trainer_options)
+
+    torch.testing.assert_close(footprint(trainer), unwatched, rtol=0, atol=0)
+    assert_engine(setup, spy.engines)
+    largest_kl = compare(setup, callback, recording, spy.engines.name)
+    assert largest_kl > 0, "No member moved the weights, so the comparison has shown nothing."
     return callback
 
 
+def fit_watched(setup, callbacks, fits, **trainer_options):
+    """Train as `record` does, but with these callbacks, and return the last Trainer.
+
+    The set-up's warning must be given, if it has one.
+    """
+    module, train, held_out = setup.build()
+    train_loader = setup.make_loader(train)
+    if setup.warns:
+        expected_warnings = pytest.warns(AssumptionWarning, match=setup.warns)
+    else:
+        expected_warnings = warnings.catch_warnings()
+    with expected_warnings:
+        for _ in range(fits):
+            trainer = setup.make_trainer(callbacks, **trainer_options)
+            trainer.fit(module, train_loader, DataLoader(held_out, 4, collate_fn=setup.collate))
+    return trainer
+
+
+class EngineName(pl.Callback):
+    """Keeps in ``engines`` the `CMIBound`'s latest choice, with its ``name`` and ``obstacle``."""
+
+    def on_train_batch_end(self, trainer, *_):
+        """Read the choice now, since the callback drops its pipeline when the fit ends."""
+        bound = next(callback for callback in trainer.callbacks if isinstance(callback, CMIBound))
+        self.engines = bound._pipeline.engine.choice
+
+
+def assert_engine(setup, choice):
+    """Assert that the engine of ``choice`` is one that the set-up allows."""
+    if setup.engine is None:
+        return
+    allowed = {setup.engine} if isinstance(setup.engine, str) else set(setup.engine)
+    if device.chosen and "layerwise" in allowed:
+        # In float32, and on accelerators, torch has fused kernels for which there is no layer rule.
+        allowed.add("per_example")
+    assert choice.name in allowed, (choice.name, allowed, choice.obstacle)
+
+
+def compare(setup, callback, recording, engine=None):
+    """Assert that the callback's sums are the oracle's, pair by pair.
+
+    Args:
+        setup: The training.
+        callback: A `CMIBound` that has watched it.
+        recording: The same training's `Recording`.
+        engine: The name of the engine that measured it. This matters only with a penalty.
+
+    Returns:
+        The largest ``kl`` of any pair. If it is 0, only zeros were compared.
+    """
+    oracle = Oracle(setup, recording.steps, setup.callback.get("decision", "bayes"))
+    pairs = callback.pairs()
+    sums = callback.state_dict()["sums"]
+    indices = list(zip(pairs["member"].tolist(), pairs["twin"].tolist(), strict=True))
+
+    llr, kl = zip(*(oracle.sums(member, twin) for member, twin in indices), strict=True)
+    _assert_close(sums["llr"], llr, setup.tolerance)
+    _assert_close(pairs["kl"], kl, setup.tolerance)
+    if setup.callback.get("hide_batches"):
+        rate = setup.loader(oracle.train)["batch_sampler"].rate
+        hidden_llr = [oracle.hidden_llr(member, twin, rate) for member, twin in indices]
+        _assert_close(pairs["llr"], hidden_llr, setup.tolerance)
+
+    has_baselines = "bound/li" in callback.compute()
+    if setup.baselines is not None:
+        assert has_baselines == setup.baselines
+    has_example_losses = setup.loss is None
+    # A penalty may count as part of the member's gradient. It does in the per-example engine, and
+    # does not in the oracle.
+    counts_penalty = setup.penalty is not None and engine == "per_example"
+    if has_baselines and has_example_losses and not counts_penalty:
+        li, negrea = zip(*(oracle.baselines(member) for member, _ in indices), strict=True)
+        _assert_close(sums["li"], li, setup.tolerance)
+        _assert_close(sums["negrea"], negrea, setup.tolerance)
+    return max(kl)
+
+
+def _assert_close(found, expected, tolerance):
+    """Compare a tensor of shape (pairs,) with the oracle's numbers."""
+    expected = torch.tensor(expected, dtype=torch.float64)
+    # A sum near 0 still carries the rounding of its terms, so it is held to a share of the largest.
+    scale = float(expected.abs().max())
+    if tolerance <= FLOAT64_TOLERANCE:
+        scale *= 1e-3  # float64 has digits to spare
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * scale + 1e-12)
+
+
 def assert_refused(message, setup, train=None, val=None, callback=None):
-    module, own_train, held_out = setup.build()
-    before = {name: p.detach().clone() for name, p in module.named_parameters()}
+    """Assert that a fit is refused before its first update, and return the error's text.
+
+    Args:
+        message: A regular expression that the error must match.
+        setup: The training.
+        train: A training loader to use in the place of the set-up's.
+        val: A validation loader to use in the place of the set-up's, or False for none.
+        callback: A callback to use in the place of a `CMIBound` with one pair.
+    """
+    module, train_set, held_out = setup.build()
+    before = {name: param.detach().clone() for name, param in module.named_parameters()}
     trainer = setup.make_trainer([callback or CMIBound(num_pairs=1, **setup.callback)])
-    val = DataLoader(held_out, 4) if val is None else None if val is False else val
+    if val is None:
+        val = DataLoader(held_out, 4)
+    elif val is False:
+        val = None
     with pytest.raises(UnsupportedSetupError, match=message) as caught:
-        trainer.fit(module, setup.make_loader(own_train) if train is None else train, val)
+        trainer.fit(module, setup.make_loader(train_set) if train is None else train, val)
     assert trainer.global_step == 0
-    if message != "max_norm":
-        assert all(torch.equal(p, before[name].to(p)) for name, p in module.named_parameters())
+    if message != "max_norm":  # such an embedding changes its own weights in the forward pass
+        for name, param in module.named_parameters():
+            assert torch.equal(param, before[name].to(param)), name
     return str(caught.value)

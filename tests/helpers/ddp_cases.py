@@ -1,4 +1,7 @@
-"""What test_ddp.py runs on each of two processes. The cases share one process group."""
+"""What test_ddp.py runs on each of two processes.
+
+The cases share one process group, because starting one takes longer than a case.
+"""
 
 import os
 import warnings
@@ -21,11 +24,11 @@ from tests.helpers.recording import record
 from tests.helpers.setups import Setup, cross_entropies, fit, mlp
 from tests.helpers.trainers import HIDDEN, noisy_adam
 
+#: The Trainer's options for two processes.
 TWO = {"strategy": "ddp", "devices": 2}
 RESUMED = Setup(lambda: mlp().double(), callback={"num_pairs": 4, "seed": 1})
-PADDED = Setup(
-    size=7, loader=lambda data: {"batch_size": 4}, callback={"num_pairs": 7}
-)  # one example is on both ranks
+#: Lightning pads 7 examples to 8, so one example is on both ranks.
+PADDED = Setup(size=7, loader=lambda data: {"batch_size": 4}, callback={"num_pairs": 7})
 OWN_SAMPLER = {"use_distributed_sampler": False}
 CASES = {
     "minibatches": Setup(loader=lambda data: {"batch_size": 2, "shuffle": True}),
@@ -47,7 +50,7 @@ CASES = {
         trainer=OWN_SAMPLER,
         loader=lambda data: {
             "batch_size": 6,
-            "sampler": RandomSampler(data, True, generator=rank_generator()),
+            "sampler": RandomSampler(data, replacement=True, generator=rank_generator()),
         },
     ),
     "subset": Setup(
@@ -66,25 +69,27 @@ CASES = {
 
 
 def rank_generator():
+    """A random generator that differs between the ranks."""
     return torch.Generator().manual_seed(int(os.environ["LOCAL_RANK"]))
 
 
 def on_all_ranks(tensor):
+    """A list of the tensor's values on rank 0 and on rank 1."""
     parts = [torch.empty_like(tensor) for _ in range(2)]
     dist.all_gather(parts, tensor)
     return parts
 
 
 def gathering(net, batch):
+    """Each example's loss, divided by the mean loss of both processes. This must be refused."""
     losses = cross_entropies(net, batch)
     return losses / torch.cat(on_all_ranks(losses.detach())).mean()
 
 
 def run_all(folder, rank):
-    """Returns the names of the cases that passed on this rank."""
-    os.environ["LOCAL_RANK"] = str(
-        rank
-    )  # which tells Lightning that the processes are there already
+    """Run every case on this rank, and return the names of those that passed."""
+    # This tells Lightning that the processes are there already.
+    os.environ["LOCAL_RANK"] = str(rank)
     warnings.simplefilter("ignore")
     passed = []
     for name, setup in CASES.items():
@@ -94,54 +99,81 @@ def run_all(folder, rank):
         assert torch.equal(*on_all_ranks(callback.pairs()["llr"])), name
         passed.append(name)
 
-    for name in (
-        "dropout, logging and metrics",
-        "padded and clipped",
-        "with replacement",
-        "hidden",
-    ):
-        setup, pairs = CASES[name], CMIBound(num_pairs=2, seed=1, hide_batches=name == "hidden")
-        members = leave_one_out.watcher(setup, num_members=7)
-        compare(setup, pairs, leave_one_out.check(setup, [members, pairs], **TWO))
-        assert torch.equal(*on_all_ranks(torch.stack(list(members.compute().values())))), name
+    _check_leaving_one_out()
     passed.append("leaving one out")
+    _check_same_noise(rank)
+    passed.append("same noise")
+    _check_dispersion()
+    passed.append("dispersion")
+    _check_users_metric()
+    passed.append("a user's metric")
+    _check_refusals(rank)
+    passed.append("refusals")
 
+    # Two epochs on two processes, and then a third on one. This ends the process group.
+    recording, _ = record(RESUMED, **TWO)
+    checkpoint = folder / "two.ckpt"
+    fit(RESUMED, CMIBound(**RESUMED.callback), **TWO).save_checkpoint(checkpoint)
+    resumed = CMIBound(**RESUMED.callback)
+    dist.destroy_process_group()
+    if rank == 0:
+        record(RESUMED, recording, ckpt_path=checkpoint, max_epochs=3)
+        fit(RESUMED, resumed, ckpt_path=checkpoint, max_epochs=3)
+        assert compare(RESUMED, resumed, recording) > 0
+        assert len(recording.steps) == 7
+        passed.append("another number of ranks")
+    return passed
+
+
+def _check_leaving_one_out():
+    """Both callbacks are exact on one Trainer, and the ranks agree."""
+    names = ("dropout, logging and metrics", "padded and clipped", "with replacement", "hidden")
+    for name in names:
+        setup = CASES[name]
+        pairs = CMIBound(num_pairs=2, seed=1, hide_batches=name == "hidden")
+        members = leave_one_out.watcher(setup, num_members=7)
+        recording = leave_one_out.check(setup, [members, pairs], **TWO)
+        compare(setup, pairs, recording)
+        values = torch.stack(list(members.compute().values()))
+        assert torch.equal(*on_all_ranks(values)), name
+
+
+def _check_same_noise(rank):
+    """The ranks draw the same noise, even if their global seeds differ."""
     weight = torch.zeros(5, requires_grad=True)
     torch.manual_seed(rank)
     LangevinDynamics([weight], 0.1, beta=1).step()
-    assert torch.equal(*on_all_ranks(weight.detach())) and weight.any()
-    passed.append("same noise")
+    assert torch.equal(*on_all_ranks(weight.detach()))
+    assert weight.any()
 
-    whole = Setup(loader=lambda data: {"batch_size": 12})
-    one, two = GradientDispersion(seed=0), GradientDispersion(seed=0)
-    fit(whole, one), fit(whole, two, **TWO)
-    torch.testing.assert_close(one.compute(), two.compute())
-    passed.append("dispersion")
 
-    one, two = (CMIBound(num_pairs=4, seed=0, metrics={"mine": Divergence(4)}) for _ in range(2))
-    fit(whole, one), fit(whole, two, **TWO)
-    torch.testing.assert_close(one.compute(), two.compute())
-    assert (
-        two.metrics["mine"].compute() == two.compute()["mine"] > 0
-    )  # not summed over the processes
-    passed.append("a user's metric")
+def _assert_same_as_on_one_process(make_callback):
+    """In full batch, two processes give the values of one. Returns the callback that ran on two."""
+    full_batch = Setup(loader=lambda data: {"batch_size": 12})
+    on_one = make_callback()
+    on_two = make_callback()
+    fit(full_batch, on_one)
+    fit(full_batch, on_two, **TWO)
+    torch.testing.assert_close(on_one.compute(), on_two.compute())
+    return on_two
 
+
+def _check_dispersion():
+    _assert_same_as_on_one_process(lambda: GradientDispersion(seed=0))
+
+
+def _check_users_metric():
+    """A user's metric is not summed over the processes, even when it is read directly."""
+    callback = _assert_same_as_on_one_process(
+        lambda: CMIBound(num_pairs=4, seed=0, metrics={"mine": Divergence(4)})
+    )
+    assert callback.metrics["mine"].compute() == callback.compute()["mine"] > 0
+
+
+def _check_refusals(rank):
     with pytest.raises(UnsupportedSetupError, match="exchanges tensors between processes"):
         fit(Setup(losses=gathering), CMIBound(), **TWO)
     with pytest.raises(UnsupportedSetupError, match="different data"):
         fit(Setup(), CMIBound(), seed=rank, **TWO)
     with pytest.raises(UnsupportedSetupError, match="ddp_comm_hook"):
         fit(Setup(), CMIBound(), devices=2, strategy=DDPStrategy(ddp_comm_hook=fp16_compress_hook))
-    passed.append("refusals")
-
-    # Two epochs on two processes, then a third on one.
-    recording, _ = record(RESUMED, **TWO)
-    fit(RESUMED, CMIBound(**RESUMED.callback), **TWO).save_checkpoint(folder / "two.ckpt")
-    resumed = CMIBound(**RESUMED.callback)
-    dist.destroy_process_group()
-    if rank == 0:
-        record(RESUMED, recording, ckpt_path=folder / "two.ckpt", max_epochs=3)
-        fit(RESUMED, resumed, ckpt_path=folder / "two.ckpt", max_epochs=3)
-        assert compare(RESUMED, resumed, recording) > 0 and len(recording.steps) == 7
-        passed.append("another number of ranks")
-    return passed

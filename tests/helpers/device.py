@@ -1,4 +1,7 @@
-"""`pytest --device NAME` runs the tests that are marked ``exactness`` on that device, in float32."""
+"""The device on which the set-ups and the oracle run.
+
+`pytest --device NAME` runs the tests that are marked ``exactness`` on that device, in float32.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -6,27 +9,37 @@ from dataclasses import replace
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+#: The value of `--device`, which conftest.py sets.
 #: None runs the whole suite on the CPU, mostly in float64.
 chosen = None
 
 
+#: The error that float32 is allowed. CUDA rounds the products of its convolutions to ten bits.
+_FLOAT32_TOLERANCE = 2e-3
+_CUDA_TOLERANCE = 2e-2
+
+
 def name():
+    """The chosen device's type, as torch and Lightning spell it."""
     return chosen or "cpu"
 
 
 def moved(setup):
-    """The set-up on the chosen device. CUDA rounds the products of its convolutions to ten bits."""
+    """The set-up, changed to train on the chosen device in float32."""
     if chosen is None:
         return setup
     precision = setup.trainer.get("precision", "64-true").replace("64", "32")
     trainer = {**setup.trainer, "precision": precision, "accelerator": chosen, "devices": 1}
-    return replace(
-        setup, trainer=trainer, tolerance=max(setup.tolerance, 2e-2 if chosen == "cuda" else 2e-3)
-    )
+    tolerance = _CUDA_TOLERANCE if chosen == "cuda" else _FLOAT32_TOLERANCE
+    return replace(setup, trainer=trainer, tolerance=max(setup.tolerance, tolerance))
 
 
 def context():
-    """Tensors are made on the device. Attention keeps its masks in sight, since the oracle needs the twin's."""
+    """A context for a loss, in which new tensors are made on the chosen device.
+
+    Attention uses its plain kernel there. A fused one hides its dropout masks, and the oracle needs
+    the twin to get the member's.
+    """
     stack = ExitStack()
     if name() != "cpu":
         stack.enter_context(torch.device(chosen))
@@ -35,13 +48,16 @@ def context():
 
 
 def random_state():
-    return [
-        torch.get_rng_state(),
-        *([torch.get_device_module(chosen).get_rng_state()] if name() != "cpu" else []),
-    ]
+    """A list of the CPU's random state and, if another device is chosen, that device's."""
+    states = [torch.get_rng_state()]
+    if name() != "cpu":
+        states.append(torch.get_device_module(chosen).get_rng_state())
+    return states
 
 
-def set_random_state(state):
-    torch.set_rng_state(state[0])
-    if state[1:]:
-        torch.get_device_module(chosen).set_rng_state(state[1])
+def set_random_state(states):
+    """Put back what `random_state` gave."""
+    cpu_state, *device_states = states
+    torch.set_rng_state(cpu_state)
+    for state in device_states:
+        torch.get_device_module(chosen).set_rng_state(state)

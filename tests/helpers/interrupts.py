@@ -1,4 +1,8 @@
-"""Small fits that are interrupted at a chosen place, and what must hold afterwards."""
+"""Small fits that are interrupted at a chosen line, and what must hold afterwards.
+
+A test runs a `Fit` inside an `AtLine`, which interrupts it, and then calls `Fit.check`. That
+compares it with the same fit left `undisturbed`.
+"""
 
 import collections
 import contextlib
@@ -7,6 +11,7 @@ import signal
 import sys
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -26,12 +31,16 @@ from lightning_cmi import (
 from tests.helpers import private
 from tests.helpers.setups import QUIET, SCRATCH
 
+#: The number of updates in a fit that is not interrupted.
 STEPS = 4
 _PACKAGE = str(Path(lightning_cmi.__file__).parent)
 
 
 class Module(private.Module):
-    """Logs, counts and draws. ``case.inner`` is its optimizer, unless ``is_private``."""
+    """A module whose training step logs, counts and draws, so that a leftover side pass shows.
+
+    Its optimizer is ``case.inner``, which Opacus wraps only if ``is_private``.
+    """
 
     is_private = False
 
@@ -40,53 +49,67 @@ class Module(private.Module):
         self.calls = 0
 
     def training_step(self, batch):
+        """Count the call, log a draw from Python's and NumPy's streams, and return the loss."""
         self.calls += 1
         self.log("draw", random.random() + np.random.rand())
         return super().training_step(batch)
 
     def configure_optimizers(self):
-        return (
-            super().configure_optimizers()
-            if self.is_private
-            else self.case.inner(self.parameters())
-        )
+        """The case's optimizer, with or without Opacus."""
+        if self.is_private:
+            return super().configure_optimizers()
+        return self.case.inner(self.parameters())
 
 
 def _examples(seed):
-    return TensorDataset(*private.examples(12, seed).tensors[:2])
+    inputs, labels, _ = private.examples(12, seed).tensors
+    return TensorDataset(inputs, labels)
 
 
 def _noisy_adam(params):
     return NoisyOptimizer(params, torch.optim.Adam, gradient_noise=0.3, lr=0.05)
 
 
+def _both_bounds():
+    return [CMIBound(num_pairs=4), LeaveOneOutBound(num_members=4)]
+
+
 def _all_three():
-    return [CMIBound(num_pairs=4), LeaveOneOutBound(num_members=4), GradientDispersion(num_twins=4)]
+    return [*_both_bounds(), GradientDispersion(num_twins=4)]
 
 
 def _plain_sgd(params):
     return torch.optim.SGD(params, lr=0.3)
 
 
-#: For each kind of fit, its optimizer and its callbacks.
+#: For each kind of fit, what makes its optimizer and what makes its callbacks.
 FITS = {
     "langevin": (lambda params: LangevinDynamics(params, 0.1, beta=300), _all_three),
     "noisy Adam": (_noisy_adam, _all_three),
-    "opacus": (_plain_sgd, lambda: _all_three()[:2]),
+    "opacus": (_plain_sgd, _both_bounds),
     "plain SGD": (_plain_sgd, lambda: [GradientDispersion(num_twins=4, num_probes=1)]),
 }
 
 
+class _Draws(NamedTuple):
+    """A fingerprint of each global random stream."""
+
+    python: float
+    numpy: float
+    torch: int
+
+
 def _next_draws():
-    """What each global stream gives next. It is drawn from copies."""
+    """The `_Draws` of this moment. They come from copies, so the streams stay as they are."""
     python = random.Random()
     python.setstate(random.getstate())
     numpy = np.random.RandomState()
     numpy.set_state(np.random.get_state())
-    return python.random(), numpy.rand(), hash(torch.get_rng_state().numpy().tobytes())
+    return _Draws(python.random(), numpy.rand(), hash(torch.get_rng_state().numpy().tobytes()))
 
 
 def _weights(module):
+    """All weights, as one vector."""
     return torch.cat([param.detach().flatten() for param in module.parameters()])
 
 
@@ -95,13 +118,22 @@ def _sums(callback):
 
 
 class Fit:
-    """One fit of ``STEPS`` updates. ``extra`` callbacks come before ours."""
+    """One fit of `STEPS` updates.
+
+    Args:
+        kind: A key of `FITS`.
+        *extra: Callbacks that come before the package's.
+        is_watched: Whether the package's callbacks are added at all.
+    """
 
     def __init__(self, kind, *extra, is_watched=True):
-        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        torch.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
         optimizer, make_callbacks = FITS[kind]
         case = private.Private(lambda: private.mlp(nn.Dropout(0.2)), inner=optimizer, poisson=False)
-        self.kind, self.module = kind, Module(case).double()
+        self.kind = kind
+        self.module = Module(case).double()
         self.module.is_private = kind == "opacus"
         self.callbacks = make_callbacks() if is_watched else []
         self.loader = DataLoader(_examples(1), 4)
@@ -114,7 +146,7 @@ class Fit:
         )
 
     def run(self, around=contextlib.nullcontext):
-        """Train inside ``around()``. True if the fit was interrupted."""
+        """Train inside the context ``around()``, and return whether the fit was interrupted."""
         self._before = self._process_state()
         is_interrupted = False
         try:
@@ -122,25 +154,26 @@ class Fit:
                 self.trainer.fit(self.module, self.loader, DataLoader(_examples(2), 12))
         except (KeyboardInterrupt, SystemExit):  # Lightning turns the one into the other
             is_interrupted = True
-            self._look()  # while the traceback keeps its frames alive
-        except (
-            RuntimeError
-        ) as error:  # Lightning's teardown fails if it is interrupted in `iter(loader)`
+            self._note_state_after()  # while the traceback keeps its frames alive
+        except RuntimeError as error:
+            # Lightning's teardown fails if it is interrupted in `iter(loader)`.
             if "iter(combined_loader)" not in str(error):
                 raise
             is_interrupted = True
-            self._look()
+            self._note_state_after()
         else:
-            self._look()
+            self._note_state_after()
         return is_interrupted
 
-    def _look(self):
+    def _note_state_after(self):
         # Lightning ignores SIGINT for good if it is interrupted before or after its own loops.
         if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
             signal.signal(signal.SIGINT, self._before["handler"])
-        self._after, self._draws = self._process_state(), _next_draws()
+        self._after = self._process_state()
+        self._draws = _next_draws()
 
     def _process_state(self):
+        """All that the package changes for a while during a fit, and must put back."""
         trainer = self.trainer
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
         owners = (self.module, self.loader, trainer.strategy, trainer.precision_plugin, loop)
@@ -157,12 +190,14 @@ class Fit:
     def check(self):
         """Assert that nothing is left changed, and that the sums are right.
 
-        Returns the number of updates that led to the weights, or None if the sums refuse to be read.
+        Returns:
+            The number of updates that led to the weights, or None if the sums refuse to be read.
         """
         assert self._after == self._before, self._after
         expected = undisturbed(self.kind)
-        for draw, real_ones in zip(self._draws, zip(*expected.draws, strict=True), strict=True):
-            assert draw in real_ones
+        # Each stream must be in a state that it also passes through in a fit without callbacks.
+        for stream, draw in self._draws._asdict().items():
+            assert draw in {getattr(draws, stream) for draws in expected.draws}, stream
         try:
             for callback in self.callbacks:
                 if callback.state_dict():
@@ -171,45 +206,55 @@ class Fit:
             assert "in the middle of an update" in str(error)
             return None
         (applied,) = [
-            k
-            for k, weights in enumerate(expected.weights)
+            updates
+            for updates, weights in enumerate(expected.weights)
             if torch.equal(weights, _weights(self.module))
         ]
         assert self.module.calls in (applied, applied + 1)
         for callback, sums in zip(self.callbacks, expected.sums[applied], strict=True):
             if applied or callback.state_dict():
                 assert callback.state_dict()["run"]["updates"] == applied
-                found = {
-                    name: x
-                    for name, x in _sums(callback).items()
-                    if name not in ("hessian_trace", "trace_step")
-                }
-                torch.testing.assert_close(
-                    found, {name: sums[name] for name in found}, rtol=0, atol=0
-                )
+                _assert_same_sums(_sums(callback), sums)
         return applied
 
 
+def _assert_same_sums(found, expected):
+    """Compare all sums but the Hessian's trace, which is taken only when a value is reported."""
+    names = found.keys() - {"hessian_trace", "trace_step"}
+    for name in names:
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=0)
+
+
 class History(pl.Callback):
-    """The weights and each callback's sums after 0, 1, ... updates."""
+    """What a fit goes through.
+
+    Attributes:
+        weights: The weights after 0, 1, ... updates.
+        sums: Each callback's sums at the same moments.
+        draws: Every state of the random streams in the fit without callbacks. `undisturbed` adds
+            them.
+    """
 
     def __init__(self):
-        self.weights, self.sums = [], []
+        self.weights = []
+        self.sums = []
+        self.draws = set()
 
     def on_train_batch_start(self, trainer, module, *_):
+        """Note the state before each update."""
         self.on_train_end(trainer, module)
 
     def on_train_end(self, trainer, module):
+        """Note the state after the last update."""
         self.weights.append(_weights(module))
-        self.sums.append([_sums(callback) for callback in trainer.callbacks[1:]])
+        self.sums.append([_sums(other) for other in trainer.callbacks if other is not self])
 
 
 @cache
 def undisturbed(kind):
-    """The history of a fit that is not interrupted, with every state of the streams in one that is not watched."""
+    """The `History` of a fit of this kind that is not interrupted."""
     history = History()
     Fit(kind, history).run()
-    history.draws = set()
     random_functions = ("random", "rand", "dropout", "normal", "random_", "randint")
 
     def note(frame, event, function):
@@ -227,22 +272,28 @@ def undisturbed(kind):
 
 
 class AtLine:
-    """Calls ``action`` once, before a line that the package runs, or ``contextlib`` for it.
+    """Calls ``action`` once, before a line that the package runs, or ``contextlib`` runs for it.
 
-    ``place`` is a file and a line number. The line's first ``skip`` runs pass.
+    Args:
+        place: A file name and a line number. With None, the lines are only counted.
+        action: What to call, such as `send_signal`.
+        skip: How many runs of that line to let pass first.
     """
 
     def __init__(self, place=None, action=None, skip=0):
-        self.place, self.action, self.skip = place, action, skip
+        self.place = place
+        self.action = action
+        self.skip = skip
         #: How often each place has run.
         self.runs = collections.Counter()
 
     def start(self):
+        """Start to trace the package's lines."""
         sys.settrace(self._on_call)
 
     @contextlib.contextmanager
     def stopping(self):
-        """Tracing ends with this block."""
+        """A context at whose end the tracing stops."""
         earlier = sys.gettrace()
         try:
             yield
@@ -251,6 +302,7 @@ class AtLine:
 
     @contextlib.contextmanager
     def __call__(self):
+        """A context inside which the package's lines are traced."""
         with self.stopping():
             self.start()
             yield
@@ -269,8 +321,10 @@ class AtLine:
 
 
 def send_signal():
+    """Interrupt as Ctrl-C does, through the signal's handler."""
     signal.raise_signal(signal.SIGINT)
 
 
 def raise_interrupt():
+    """Interrupt by an exception, which no signal handler can put off."""
     raise KeyboardInterrupt

@@ -1,4 +1,8 @@
-"""Losses and training steps, each with the engine that must measure it."""
+"""Losses and training steps, and in `LOSSES` the set-ups that use them.
+
+Each set-up names the engine that must measure it. tests/measure/test_losses.py checks them all. A
+batch is inputs and labels, and a loss is a scalar unless its shape is given.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,69 +13,98 @@ from tests.helpers.setups import REPLAY, Module, Setup, cross_entropies, mlp, ve
 
 
 def rare_class(count):
+    """Examples of classes 0 and 1, with about one in twelve of class 2."""
     inputs, labels = vectors(count).tensors
-    return TensorDataset(inputs, torch.where(torch.rand(count) < 0.08, 2, labels % 2))
+    is_rare = torch.rand(count) < 0.08
+    return TensorDataset(inputs, torch.where(is_rare, 2, labels % 2))
 
 
 def weighted_mean(net, batch):
-    weights = torch.where(batch[1] == 2, 3.0, 1.0)
+    """A hand-written weighted mean, in which class 2 counts three times."""
+    _, labels, *_ = batch
+    weights = torch.where(labels == 2, 3.0, 1.0)
     return (weights * cross_entropies(net, batch)).sum() / weights.sum()
 
 
 def tagged_tokens(count):
+    """Examples with inputs (5, 4) and labels (5,). Some of the last three labels are ignored."""
     labels = torch.randint(3, (count, 5))
-    labels[:, 2:][torch.rand(count, 3) < 0.4] = -100
+    is_ignored = torch.rand(count, 3) < 0.4
+    labels[:, 2:][is_ignored] = -100
     return TensorDataset(torch.randn(count, 5, 4), labels)
 
 
+def summed_token_losses(net, batch):
+    """Each example's loss, of shape (batch,), summed over its tokens."""
+    inputs, labels = batch
+    return F.cross_entropy(net(inputs).mT, labels, reduction="none").sum(1)
+
+
 def contrastive(net, batch):
-    features = F.normalize(net(batch[0]))
+    """A loss with a term for every two examples of the batch."""
+    inputs, *_ = batch
+    features = F.normalize(net(inputs))
     return cross_entropies(net, batch).mean() + (features @ features.T).logsumexp(1).mean()
 
 
 def hidden_variance(net, batch):
-    hidden = net[0](batch[0])
-    return F.cross_entropy(net[1:](hidden), batch[1]) + hidden.mean(0).square().sum()
+    """A loss that couples the examples only through their mean in the first hidden layer."""
+    inputs, labels = batch
+    hidden = net[0](inputs)
+    return F.cross_entropy(net[1:](hidden), labels) + hidden.mean(0).square().sum()
 
 
 def mixup(net, batch):
-    share, order = torch.rand(()), torch.randperm(len(batch[0]))
-    logits = net(share * batch[0] + (1 - share) * batch[0][order])
-    return share * F.cross_entropy(logits, batch[1]) + (1 - share) * F.cross_entropy(
-        logits, batch[1][order]
-    )
+    """The loss on random blends of each example with another of the batch."""
+    inputs, labels = batch
+    share = torch.rand(())
+    partners = torch.randperm(len(inputs))
+    logits = net(share * inputs + (1 - share) * inputs[partners])
+    own_loss = F.cross_entropy(logits, labels)
+    partner_loss = F.cross_entropy(logits, labels[partners])
+    return share * own_loss + (1 - share) * partner_loss
 
 
 def gradient_penalty(net, batch):
-    inputs = batch[0].clone().requires_grad_()
-    losses = F.cross_entropy(net(inputs), batch[1], reduction="none")
-    return losses + torch.autograd.grad(losses.sum(), inputs, create_graph=True)[0].square().sum(1)
+    """Each example's loss plus the squared norm of its gradient by the inputs: (batch,)."""
+    inputs, labels = batch
+    inputs = inputs.clone().requires_grad_()
+    losses = F.cross_entropy(net(inputs), labels, reduction="none")
+    (input_grads,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
+    return losses + input_grads.square().sum(1)
 
 
 def l2(net):
-    return 0.1 * sum(p.square().sum() for p in net.parameters())
+    """A penalty on the squares of all parameters."""
+    return 0.1 * sum(param.square().sum() for param in net.parameters())
 
 
 class Meter:
+    """A plain object in which a user keeps running statistics."""
+
     def __init__(self):
-        self.total, self.history = 0.0, {"losses": []}
+        self.total = 0.0
+        self.history = {"losses": []}
 
 
 class Busy(Module):
-    """Logs, counts, collects and prints."""
+    """A module whose training step has every usual side effect: it logs, counts and collects."""
 
     def __init__(self, setup):
         super().__init__(setup)
-        self.accuracy, self.mean = (
-            torchmetrics.Accuracy("multiclass", num_classes=3),
-            torchmetrics.CatMetric(),
-        )
-        self.outputs, self.calls, self.meter, self.total = [], 0, Meter(), torch.zeros(())
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.mean = torchmetrics.CatMetric()
+        self.outputs = []
+        self.calls = 0
+        self.meter = Meter()
+        self.total = torch.zeros(())
         self.generator = torch.Generator().manual_seed(0)
 
     def training_step(self, batch):
+        """Compute the loss, and change everything that `traces` lists."""
+        inputs, labels, *_ = batch
         loss = self.case.total_loss(self.net, batch)
-        self.accuracy(self.net(batch[0]), batch[1])
+        self.accuracy(self.net(inputs), labels)
         self.mean.update(loss.item())
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log_dict({"accuracy": self.accuracy}, on_epoch=True)
@@ -80,9 +113,10 @@ class Busy(Module):
         self.total += loss.detach().float()
         self.meter.total += loss.item()
         self.meter.history["losses"].append(loss.item())
-        return {"loss": loss, "size": len(batch[0])}
+        return {"loss": loss, "size": len(inputs)}
 
     def traces(self):
+        """What the training steps left behind, for `recording.footprint`. Side passes must not."""
         return [self.outputs, self.calls, self.total, vars(self.meter), self.mean.value]
 
 
@@ -90,27 +124,44 @@ class Stashing(Module):
     """Edits the batch in one hook, and leaves something of it on the module in another."""
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
-        return [batch[0] + 0.3 * torch.randn_like(batch[0]), batch[1]]
+        """Add noise to the inputs."""
+        inputs, labels = batch
+        return [inputs + 0.3 * torch.randn_like(inputs), labels]
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.net.weights = 1 + batch[1]
+        """Leave a weight for each example on the network, for the loss to read."""
+        _, labels = batch
+        self.net.weights = 1 + labels
 
 
 class Epochs(Module):
+    """Tells the network the epoch, so that a loss can change with time."""
+
     def on_train_epoch_start(self):
+        """Set ``net.epoch``."""
         self.net.epoch = self.current_epoch
 
 
 def with_memory():
+    """An MLP with a buffer ``memory`` of shape (3,)."""
     net = mlp()
     net.register_buffer("memory", torch.zeros(3))
     return net
 
 
 def remembering(net, batch):
-    logits = net(batch[0]) + net.memory
+    """A loss that reads the last batch's mean logits from the memory, and writes this batch's."""
+    inputs, labels = batch
+    logits = net(inputs) + net.memory
     net.memory.copy_(logits.detach().mean(0))
-    return F.cross_entropy(logits, batch[1])
+    return F.cross_entropy(logits, labels)
+
+
+def contrastive_from_the_fourth_epoch(net, batch):
+    """A plain mean that later turns into `contrastive`. It needs the module `Epochs`."""
+    if net.epoch > 2:
+        return contrastive(net, batch)
+    return cross_entropies(net, batch).mean()
 
 
 LOSSES = {
@@ -133,19 +184,15 @@ LOSSES = {
         loss=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1]),
         baselines=False,
     ),
-    "sum over tokens": Setup(
-        data=tagged_tokens,
-        losses=lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[1], reduction="none").sum(
-            1
-        ),
-    ),
+    "sum over tokens": Setup(data=tagged_tokens, losses=summed_token_losses),
     "penalty": Setup(penalty=l2),
     "penalty and sum": Setup(penalty=l2, reduce=torch.sum),
     "penalty and accumulation": Setup(penalty=l2, trainer={"accumulate_grad_batches": 2}),
     "penalty as a product": Setup(
         penalty=lambda net: (net[0].weight * net[0].weight).sum() + net[2].weight.norm()
     ),
-    "gradient penalty": Setup(losses=gradient_penalty, engine=None, baselines=None),
+    # The penalty is each example's own, and its graph consists of matrix products too.
+    "gradient penalty": Setup(losses=gradient_penalty, engine="layerwise"),
     "contrastive": Setup(loss=contrastive, **REPLAY),
     "coupled in a hidden layer": Setup(loss=hidden_variance, **REPLAY),
     "root of the mean": Setup(
@@ -167,21 +214,21 @@ LOSSES = {
         loss=lambda net, batch: cross_entropies(net, batch).mean() if len(batch[0]) != 2 else None,
         callback={"num_pairs": 8},
     ),
+    # One example decides whether the others count, so the step is not separable.
     "None for some data": Setup(
         loss=lambda net, batch: None if batch[1][0] == 0 else cross_entropies(net, batch).mean(),
         callback={"num_pairs": 8},
-        engine=None,
-        baselines=None,
+        **REPLAY,
     ),
     "changes with time": Setup(
         module=Epochs,
-        loss=lambda net, batch: (contrastive if net.epoch > 2 else Setup().total_loss)(net, batch),
+        loss=contrastive_from_the_fourth_epoch,
         trainer={"max_epochs": 5},
         **REPLAY,
     ),
-    "memory bank": Setup(
-        with_memory, loss=remembering, warns="buffers", engine=None, baselines=None
-    ),
+    # Within one batch the memory is a constant. With accumulation, it carries one micro-batch's
+    # examples into the next one's gradient.
+    "memory bank": Setup(with_memory, loss=remembering, warns="buffers", engine="layerwise"),
     "memory bank and accumulation": Setup(
         with_memory,
         loss=remembering,

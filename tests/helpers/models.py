@@ -1,4 +1,9 @@
-"""Models, each with the engine that must measure it."""
+"""Networks, and in `MODELS` the set-ups that train them.
+
+Each set-up names the engine that must measure it, which is the layer-wise one by default.
+tests/per_example/test_models.py checks them all. A network maps a batch ``x`` of `vectors` (batch,
+4) or of `tokens` (batch, 5) to logits (batch, 3).
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -10,11 +15,14 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers.setups import Setup, mlp, tokens, vectors
+from tests.helpers.setups import REPLAY, Setup, mlp, tokens, vectors
 
 
 class Net(nn.Module):
-    """Layers, parameters and a function of them."""
+    """A module whose forward pass is ``function(net, x)``.
+
+    Each of ``parts`` becomes an attribute: a submodule, or a parameter if it is a tensor.
+    """
 
     def __init__(self, function, **parts):
         super().__init__()
@@ -23,10 +31,13 @@ class Net(nn.Module):
             setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
 
     def forward(self, x):
+        """Call the function."""
         return self.function(self, x)
 
 
 def images(*layers, shape=(2, 6, 6)):
+    """A set-up on inputs of this shape. Each of ``layers`` makes a layer, and a head follows."""
+
     def net():
         body = nn.Sequential(*(layer() for layer in layers), nn.Flatten())
         width = body.eval()(torch.zeros(1, *shape)).shape[1]
@@ -35,7 +46,9 @@ def images(*layers, shape=(2, 6, 6)):
     return Setup(net=net, data=partial(vectors, shape=shape))
 
 
-def transformer(batch_first=True, **options):
+def transformer(*, batch_first=True, **options):
+    """A two-layer encoder on tokens, with learned positions. ``options`` go to its layers."""
+
     def forward(net, x):
         hidden = net.embed(x) + net.place(torch.arange(5))
         if batch_first:
@@ -54,15 +67,22 @@ def transformer(batch_first=True, **options):
 
 
 def recurrent(kind, **options):
+    """A recurrent network on tokens. ``kind`` is a class such as ``nn.LSTM``."""
     layers = {
         "embed": nn.Embedding(11, 4),
         "rnn": kind(4, 4, batch_first=True, **options),
         "head": nn.Linear(4, 3),
     }
-    return Net(lambda net, x: net.head(net.rnn(net.embed(x))[0][:, -1]), **layers)
+
+    def forward(net, x):
+        outputs, _ = net.rnn(net.embed(x))  # (batch, 5, 4)
+        return net.head(outputs[:, -1])
+
+    return Net(forward, **layers)
 
 
 def tied():
+    """A network on tokens whose output layer shares its weight with the embedding."""
     net = Net(
         lambda net, x: net.out(net.embed(x).tanh().mean(1))[:, :3],
         embed=nn.Embedding(11, 4),
@@ -73,32 +93,39 @@ def tied():
 
 
 def frozen():
+    """An MLP whose first layer trains its bias alone."""
     net = mlp()
-    net[0].weight.requires_grad_(False)
+    net[0].weight.requires_grad = False
     return net
 
 
 def frozen_statistics():
+    """An MLP with a BatchNorm in eval mode, which treats each example by itself."""
     layer = nn.BatchNorm1d(6).eval()
     layer.running_mean.normal_()
     return mlp(layer)
 
 
 def zero_start():
+    """A transformer with a head of zeros, so that at first no gradient reaches the other layers."""
     net = transformer(dropout=0.0)
     nn.init.zeros_(net.head.weight)
     return net
 
 
 def custom(*middle):
+    """An MLP with a parameter that no layer rule covers, followed by ``middle``."""
     layer = Net(lambda net, x: torch.sin(x * net.frequency.cumsum(0)), frequency=torch.randn(6))
     return mlp(layer, *middle)
 
 
 def class_token():
+    """A network on tokens in which a learned token attends to the sequence."""
+
     def forward(net, x):
         hidden = torch.cat([net.token.expand(len(x), -1, -1), net.embed(x)], 1) + net.places[:, :6]
-        return net.head(net.attend(hidden[:, :1], hidden, hidden)[0][:, 0])
+        attended, _ = net.attend(hidden[:, :1], hidden, hidden)  # (batch, 1, 4)
+        return net.head(attended[:, 0])
 
     parts = {
         "token": torch.randn(1, 1, 4),
@@ -111,14 +138,19 @@ def class_token():
 
 
 def experts():
+    """Two linear layers, and each example goes through the one that its first input picks."""
+
     def forward(net, x):
-        out, left = x.new_zeros(len(x), 3), x[:, 0] > 0
-        return out.index_put((left,), net.one(x[left])).index_put((~left,), net.two(x[~left]))
+        is_first = x[:, 0] > 0
+        logits = x.new_zeros(len(x), 3)
+        logits = logits.index_put((is_first,), net.one(x[is_first]))
+        return logits.index_put((~is_first,), net.two(x[~is_first]))
 
     return Net(forward, one=nn.Linear(4, 3), two=nn.Linear(4, 3))
 
 
 def bert():
+    """A tiny BERT classifier from Hugging Face, with random weights."""
     transformers = pytest.importorskip("transformers")
     sizes = {
         "hidden_size": 4,
@@ -135,10 +167,12 @@ def bert():
 
 
 def wrap(function):
+    """A `Setup.net` for an MLP that applies ``function`` to its hidden states (batch, 6)."""
     return lambda: mlp(Net(lambda net, x: function(x)))
 
 
 def embedding(**options):
+    """A set-up on tokens, whose embedding has these options."""
     return Setup(
         lambda: nn.Sequential(nn.Embedding(11, 2, **options), nn.Flatten(), nn.Linear(10, 3)),
         tokens,
@@ -146,18 +180,23 @@ def embedding(**options):
 
 
 def bare(function, shape=(6,), **parts):
-    """One parameter ``p`` that is used without a layer, between dropouts, on hidden states of (batch, 5, 6)."""
+    """A set-up with a parameter ``p`` of this shape that belongs to no layer.
+
+    ``function(p, x)`` acts between two dropouts, on hidden states ``x`` of shape (batch, 5, 6).
+    """
 
     def net():
         layer = Net(lambda net, x: function(net.p, x), p=torch.rand(shape) + 0.5)
         body = nn.Sequential(
             nn.Embedding(11, 6), nn.Dropout(0.2), layer, nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
         )
-        return nn.Sequential(body, nn.Linear(body(torch.zeros(2, 5, dtype=torch.long)).shape[1], 3))
+        width = body(torch.zeros(2, 5, dtype=torch.long)).shape[1]
+        return nn.Sequential(body, nn.Linear(width, 3))
 
     return Setup(net, tokens, **parts)
 
 
+#: Ways to use a parameter `p` outside any layer. `x` is the hidden states, of shape (batch, 5, 6).
 BARE = {
     "temperature": bare(lambda p, x: x / p, ()),
     "log temperature": bare(lambda p, x: x * (2 * p).exp().clamp(max=100), (1,)),
@@ -180,16 +219,15 @@ BARE = {
     "prelu": bare(lambda p, x: F.prelu(x, p), (5,)),
     "pruned weight": bare(lambda p, x: F.linear(x, p * torch.ones(6, 6).tril()), (6, 6)),
 }
+#: The warning for a model whose buffers learn from the data without noise.
 BUFFERS = "changes buffers"
 MODELS = {
     "mlp": Setup(),
     "in-place relu": Setup(lambda: mlp(nn.ReLU(inplace=True))),
     "dropout": Setup(lambda: nn.Sequential(nn.Dropout(0.2), mlp(nn.ReLU(), nn.Dropout(0.4)))),
-    "fused dropout": Setup(wrap(lambda x: torch.native_dropout(x, 0.3, True)[0])),
+    "fused dropout": Setup(wrap(lambda x: torch.native_dropout(x, 0.3, train=True)[0])),
     "gaussian noise": Setup(wrap(lambda x: x + torch.randn_like(x) * torch.rand(len(x), 1))),
-    "random integers": Setup(
-        wrap(lambda x: x * torch.randint(3, x.shape)), engine="replay", baselines=False
-    ),
+    "random integers": Setup(wrap(lambda x: x * torch.randint(3, x.shape)), **REPLAY),
     "conv": images(
         partial(nn.Conv2d, 2, 3, 3, padding=1),
         partial(nn.MaxPool2d, 2),
@@ -217,24 +255,19 @@ MODELS = {
     ),
     "layer norm": images(partial(nn.Conv2d, 2, 4, 3), partial(nn.LayerNorm, (4, 4))),
     "rms norm": Setup(lambda: mlp(nn.RMSNorm(6))),
-    "batch norm": Setup(
-        lambda: mlp(nn.BatchNorm1d(6)), engine="replay", baselines=False, warns=BUFFERS
-    ),
+    "batch norm": Setup(lambda: mlp(nn.BatchNorm1d(6)), warns=BUFFERS, **REPLAY),
     "batch norm untracked": Setup(
         lambda: mlp(nn.BatchNorm1d(6, affine=False, track_running_stats=False)),
-        engine="replay",
-        baselines=False,
+        **REPLAY,
     ),
     "batch norm frozen": Setup(frozen_statistics),
-    "hand-made batch norm": Setup(wrap(lambda x: x - x.mean(0)), engine="replay", baselines=False),
+    "hand-made batch norm": Setup(wrap(lambda x: x - x.mean(0)), **REPLAY),
     "embedding": embedding(padding_idx=0),
     "sparse embedding": embedding(sparse=True),
-    "embedding by frequency": replace(
-        embedding(scale_grad_by_freq=True), engine="replay", baselines=False
-    ),
+    "embedding by frequency": replace(embedding(scale_grad_by_freq=True), **REPLAY),
     "transformer": Setup(transformer, tokens),
     "transformer, sequence first": Setup(
-        partial(transformer, False, norm_first=True, activation="gelu"), tokens
+        partial(transformer, batch_first=False, norm_first=True, activation="gelu"), tokens
     ),
     "transformer from zero": Setup(zero_start, tokens),
     "class token": Setup(class_token, tokens),
@@ -243,7 +276,8 @@ MODELS = {
         partial(recurrent, nn.LSTM),
         tokens,
         trainer={"precision": "32-true"},
-        engine=None,
+        # Where torch has oneDNN, its float32 LSTM is one fused node, which has no layer rule.
+        engine={"layerwise", "per_example"},
         tolerance=1e-3,
     ),
     "gru with dropout": Setup(partial(recurrent, nn.GRU, num_layers=2, dropout=0.3), tokens),
@@ -263,10 +297,12 @@ MODELS = {
     "spectral norm": Setup(
         lambda: mlp(spectral_norm(nn.Linear(6, 6))), engine="per_example", warns=BUFFERS
     ),
-    "experts": Setup(experts, engine=None, baselines=None),
+    # Each expert sees a share of the rows that depends on the data, so no row can be followed.
+    "experts": Setup(experts, **REPLAY),
+    # A checkpoint does not keep the layers' inputs in the graph, where the layer rules read them.
     "checkpointed": Setup(
         lambda: Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=mlp()),
-        engine=None,
+        engine="per_example",
     ),
     "compiled": Setup(lambda: torch.compile(mlp(), backend="aot_eager")),
     "compiled with dropout": Setup(

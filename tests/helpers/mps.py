@@ -1,14 +1,15 @@
 """An imitation of Apple's MPS device on the CPU, under which ``Trainer(accelerator="mps")`` runs.
 
-Tensors stay in host memory. Those "on the device" have a mark on their storage, and give ``mps:0`` as their device.
-The imitation is strict where MPS is:
+Tests enter `imitated_mps`. Tensors stay in host memory. Those "on the device" have a mark on their
+storage, and give ``mps:0`` as their device. The imitation is strict where MPS is:
 
 - It has no float64, and no copy between it and the host may convert from or to float64.
 - It lacks the operators for which the installed torch lists a CPU kernel and none for MPS.
 - Its tensors do not mix with the host's, except with scalars.
 - Empty memory holds NaN, and a product with ``beta=0`` lets that through.
 
-It cannot see which operators a kernel calls in its turn, and it draws from the CPU's global random stream.
+It cannot see which operators a kernel calls in its turn, and it draws from the CPU's global random
+stream.
 """
 
 import functools
@@ -28,9 +29,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-MPS, CPU = torch.device("mps", 0), torch.device("cpu")
+MPS = torch.device("mps", 0)
+CPU = torch.device("cpu")
+#: The dtypes that MPS lacks.
 _WIDE = (torch.float64, torch.complex128)
+#: The operators that return memory without setting it.
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+#: The products that add `beta` times their first argument.
 _WITH_BETA = (
     aten.baddbmm,
     aten.baddbmm_,
@@ -41,7 +46,7 @@ _WITH_BETA = (
     aten.addmv,
     aten.addmv_,
 )
-#: These take indices from the host, or only compare or copy.
+#: The operators that may mix devices: they take indices from the host, or only compare or copy.
 _MIXING = (
     aten.index,
     aten.index_put,
@@ -50,16 +55,23 @@ _MIXING = (
     aten.copy_,
     aten.is_same_size,
 )
-#: Torch picks these kernels because the tensors are really on the CPU. On MPS it would pick others.
+#: Torch picks these kernels only because the tensors are really on the CPU. MPS would get others.
 _CPU_CHOICES = ("mkldnn_", "_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice")
-_FACTORIES = "tensor as_tensor scalar_tensor empty empty_strided zeros ones full eye arange linspace rand randn randint"
-_FACTORIES += " normal randperm empty_like zeros_like ones_like full_like rand_like randn_like"
-_METHODS = "new_tensor new_empty new_zeros new_ones new_full"
+#: The functions of torch, and the methods of a tensor, that make a new tensor on a given device.
+_FACTORIES = (
+    *("tensor", "as_tensor", "scalar_tensor", "empty", "empty_strided", "zeros", "ones", "full"),
+    *("eye", "arange", "linspace", "rand", "randn", "randint", "normal", "randperm"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
+)
+_METHODS = ("new_tensor", "new_empty", "new_zeros", "new_ones", "new_full")
 
 
 @functools.cache
 def missing_operators():
-    """Names such as ``special_log_ndtr``, from the table that torch's dispatcher is generated from."""
+    """The names of the operators that MPS lacks, such as ``special_log_ndtr``.
+
+    They are read from the table that torch's dispatcher is generated from.
+    """
     table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     entries = {
@@ -68,32 +80,39 @@ def missing_operators():
 
     def backends(entry):
         own = {name.strip() for names in entry.get("dispatch", {}) for name in names.split(",")}
-        return (
-            own | backends(entries[entry["structured_delegate"]])
-            if "structured_delegate" in entry
-            else own
-        )
+        if "structured_delegate" in entry:
+            return own | backends(entries[entry["structured_delegate"]])
+        return own
 
     def is_missing(found):
-        return "CPU" in found and not any(
-            name == "MPS" or name.startswith("Composite") for name in found
-        )
+        runs_on_any_device = any(name.startswith("Composite") for name in found)
+        return "CPU" in found and "MPS" not in found and not runs_on_any_device
 
     return {name for name, entry in entries.items() if is_missing(backends(entry))}
 
 
 def _storage(tensor):
+    """The memory of a tensor, also inside ``torch.func``, or None if it has none."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def _is_marked(tensor):
-    """A sparse tensor has no storage. It is taken to be a gradient, and so on the device."""
+    """Whether the tensor is on the device.
+
+    A sparse tensor has no storage. It is taken to be a gradient, and so on the device.
+    """
     return getattr(_storage(tensor), "is_on_mps", tensor.is_sparse)
 
 
+def _is_on_host(tensor):
+    """Whether the tensor is known to be on the host. One that torch made itself may be anywhere."""
+    return not _is_marked(tensor) and not hasattr(_storage(tensor), "is_anywhere")
+
+
 def _mark(tensor):
+    """Put the tensor on the device, and return it."""
     if tensor.dtype in _WIDE:
         raise TypeError("MPS has no float64.")
     if (storage := _storage(tensor)) is not None:
@@ -122,7 +141,8 @@ class _Kernels(TorchDispatchMode):
     @contextmanager
     def making_on(self, device):
         """Inside, operators make new tensors on this device, from whatever inputs."""
-        before, self._target = self._target, device
+        before = self._target
+        self._target = device
         try:
             yield
         finally:
@@ -142,10 +162,10 @@ class _Kernels(TorchDispatchMode):
         return result
 
     def _on_device(self, op, args, kwargs, inputs):
-        on_host = [
-            x for x in inputs if not _is_marked(x) and not hasattr(_storage(x), "is_anywhere")
-        ]
-        name, packet = op.name().removeprefix("aten::"), op.overloadpacket
+        """Run an operator that has an input on the device, or raise as MPS would."""
+        on_host = [tensor for tensor in inputs if _is_on_host(tensor)]
+        name = op.name().removeprefix("aten::")
+        packet = op.overloadpacket
         self.counts[name] += 1
         if name in missing_operators() and not name.startswith(_CPU_CHOICES):
             raise NotImplementedError(f"MPS has no kernel for {name}.")
@@ -155,9 +175,10 @@ class _Kernels(TorchDispatchMode):
             raise RuntimeError(f"{name} got tensors on both MPS and the host.")
         if packet in _WITH_BETA and kwargs.get("beta") == 0:
             kwargs = {**kwargs, "beta": torch.finfo(args[0].dtype).tiny}  # 0 × NaN is NaN
-        if packet is aten.copy_ and any(args[0] is tensor for tensor in on_host):
+        is_first_on_host = bool(args) and any(args[0] is tensor for tensor in on_host)
+        if packet is aten.copy_ and is_first_on_host:
             return op(*args, **kwargs)
-        if packet in _MIXING and any(args[0] is tensor for tensor in on_host):
+        if packet in _MIXING and is_first_on_host:
             raise RuntimeError(f"{name} got a tensor on the host, and indices or values on MPS.")
         result = op(*args, **kwargs)
         if any(result is tensor for tensor in on_host):
@@ -189,11 +210,12 @@ class _Copy(torch.autograd.Function):
 
 
 def _moving(kernels):
-    """``Tensor.to``."""
+    """The replacement for ``Tensor.to``."""
 
     def to(tensor, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):
-            device, dtype = args[0].device, args[0].dtype
+            device = args[0].device
+            dtype = args[0].dtype
         else:
             device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         dtype = dtype or tensor.dtype
@@ -207,7 +229,7 @@ def _moving(kernels):
 
 
 def _making(make, kernels):
-    """A function such as ``torch.zeros``, which then takes ``device="mps"``."""
+    """The replacement for a function such as ``torch.zeros``, which takes ``device="mps"``."""
 
     def made(*args, device=None, **kwargs):
         source = args[0] if args and isinstance(args[0], Tensor) else None
@@ -225,6 +247,7 @@ def _making(make, kernels):
 
 
 def _numpy(tensor, *, force=False):
+    """The replacement for ``Tensor.numpy``."""
     if _is_marked(tensor) and not force:
         raise TypeError("A tensor on MPS cannot be converted to NumPy.")
     return torch._C.TensorBase.numpy(tensor, force=force)
@@ -234,18 +257,22 @@ _RealGenerator = torch.Generator
 
 
 class _AnyGenerator(type):
+    """Keeps ``isinstance(generator, torch.Generator)`` true while that class is replaced."""
+
     def __instancecheck__(cls, instance):
         return isinstance(instance, _RealGenerator)
 
 
 class _Generator(metaclass=_AnyGenerator):
+    """The replacement for ``torch.Generator``. It gives a CPU generator for every device."""
+
     def __new__(cls, device="cpu"):
         return _RealGenerator()
 
 
 @contextmanager
 def imitated_mps():
-    """Gives a count, by name, of the operators that ran on the device."""
+    """A context in which MPS is imitated. It gives a count, by name, of the operators run there."""
     kernels = _Kernels()
 
     def making_tensors_on_mps():
@@ -259,14 +286,13 @@ def imitated_mps():
         "to": _moving(kernels),
         "cpu": lambda tensor: tensor.to(CPU),
         "numpy": _numpy,
-        **{name: _making(getattr(Tensor, name), kernels) for name in _METHODS.split()},
+        **{name: _making(getattr(Tensor, name), kernels) for name in _METHODS},
     }
-    on_torch = {name: _making(getattr(torch, name), kernels) for name in _FACTORIES.split()}
+    on_torch = {name: _making(getattr(torch, name), kernels) for name in _FACTORIES}
     random_state = {
         "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda state, device=None: (
-            None
-        ),  # whoever sets it also sets the stream of the CPU
+        # Whoever sets this state also sets the CPU's, which is the same stream here.
+        "set_rng_state": lambda state, device=None: None,
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(Tensor, **on_tensor))

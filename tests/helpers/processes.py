@@ -1,4 +1,4 @@
-"""Run a function in other processes. They are forked, which saves importing torch again."""
+"""Runs a function in other processes. They are forked, which saves importing torch again."""
 
 import datetime
 import multiprocessing
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+#: The network interface on which the ranks talk to each other.
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -25,12 +26,16 @@ def running(function, *arguments):
 
 
 def in_two_processes(function, folder):
-    """What ``function(rank)`` returns on each of two gloo ranks on loopback: tensors and plain values."""
+    """Call ``function(rank)`` on two gloo ranks on loopback, and return the two results.
+
+    The results pass through files in ``folder``, and may hold only tensors and plain values.
+    """
     torch.multiprocessing.start_processes(_run, (function, folder), nprocs=2, start_method="fork")
     return [torch.load(folder / f"rank-{rank}.pt", weights_only=True) for rank in range(2)]
 
 
 def _run(rank, function, folder):
+    """One rank's part: join the process group, call the function, and save its result."""
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group(

@@ -1,4 +1,4 @@
-"""Small modules and data that worker processes can import."""
+"""A small supersample study, whose module and data worker processes can import."""
 
 import json
 import os
@@ -15,14 +15,14 @@ from lightning_cmi.study import Study
 
 
 class Noise(TensorDataset):
-    """Random labels, drawn from the global stream."""
+    """Inputs of shape (10,) with random labels, drawn from the global stream."""
 
     def __init__(self, size: int = 200):
         super().__init__(torch.randn(size, 10), torch.randint(2, (size,)))
 
 
 class Net(pl.LightningModule):
-    """Has all that an evaluation could disturb: dropout, running statistics and a shuffled loader."""
+    """A classifier with all that an evaluation could disturb: dropout and running statistics."""
 
     def __init__(self, lr: float = 0.1):
         super().__init__()
@@ -32,53 +32,64 @@ class Net(pl.LightningModule):
         )
 
     def forward(self, inputs):
+        """Logits (batch, 2), from inputs (batch, 10)."""
         return self.net(inputs)
 
     def training_step(self, batch):
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+        """The mean cross-entropy."""
+        inputs, labels = batch
+        return nn.functional.cross_entropy(self(inputs), labels)
 
     def configure_optimizers(self):
+        """Plain Adam."""
         return torch.optim.Adam(self.parameters(), lr=self.lr)
 
     def on_train_end(self):
-        """Count the runs in $TOY_LOG, and meet the fate that $TOY_FATES names for this one's number."""
+        """Note this run in the file $TOY_LOG, and then fail if the test asks for that.
+
+        $TOY_FATES is JSON that maps a run's number, from 1, to "raise", "die" or "hang".
+        """
         if "TOY_LOG" not in os.environ:
             return
         with open(os.environ["TOY_LOG"], "a") as log:
             print(os.getpid(), file=log)
-        fate = json.loads(os.environ.get("TOY_FATES", "{}")).get(
-            str(len(trained(os.environ["TOY_LOG"])))
-        )
-        if fate == "raise":
+        run_number = len(trained(os.environ["TOY_LOG"]))
+        failure = json.loads(os.environ.get("TOY_FATES", "{}")).get(str(run_number))
+        if failure == "raise":
             raise ArithmeticError("no luck")
-        if fate == "die":
+        if failure == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if fate == "hang":
+        if failure == "hang":
             time.sleep(600)
 
 
 def trained(log):
-    """The process id of each run so far."""
+    """The process id of each run that is noted in the file ``log``."""
     return [int(line) for line in Path(log).read_text().split()] if Path(log).exists() else []
 
 
 def wrong_label(module, batch):
-    return module(batch[0]).argmax(1) != batch[1]
+    """The 0-1 loss, of shape (batch,)."""
+    inputs, labels = batch
+    return module(inputs).argmax(1) != labels
 
 
 def study(**changes):
+    """A study of ten short runs, with ``changes`` to its arguments."""
     arguments = {
         "module": Net,
         "trainer": {"max_epochs": 2, "accelerator": "cpu"},
         "dataset": Noise,
+        "n": 12,
+        "k1": 2,
+        "k2": 5,
+        "loader": {"batch_size": 6},
+        "every_n_epochs": 1,
     }
-    return Study(
-        **arguments
-        | {"n": 12, "k1": 2, "k2": 5, "loader": {"batch_size": 6}, "every_n_epochs": 1}
-        | changes
-    )
+    return Study(**arguments | changes)
 
 
+#: The same study, for the command.
 YAML = """\
 module: {class_path: tests.helpers.toys.Net, init_args: {lr: 1e-1}}
 dataset: tests.helpers.toys.Noise

@@ -1,4 +1,8 @@
-"""Runs one generated training with the callbacks, and compares every report with the literal oracle."""
+"""Runs one generated training with the callbacks, and compares every report with the oracle.
+
+`outcome_of` takes a `Recipe` from `recipe.draw_recipe`, and says whether the callbacks were exact,
+stopped the run, or reported a wrong value.
+"""
 
 import math
 import warnings
@@ -16,12 +20,20 @@ from tests.helpers.generated.training import HIDDEN_RATE, make_setup
 from tests.helpers.oracle import Oracle
 from tests.helpers.recording import footprint, record
 
+#: How many members a callback follows. With hidden batches it follows half as many, because each
+#: then costs the oracle passes at every step.
 _FOLLOWED = 6
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """``result`` is "exact", "stopped" or "wrong". A run that stopped has reported nothing wrong before."""
+    """How one training went.
+
+    Attributes:
+        result: "exact", "stopped" or "wrong". A run that stopped reported nothing wrong before.
+        engine: The engine in use after the last batch, or None if no batch was finished.
+        detail: The size of the error, the refusal, or what kept a faster engine from running.
+    """
 
     result: str
     engine: str | None
@@ -29,76 +41,88 @@ class Outcome:
 
 
 class TimedOracle(Oracle):
-    """Runs each batch with the habits of its step."""
+    """An oracle that runs each batch with the habits that were on at its step."""
 
     def __init__(self, setup, steps, clock):
         super().__init__(setup, steps)
         self._clock = clock
 
-    def _backward(self, parcel, examples, weight, row=None):
-        clock, clock.step = self._clock, parcel.step
-        if len(examples) < len(parcel.examples):
-            clock.real_size = len(parcel.examples)
-            clock.kept = [
-                k for k, x in enumerate(parcel.examples) if any(x is kept for kept in examples)
-            ]
-        if examples:
-            super()._backward(parcel, examples, weight)
-        clock.kept = None
+    def increment(self, step, member, replacements, *, is_hidden):
+        """What one step adds to a member's llr.
 
-    def increment(self, step, member, stand_ins, *, is_hidden):
-        """What one step adds to the llr of a member against its twin, or against nobody."""
-
-        def energy_with(added, *, at_the_end=False):
-            def change(parcel, rank):
-                rows = zip(parcel.indices, parcel.examples, strict=True)
-                batch = [
-                    x
-                    for index, own in rows
-                    for x in ([own] if index != member else added * (not at_the_end))
-                ]
-                return batch + added * at_the_end
-
-            return self.energy(step, self.gradient(step, change))
-
+        ``replacements`` is a list that holds the twin, or is empty if the member is left out.
+        """
         if is_hidden:
-            nobody = math.log(1 - HIDDEN_RATE) - energy_with([])
-            mixtures = [
-                np.logaddexp(nobody, math.log(HIDDEN_RATE) - energy_with([x], at_the_end=True))
-                for x in (self.train[member], *stand_ins)
-            ]
-            return mixtures[0] - (mixtures[1] if stand_ins else nobody - math.log(1 - HIDDEN_RATE))
-        if not any(member in parcel.indices for parcel in step[1][0]):
+            return self._hidden_increment(step, member, replacements)
+        if not step.trains_on(member):
             return 0.0
-        return energy_with(list(stand_ins)) - self.energy(step, self.gradient(step))
+        replaced = self.gradient(step, lambda batch, rank: batch.replacing(member, replacements))
+        return self.energy(step, replaced) - self.energy(step, self.gradient(step))
+
+    def _hidden_increment(self, step, member, replacements):
+        """The log-ratio of the update's densities, if each candidate may have been drawn or not."""
+        absent = -self.energy_with(step, member, [])
+
+        def mixture(candidate):
+            drawn = -self.energy_with(step, member, [candidate])
+            return np.logaddexp(math.log(1 - HIDDEN_RATE) + absent, math.log(HIDDEN_RATE) + drawn)
+
+        with_member = mixture(self.train[member])
+        if not replacements:
+            return with_member - absent
+        (twin,) = replacements
+        return with_member - mixture(twin)
+
+    def _backward(self, batch, examples, weight, rows=None):
+        """As in `Oracle`, with the clock set to the batch's step and to the rows that remain."""
+        self._clock.step = batch.global_step
+        if len(examples) < len(batch.examples):
+            self._clock.real_size = len(batch.examples)
+            self._clock.kept = batch.rows_of(examples)
+        if examples:
+            super()._backward(batch, examples, weight)
+        self._clock.kept = None
 
 
 class Reports(pl.Callback):
-    """Keeps each callback's llr whenever it has logged, by the number of updates."""
+    """Keeps each callback's llr whenever that callback has logged.
+
+    Attributes:
+        watchers: The callbacks.
+        llr: For each callback, a dict from the number of updates to its llr, of shape (members,).
+        engine: The name of the engine in use after the latest batch.
+        obstacle: What kept a faster engine from running, if anything.
+    """
 
     def __init__(self, watchers):
-        self.watchers, self.engine, self.obstacle = watchers, None, None
+        self.watchers = watchers
         self.llr = [{} for _ in watchers]
-        self._logged = [None] * len(watchers)
+        self.engine = None
+        self.obstacle = None
+        self._last_logged = [None] * len(watchers)
 
     def on_train_batch_end(self, trainer, *_):
+        """Note the engine, which the callbacks share, and any new reports."""
         choice = self.watchers[0]._pipeline.engine.choice
-        self.engine, self.obstacle = choice.name, choice.obstacle
-        self.on_train_end(trainer)
+        self.engine = choice.name
+        self.obstacle = choice.obstacle
+        self._keep_new_reports(trainer)
 
     def on_train_end(self, trainer, *_):
-        for k, watcher in enumerate(self.watchers):
-            logged = trainer.callback_metrics.get(
-                "bound/tv" if isinstance(watcher, CMIBound) else "risk/tv"
-            )
-            if logged is not self._logged[k]:
-                self._logged[k], self.llr[k][trainer.global_step] = (
-                    logged,
-                    watcher.metrics.llr.cpu().double().clone(),
-                )
+        """Note the closing reports."""
+        self._keep_new_reports(trainer)
+
+    def _keep_new_reports(self, trainer):
+        for place, watcher in enumerate(self.watchers):
+            key = "bound/tv" if isinstance(watcher, CMIBound) else "risk/tv"
+            logged = trainer.callback_metrics.get(key)
+            if logged is not self._last_logged[place]:  # each report is a new tensor
+                self._last_logged[place] = logged
+                self.llr[place][trainer.global_step] = watcher.metrics.llr.cpu().double().clone()
 
 
 def _watcher(recipe, kind, twins):
+    """The callback that ``kind`` names: "twins" or "left out"."""
     options = {"seed": recipe.seed, "hide_batches": recipe.hide_batches}
     count = _FOLLOWED // 2 if recipe.hide_batches else _FOLLOWED
     if kind == "twins":
@@ -107,17 +131,25 @@ def _watcher(recipe, kind, twins):
 
 
 def _no_loss(module, batch):
-    return torch.zeros(len(next(iter(batch.values())) if isinstance(batch, dict) else batch[0]))
+    """Zeros of shape (batch,). Only the llr is compared, and it does not depend on this loss."""
+    inputs, *_ = batch.values() if isinstance(batch, dict) else batch
+    return torch.zeros(len(inputs))
 
 
 def outcome_of(recipe):
-    """Train with the callbacks. It asserts that they leave the training as it is."""
+    """Train with the recipe's callbacks, and return the `Outcome`.
+
+    If the run is not stopped, this also asserts that the callbacks left the weights as they are
+    without them, and reported after the last update.
+    """
     setup, clock = make_setup(recipe)
     setup = device.moved(setup)
-    recording, untouched = record(setup)
+    recording, unwatched = record(setup)
+
     module, train, twins = setup.build()
     reports = Reports([_watcher(recipe, kind, twins) for kind in recipe.watchers])
-    trainer, refusal = setup.make_trainer([*reports.watchers, reports]), None
+    trainer = setup.make_trainer([*reports.watchers, reports])
+    refusal = None
     with warnings.catch_warnings(), deferred_checks() if recipe.is_deferred else nullcontext():
         warnings.simplefilter("ignore", AssumptionWarning)
         try:
@@ -126,34 +158,38 @@ def outcome_of(recipe):
             refusal = str(error)
     if refusal is None:
         torch.testing.assert_close(
-            footprint(trainer)["state"], untouched["state"], rtol=0, atol=0, equal_nan=True
+            footprint(trainer)["state"], unwatched["state"], rtol=0, atol=0, equal_nan=True
         )
         assert all(len(recording.steps) in reported for reported in reports.llr)
+
     oracle = TimedOracle(setup, recording.steps, clock)
     for watcher, reported in zip(reports.watchers, reports.llr, strict=True):
-        if (
-            reported
-            and (error := _error(oracle, watcher, reported, recipe.hide_batches)) > setup.tolerance
-        ):
-            return Outcome(
-                "wrong", reports.engine, f"{type(watcher).__name__} is off by {error:.2g}"
-            )
-    return Outcome(
-        "exact" if refusal is None else "stopped", reports.engine, refusal or reports.obstacle or ""
-    )
+        if not reported:
+            continue
+        error = _largest_error(oracle, watcher, reported, is_hidden=recipe.hide_batches)
+        if error > setup.tolerance:
+            detail = f"{type(watcher).__name__} is off by {error:.2g}"
+            return Outcome("wrong", reports.engine, detail)
+    if refusal is not None:
+        return Outcome("stopped", reports.engine, refusal)
+    return Outcome("exact", reports.engine, reports.obstacle or "")
 
 
-def _error(oracle, watcher, reported, is_hidden):
+def _largest_error(oracle, watcher, reported, *, is_hidden):
     """The largest error of any llr in any report, as a share of the largest llr, or of 1."""
     run = watcher._run
-    stand_ins = [[oracle.held_out[twin]] for twin in run.twin] or [[]] * len(run.member)
-    pairs = list(zip(run.member, stand_ins, strict=True))
-    steps = oracle.steps[: max(reported)]
-    expected = np.cumsum(
-        [[oracle.increment(step, *pair, is_hidden=is_hidden) for pair in pairs] for step in steps],
-        0,
-    )
+    if isinstance(watcher, CMIBound):
+        replacements = [[oracle.held_out[twin]] for twin in run.twin]
+    else:
+        replacements = [[] for _ in run.member]
+    pairs = list(zip(run.member, replacements, strict=True))
+    increments = [
+        [oracle.increment(step, *pair, is_hidden=is_hidden) for pair in pairs]
+        for step in oracle.steps[: max(reported)]
+    ]
+    expected = np.cumsum(increments, axis=0)  # (updates, members)
     errors = [
         np.abs(llr.numpy() - expected[updates - 1]).max() for updates, llr in reported.items()
     ]
-    return float(np.nan_to_num(np.max(errors) / max(np.abs(expected).max(), 1), nan=np.inf))
+    scale = max(np.abs(expected).max(), 1)
+    return float(np.nan_to_num(np.max(errors) / scale, nan=np.inf))

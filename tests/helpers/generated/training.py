@@ -1,4 +1,8 @@
-"""Turns a recipe into a model, a loss, data and a Trainer, written as users write them."""
+"""Turns a `Recipe` into a model, a loss, data and a Trainer, written as users write them.
+
+`make_setup` puts the parts together for `outcome.outcome_of`. Each part asks a shared `Clock` which
+habits are on. In a shape, [positions] is an axis that only some tasks have.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +15,11 @@ from lightning_cmi import LangevinDynamics, PoissonSampler
 from tests.helpers.generated.recipe import STEPS
 from tests.helpers.setups import Module, Setup
 
+#: The Poisson sampler's rate where batches are hidden.
 HIDDEN_RATE = 0.55
+#: Limits of about the gradients' size, so that clipping acts.
 _CLIP_NORM = 0.4
+_CLIP_VALUE = _CLIP_NORM / 4
 
 
 class Clock:
@@ -24,13 +31,16 @@ class Clock:
 
     def __init__(self, recipe):
         self.habits = recipe.habits
-        self.step, self.kept, self.real_size = 0, None, None
+        self.step = 0
+        self.kept = None
+        self.real_size = None
 
     def is_on(self, habit):
+        """Whether the habit is on at the current step."""
         return self.step in self.habits.get(habit, ())
 
     def level(self, habit, like):
-        """1 or 0, as a tensor."""
+        """`is_on` as a scalar 1 or 0, with the dtype and the device of the tensor ``like``."""
         return like.new_full((), float(self.is_on(habit)))
 
     def per_row(self, draw, size):
@@ -39,26 +49,31 @@ class Clock:
 
 
 def examples(recipe, count):
-    """Triples of inputs (positions, 4), labels (positions,) or (), and a weight."""
+    """Triples of inputs ([positions,] 4), labels ([positions]) and a scalar weight."""
     made = []
     for index in range(count):
-        place = index if count == recipe.size else -1
+        place = index if count == recipe.size else -1  # the twins share the recipe's last entry
         is_varied = recipe.task != "row" and recipe.has_varied_lengths[place]
         length = int(torch.randint(2, 8, ())) if is_varied else 4
         inputs = torch.randn(4) if recipe.task == "row" else torch.randn(length, 4)
         labels = torch.randint(3, (length,) if recipe.task == "tokens" else ())
         is_ignored = torch.rand(labels.shape) < recipe.ignored[place]
-        weight = 1 + 2 * (torch.rand(()) < recipe.ignored[place]).float()
+        is_heavy = torch.rand(()) < recipe.ignored[place]
+        weight = 1 + 2 * is_heavy.float()
         made.append((inputs, labels.masked_fill(is_ignored, -100), weight))
     return made
 
 
 class FetchesBatches(list):
+    """A dataset that a loader asks for a whole batch's examples at once."""
+
     def __getitems__(self, indices):
+        """The list of these examples."""
         return [self[index] for index in indices]
 
 
 def dataset(recipe, count):
+    """The `examples`, in the recipe's kind of dataset."""
     made = examples(recipe, count)
     if recipe.dataset == "dicts":
         return [dict(zip(("inputs", "labels", "weight"), example, strict=True)) for example in made]
@@ -66,7 +81,7 @@ def dataset(recipe, count):
 
 
 def collator(recipe, clock):
-    """None for torch's default."""
+    """The recipe's ``collate_fn``, or None for torch's default."""
 
     def collate(items):
         items = [tuple(item.values()) if isinstance(item, dict) else item for item in items]
@@ -74,15 +89,10 @@ def collator(recipe, clock):
             items = sorted(items, key=lambda item: -len(item[0]))
         inputs, labels, weights = zip(*items, strict=True)
         if recipe.task == "row":
-            inputs, labels = default_collate(inputs), default_collate(labels)
+            inputs = default_collate(inputs)
+            labels = default_collate(labels)
         else:
-            inputs = pad_sequence(inputs, batch_first=True)
-            extra = -inputs.shape[1] % 4 if recipe.collator == "pads to a multiple" else 0
-            inputs = F.pad(inputs, (0, 0, 0, extra))
-            if recipe.task == "tokens":
-                labels = F.pad(pad_sequence(labels, True, -100), (0, extra), value=-100)
-            else:
-                labels = torch.stack(labels)
+            inputs, labels = _padded(recipe, inputs, labels)
         if clock.is_on("noisy collator"):
             inputs = inputs * (1 + 0.3 * _row_noise(clock, inputs))
         if clock.is_on("mixing collator"):
@@ -90,26 +100,41 @@ def collator(recipe, clock):
         return inputs, labels, torch.stack(weights)
 
     has_habit = recipe.habits.keys() & {"noisy collator", "mixing collator"}
-    return (
-        None if recipe.task == "row" and recipe.collator == "plain" and not has_habit else collate
-    )
+    if recipe.task == "row" and recipe.collator == "plain" and not has_habit:
+        return None
+    return collate
+
+
+def _padded(recipe, inputs, labels):
+    """Stack sequences into inputs (batch, positions, 4), and labels (batch, [positions])."""
+    inputs = pad_sequence(inputs, batch_first=True)
+    extra = -inputs.shape[1] % 4 if recipe.collator == "pads to a multiple" else 0
+    inputs = F.pad(inputs, (0, 0, 0, extra))
+    if recipe.task != "tokens":
+        return inputs, torch.stack(labels)
+    labels = pad_sequence(labels, batch_first=True, padding_value=-100)
+    return inputs, F.pad(labels, (0, extra), value=-100)
 
 
 def _row_noise(clock, inputs):
-    """One draw for all positions, so that it does not depend on the padding."""
+    """Uniform noise (batch, [1,] 4). Positions share a draw, so the padding does not change it."""
     shape = (*[1] * (inputs.ndim - 2), 4)
     return clock.per_row(lambda size: torch.rand(size, *shape, device=inputs.device), len(inputs))
 
 
 class Network(nn.Module):
+    """The layers. Their forward pass is in `features` and `total_loss`."""
+
     def __init__(self):
         super().__init__()
-        self.embed, self.body = nn.Linear(4, 5), nn.Linear(5, 5)
-        self.head, self.second_head = nn.Linear(5, 3), nn.Linear(5, 3)
+        self.embed = nn.Linear(4, 5)
+        self.body = nn.Linear(5, 5)
+        self.head = nn.Linear(5, 3)
+        self.second_head = nn.Linear(5, 3)
 
 
 def features(recipe, clock, net, inputs):
-    """(batch, 5), or (batch, positions, 5) for tokens."""
+    """The hidden states that the heads read: (batch, 5), or (batch, positions, 5) for tokens."""
     is_real = (inputs != 0).any(-1, keepdim=True)
     if clock.is_on("input noise"):
         inputs = inputs * (1 + 0.3 * _row_noise(clock, inputs))
@@ -119,7 +144,8 @@ def features(recipe, clock, net, inputs):
         hidden = checkpoint(net.body, hidden, use_reentrant=is_reentrant)
     else:
         hidden = net.body(hidden)
-    hidden = hidden.detach() if clock.is_on("frozen body") else hidden
+    if clock.is_on("frozen body"):
+        hidden = hidden.detach()
     if recipe.task == "sequence":
         hidden = _pooled(clock, hidden, is_real)
     if "centred by a tensor" in clock.habits:
@@ -135,6 +161,10 @@ def features(recipe, clock, net, inputs):
 
 
 def _pooled(clock, hidden, is_real):
+    """Pool hidden states (batch, positions, 5) into (batch, 5), perhaps letting the padding in.
+
+    ``is_real``, of shape (batch, positions, 1), is False at the padding.
+    """
     if clock.is_on("mean over padding"):
         return hidden.mean(1)
     if clock.is_on("maximum over padding"):
@@ -146,56 +176,90 @@ def _pooled(clock, hidden, is_real):
 
 
 def average(name, logits, labels, weights):
-    """The loss, from logits (batch, [positions,] 3), labels (batch, [positions]) and weights (batch,)."""
-    flat_logits, flat_labels, is_counted = logits.reshape(-1, 3), labels.reshape(-1), labels >= 0
-    if name in ("mean", "sum", "class weights", "smoothing", "mean times the size"):
-        options = {
-            "sum": {"reduction": "sum"},
-            "class weights": {"weight": logits.new_tensor([1.0, 2, 5])},
-            "smoothing": {"label_smoothing": 0.1},
-        }
-        loss = F.cross_entropy(flat_logits, flat_labels, **options.get(name, {}))
-        return loss * len(labels) if name == "mean times the size" else loss
+    """The batch's loss, averaged in the way that ``name``, one of `recipe.AVERAGES`, stands for.
+
+    Args:
+        name: Which way.
+        logits: Of shape (batch, [positions,] 3).
+        labels: Of shape (batch, [positions]), with -100 where a label is ignored.
+        weights: The examples' own weights, of shape (batch,).
+    """
+    if name in _TORCH_AVERAGES:
+        return _average_by_torch(name, logits, labels)
+
+    flat_logits = logits.reshape(-1, 3)
+    flat_labels = labels.reshape(-1).clamp_min(0)
+    if name == "hinge":
+        losses = F.multi_margin_loss(4 * flat_logits, flat_labels, margin=0.1, reduction="none")
+    else:
+        losses = F.cross_entropy(flat_logits, flat_labels, reduction="none")
+    losses = losses.view(labels.shape)
+    is_counted = labels >= 0
+    if name == "indexed" or name.startswith("masked"):
+        return _average_over_labels(name, losses, is_counted)
+    example_losses = (losses * is_counted).reshape(len(losses), -1).sum(1)
+    return _average_over_examples(name, example_losses, weights)
+
+
+#: The averages in which `F.cross_entropy` itself skips the ignored labels and adds up the rest.
+_TORCH_AVERAGES = (
+    *("mean", "sum", "class weights", "smoothing", "mean times the size"),
+    *("selected logits", "time first", "sum over the count"),
+)
+
+
+def _average_by_torch(name, logits, labels):
+    """One of `_TORCH_AVERAGES`."""
+    is_counted = labels >= 0
     if name == "selected logits":
         return F.cross_entropy(logits[is_counted], labels[is_counted])
     if name == "time first":
-        return F.cross_entropy(
-            logits.movedim(0, -2).reshape(-1, 3), labels.movedim(0, -1).reshape(-1)
-        )
+        logits = logits.movedim(0, -2)
+        labels = labels.movedim(0, -1)
+    options = {
+        "sum": {"reduction": "sum"},
+        "sum over the count": {"reduction": "sum"},
+        "class weights": {"weight": logits.new_tensor([1.0, 2, 5])},
+        "smoothing": {"label_smoothing": 0.1},
+    }
+    loss = F.cross_entropy(logits.reshape(-1, 3), labels.reshape(-1), **options.get(name, {}))
     if name == "sum over the count":
-        return F.cross_entropy(
-            flat_logits, flat_labels, reduction="sum"
-        ) / is_counted.sum().clamp_min(1)
+        return loss / is_counted.sum().clamp_min(1)
+    if name == "mean times the size":
+        return loss * len(labels)
+    return loss
 
-    if name == "hinge":
-        each = F.multi_margin_loss(
-            4 * flat_logits, flat_labels.clamp_min(0), margin=0.1, reduction="none"
-        )
-    else:
-        each = F.cross_entropy(flat_logits, flat_labels.clamp_min(0), reduction="none")
-    each = each.view(labels.shape)
+
+def _average_over_labels(name, losses, is_counted):
+    """A hand-written mean over the counted labels. Both tensors are (batch, [positions])."""
     if name == "indexed":
-        return each[is_counted].mean()
+        return losses[is_counted].mean()
     if name == "masked, on the host":
-        return (each * is_counted).sum() / max(is_counted.sum().item(), 1)
-    if name.startswith("masked"):
-        if name == "masked, time first":
-            each, is_counted = each.movedim(0, -1), is_counted.movedim(0, -1)
-        if name != "masked":
-            each, is_counted = each.reshape(-1), is_counted.reshape(-1)
-        return (each * is_counted).sum() / is_counted.sum().clamp_min(1)
+        return (losses * is_counted).sum() / max(is_counted.sum().item(), 1)
+    if name == "masked, time first":
+        losses = losses.movedim(0, -1)
+        is_counted = is_counted.movedim(0, -1)
+    if name != "masked":
+        losses = losses.reshape(-1)
+        is_counted = is_counted.reshape(-1)
+    return (losses * is_counted).sum() / is_counted.sum().clamp_min(1)
 
-    per_example = (each * is_counted).reshape(len(each), -1).sum(1)
+
+def _average_over_examples(name, losses, weights):
+    """A hand-written mean over the examples. Both tensors are (batch,)."""
     if name == "example weights":
-        return (per_example * weights).sum() / weights.sum()
+        return (losses * weights).sum() / weights.sum()
     if name == "normalised weights":
-        return (per_example * (weights / weights.sum())).sum()
+        return (losses * (weights / weights.sum())).sum()
     if name == "fixed weights":
-        return (per_example * weights).mean()
-    return per_example.sum() / len(each) if name == "sum over the size" else per_example.mean()
+        return (losses * weights).mean()
+    if name == "sum over the size":
+        return losses.sum() / len(losses)
+    return losses.mean()
 
 
 def total_loss(recipe, clock, net, batch):
+    """What the training step returns: a scalar, or None to skip the batch."""
     inputs, labels, weights = batch.values() if isinstance(batch, dict) else batch
     if clock.is_on("skips a batch of one") and len(labels) == 1:
         return None
@@ -204,7 +268,9 @@ def total_loss(recipe, clock, net, batch):
     if clock.is_on("all ignored"):
         labels = torch.full_like(labels, -100)
     hidden = features(recipe, clock, net, inputs)
-    logits, name = net.head(hidden), recipe.averages[clock.is_on("other average")]
+    logits = net.head(hidden)
+    usual_average, other_average = recipe.averages
+    name = other_average if clock.is_on("other average") else usual_average
     if clock.is_on("hardest examples"):
         scores = logits.reshape(len(logits), -1)[:, 0].detach()
         is_easy = (scores < scores.median()).view(-1, *[1] * (labels.ndim - 1))
@@ -216,10 +282,12 @@ def total_loss(recipe, clock, net, batch):
         loss = (1 + loss.nan_to_num(0)) ** (0.5 if clock.is_on("root of the mean") else 1.0)
     if "loss weight" in clock.habits:
         loss = loss * (0.1 * clock.step if clock.is_on("loss weight") else 1.0)
-    return loss + _extra_terms(clock, net, hidden.reshape(len(hidden), -1, 5)[:, 0])
+    first_position = hidden.reshape(len(hidden), -1, 5)[:, 0]
+    return loss + _extra_terms(clock, net, first_position)
 
 
 def _extra_terms(clock, net, hidden):
+    """The sum of what the habits add to the loss, from hidden states of shape (batch, 5)."""
     terms = []
     if clock.is_on("penalty"):
         terms.append(0.1 * sum(param.square().sum() for param in net.parameters()))
@@ -235,11 +303,11 @@ def _extra_terms(clock, net, hidden):
 
 
 def clip(clock, net, *, by_trainer):
-    """What the module's hook does to the gradients, and with ``by_trainer`` what the Trainer then does."""
+    """Clip the gradients as the module's hook does, and with ``by_trainer`` as the Trainer does."""
     if clock.is_on("hook clips"):
         nn.utils.clip_grad_norm_(net.parameters(), _CLIP_NORM)
     if by_trainer and clock.is_on("clips by value"):
-        nn.utils.clip_grad_value_(net.parameters(), _CLIP_NORM / 4)
+        nn.utils.clip_grad_value_(net.parameters(), _CLIP_VALUE)
     elif by_trainer and clock.is_on("Trainer clips"):
         nn.utils.clip_grad_norm_(net.parameters(), _CLIP_NORM)
 
@@ -249,19 +317,28 @@ def make_setup(recipe):
     clock = Clock(recipe)
 
     class Timed(Module):
+        """Keeps the clock at the Trainer's step."""
+
         def on_train_start(self):
-            clock.step = self.global_step
-            by_value = clock.is_on("clips by value")
-            limit = (
-                _CLIP_NORM / 4 if by_value else _CLIP_NORM if clock.is_on("Trainer clips") else None
-            )
-            self.trainer.gradient_clip_val = limit
-            self.trainer.gradient_clip_algorithm = "value" if by_value else "norm"
+            self.set_clock()
 
         def on_train_batch_end(self, *_):
-            self.on_train_start()
+            self.set_clock()
+
+        def set_clock(self):
+            """Turn on the habits of the next step, among them the Trainer's clipping."""
+            clock.step = self.global_step
+            self.trainer.gradient_clip_algorithm = "norm"
+            self.trainer.gradient_clip_val = None
+            if clock.is_on("clips by value"):
+                self.trainer.gradient_clip_algorithm = "value"
+                self.trainer.gradient_clip_val = _CLIP_VALUE
+            elif clock.is_on("Trainer clips"):
+                self.trainer.gradient_clip_val = _CLIP_NORM
 
     class Clipping(Timed):
+        """A class of its own, so that other recipes have no such hook for the callback to find."""
+
         def on_before_optimizer_step(self, optimizer):
             clip(clock, self.net, by_trainer=False)
 
@@ -271,6 +348,8 @@ def make_setup(recipe):
         return {"batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
 
     class Seeded(Setup):
+        """Builds from the recipe's seed, with the clock at 0."""
+
         def build(self, seed=0):
             clock.step = 0
             return super().build(recipe.seed)
