@@ -1,7 +1,9 @@
-"""Plot the exact gap of a tiny learner beside every bound on it, and redraw Figure 2 of Haghifam et al. 2020.
+"""Plot the exact gap of a tiny learner beside every bound on it.
 
-The learner sees n tosses of a coin and predicts the next. It picks each side with probability proportional to
-exp(-sharpness * training errors): at sharpness 0 it ignores the data, and at high sharpness it takes a majority vote.
+The learner sees n tosses of a coin and predicts the next. It picks each side with probability
+proportional to exp(-sharpness * training errors): at sharpness 0 it ignores the data, and at high
+sharpness it takes a majority vote. The theorems are those of Haghifam et al. (2020), and the last
+panel redraws their Figure 2.
 
     python examples/exact_information.py --output exact-information.png
 """
@@ -16,23 +18,30 @@ from matplotlib.figure import Figure
 
 from lightning_cmi.functional import cmi_bound, cmi_k_bound, exact_information, iomi_bound
 
-N = 4
-COIN = [0.4, 0.6]
-LOSS = 1 - torch.eye(2, dtype=torch.float64)  # LOSS[toss, prediction]
+N = 4  # tosses in a training set
+COIN = [0.4, 0.6]  # the probability of each side
+LOSS = 1 - torch.eye(2, dtype=torch.float64)  # the 0-1 loss, as LOSS[toss, prediction]
+MAX_SHARPNESS = 3  # nearly a majority vote
+# The styles of the two curves that appear in two panels.
 THEOREM_1_1 = {"label": "IOMI bound (Theorem 1.1)", "color": "C0"}
 THEOREM_1_3 = {"label": "CMI bound (Theorem 1.3)", "color": "C1"}
 
 
 def learner(sharpness: float) -> torch.Tensor:
-    """The probability of each prediction, with one axis per toss."""
-    training_sets = torch.cartesian_prod(*[torch.arange(2)] * N)
-    errors = LOSS[training_sets].sum(1)
+    """Each prediction's probability, with an axis for each toss and one for the prediction."""
+    training_sets = torch.cartesian_prod(*[torch.arange(2)] * N)  # (2^N, N)
+    errors = LOSS[training_sets].sum(1)  # (2^N, predictions)
     return (-sharpness * errors).softmax(-1).view(*[2] * N, 2)
 
 
 def plot_bounds(axes: Axes, k: int) -> None:
-    sharpness = torch.linspace(0, 3, 16).tolist()
+    """Draw the gap and each bound against the sharpness, and print their last values.
+
+    ``k`` is the number of candidates for each example in the bound of Theorem B.1.
+    """
+    sharpness = torch.linspace(0, MAX_SHARPNESS, 16).tolist()
     results = [exact_information(COIN, learner(value), LOSS) for value in sharpness]
+    # Each value has the shape (sharpnesses,), except "subset_bound": (sharpnesses, m from 1 to N).
     exact = {key: torch.stack([result[key] for result in results]) for key in results[0]}
     cmi_k = torch.stack(
         [exact_information(COIN, learner(value), LOSS, k=k)["cmi"] for value in sharpness]
@@ -68,14 +77,16 @@ def plot_bounds(axes: Axes, k: int) -> None:
 
 
 def plot_limit(axes: Axes, largest_k: int) -> None:
+    """Draw how the CMI rises to the IOMI as the number of candidates for each example grows."""
     ks = range(2, largest_k + 1)
-    results = [exact_information(COIN, learner(3), LOSS, k=k) for k in ks]
-    axes.axhline(results[0]["iomi"].item(), label="IOMI", color="C0")
+    results = [exact_information(COIN, learner(MAX_SHARPNESS), LOSS, k=k) for k in ks]
+    iomi = results[0]["iomi"].item()  # it does not depend on k
+    axes.axhline(iomi, label="IOMI", color="C0")
     axes.plot(
         ks,
         [result["cmi"] for result in results],
         "o-",
-        label="CMI, at sharpness 3",
+        label=f"CMI, at sharpness {MAX_SHARPNESS}",
         color="C1",
         markersize=4,
     )
@@ -84,10 +95,11 @@ def plot_limit(axes: Axes, largest_k: int) -> None:
         xlabel="Candidates per example, k",
         ylabel="Nats",
     )
-    axes.set(xticks=ks[::2], ylim=(0, 1.1 * results[0]["iomi"].item()))
+    axes.set(xticks=ks[::2], ylim=(0, 1.1 * iomi))
 
 
 def plot_figure_2(axes: Axes) -> None:
+    """Draw the paper's Figure 2: three bounds against n, for an information of 1 nat."""
     n = torch.logspace(0, 4, 60).round().unique()
     axes.loglog(n, cmi_bound(1, n), **THEOREM_1_3)
     axes.loglog(n, cmi_k_bound(1, n, math.inf), "--", label="CMI bound (Theorem B.1)", color="C2")
@@ -100,6 +112,7 @@ def plot_figure_2(axes: Axes) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Draw the three panels, and save the picture."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

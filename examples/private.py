@@ -1,4 +1,4 @@
-"""Train on MNIST with Opacus at several ε, and set what the runs reveal beside what (ε, δ) allows.
+"""Train on MNIST with Opacus at several ε, and set what runs reveal beside what (ε, δ) allows.
 
 pip install opacus && python -m examples.private
 """
@@ -16,36 +16,42 @@ from matplotlib.ticker import PercentFormatter
 from opacus import PrivacyEngine
 from opacus.accountants.utils import get_noise_multiplier
 from opacus.data_loader import DPDataLoader
-from scipy.stats import sem, t
+from scipy import stats
 from torch import Tensor, nn
 
 from examples.minibatch.command import prepare_figure, run_command
-from examples.minibatch.data import Digits, deal, read_digits
+from examples.minibatch.data import NUM_KEPT, NUM_TEST, Digits, deal, read_digits
 from lightning_cmi import LeaveOneOutBound, pool_runs
 
-DELTA = 1e-5
-STEPS_PER_EPOCH = 30
+DELTA = 1e-5  # the δ of (ε, δ)-privacy
+STEPS_PER_EPOCH = 30  # each example joins each batch with a probability of one over this
+#: The columns of the table.
 KEYS = ("risk/tv", "risk/bound", "test/error")
 
 
 class PrivateClassifier(pl.LightningModule):
-    """An ordinary Opacus run, of a linear classifier on fixed features. Nothing in it knows of the callback."""
+    """A linear classifier on fixed features, in an ordinary Opacus run.
+
+    Nothing in it knows of the callback.
+    """
 
     def __init__(self, num_features: int, noise_multiplier: float) -> None:
         super().__init__()
-        self.linear, self.noise_multiplier = (
-            nn.Linear(num_features, 10, bias=False),
-            noise_multiplier,
-        )
+        self.linear = nn.Linear(num_features, 10, bias=False)
+        self.noise_multiplier = noise_multiplier
 
     def forward(self, features: Tensor) -> Tensor:
+        """Logits (batch, 10), from features (batch, num_features)."""
         return self.linear(features)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        return F.cross_entropy(self(batch[0]), batch[1])
+        """The mean cross-entropy of a batch of features and labels."""
+        features, labels = batch
+        return F.cross_entropy(self(features), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.trainer.fit_loop.setup_data()
+        """DP-SGD with momentum."""
+        self.trainer.fit_loop.setup_data()  # Opacus needs the loader before Lightning makes it
         _, optimizer, _ = PrivacyEngine().make_private(
             module=self.linear,
             optimizer=torch.optim.SGD(self.parameters(), lr=30, momentum=0.9),
@@ -59,9 +65,10 @@ class PrivateClassifier(pl.LightningModule):
 def run(
     digits: Digits, noise_multiplier: float, epochs: int, num_members: int, seed: int
 ) -> tuple[dict, float]:
-    """The callback's state after one run on a fresh deal of the images, and that run's test error."""
+    """Train on a fresh split of the images, and return the callback's state and the test error."""
     pl.seed_everything(seed, verbose=False)
-    train, test = deal(digits, len(digits) * 60 // 66, seed)
+    num_train = len(digits) * (NUM_KEPT - NUM_TEST) // NUM_KEPT
+    train, test = deal(digits, num_train, seed)
     model = PrivateClassifier(train.features.shape[1], noise_multiplier)
     bound = LeaveOneOutBound(num_members=num_members, hide_batches=True)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
@@ -69,7 +76,33 @@ def run(
         callbacks=[bound], max_epochs=epochs, devices=1, enable_progress_bar=False, **quiet
     )
     trainer.fit(model, DPDataLoader(train.examples(), sample_rate=1 / STEPS_PER_EPOCH))
-    return bound.state_dict(), float((model(test.features).argmax(1) != test.labels).float().mean())
+    is_wrong = model(test.features).argmax(1) != test.labels
+    return bound.state_dict(), float(is_wrong.float().mean())
+
+
+def pooled_values(
+    digits: Digits, epsilon: float, epochs: int, num_members: int, seeds: range
+) -> dict[str, float]:
+    """Make a run for each seed at this ε, and pool the callback's values and the test errors."""
+    noise_multiplier = get_noise_multiplier(
+        target_epsilon=epsilon,
+        target_delta=DELTA,
+        epsilon_tolerance=epsilon / 100,
+        sample_rate=1 / STEPS_PER_EPOCH,
+        epochs=epochs,
+        accountant="prv",
+    )
+    runs = [run(digits, noise_multiplier, epochs, num_members, seed) for seed in seeds]
+    states, errors = zip(*runs, strict=True)
+    error = sum(errors) / len(errors)
+    half_width = stats.t.ppf(0.975, len(errors) - 1) * stats.sem(errors)
+    return {
+        "test/error": error,
+        "test_low/error": error - half_width,
+        "test_high/error": error + half_width,
+        **pool_runs(states),
+        "epsilon": epsilon,
+    }
 
 
 def worst_advantage(epsilon: float) -> float:
@@ -85,7 +118,7 @@ def sweep(
     folder: str | None = None,
     figure: Path = Path("opacus.png"),
 ) -> list[dict[str, float]]:
-    """Train on MNIST with Opacus at several ε, and set what the runs reveal beside what (ε, δ) allows.
+    """Train with Opacus at several ε, and set what the runs reveal beside what (ε, δ) allows.
 
     Args:
         epsilons: The privacy budgets, such as [1,8].
@@ -94,6 +127,9 @@ def sweep(
         num_members: How many training examples each run follows.
         folder: Where MNIST's files are. By default they are downloaded.
         figure: Where to save the picture.
+
+    Returns:
+        For each ε, in rising order, the pooled values by their keys.
     """
     if not epsilons or num_runs < 2:
         raise ValueError(
@@ -104,49 +140,32 @@ def sweep(
     warnings.filterwarnings(
         "ignore", ".*(Secure RNG|Full backward hook|Optimal order|privacy guarantee does not)"
     )
-    digits, rows = read_digits(folder, "edges"), []
+    digits = read_digits(folder, "edges")
     print("     ε  worst case", *(f"{key + ' (95% interval)':>26}" for key in KEYS))
+    rows = []
     for place, epsilon in enumerate(sorted(epsilons)):
-        budget = {
-            "target_epsilon": epsilon,
-            "target_delta": DELTA,
-            "epsilon_tolerance": epsilon / 100,
-        }
-        noise = get_noise_multiplier(
-            **budget, sample_rate=1 / STEPS_PER_EPOCH, epochs=epochs, accountant="prv"
-        )
         seeds = range(place * num_runs, (place + 1) * num_runs)
-        states, errors = zip(
-            *(run(digits, noise, epochs, num_members, seed) for seed in seeds), strict=True
-        )
-        error, width = sum(errors) / num_runs, t.ppf(0.975, num_runs - 1) * sem(errors)
-        row = {
-            "test/error": error,
-            "test_low/error": error - width,
-            "test_high/error": error + width,
-        }
-        rows.append(row := row | pool_runs(states) | {"epsilon": epsilon})
-        texts = [
-            f"{'{:.2%} ({:.2%} to {:.2%})'.format(*with_interval(row, key)):>26}" for key in KEYS
-        ]
-        print(f"{epsilon:6g}  {worst_advantage(epsilon):10.1%}", *texts, flush=True)
+        row = pooled_values(digits, epsilon, epochs, num_members, seeds)
+        rows.append(row)
+        cells = ["{:.2%} ({:.2%} to {:.2%})".format(*with_interval(row, key)) for key in KEYS]
+        columns = " ".join(f"{cell:>26}" for cell in cells)
+        print(f"{epsilon:6g}  {worst_advantage(epsilon):10.1%} {columns}", flush=True)
     plot(rows).savefig(figure, dpi=130)
     print(f"Saved {figure}")
     return rows
 
 
 def with_interval(row: dict[str, float], key: str) -> list[float]:
-    """A value, and the ends of its interval."""
+    """A key's value, and the low and the high end of its interval."""
     return [row[key.replace("/", f"{end}/")] for end in ("", "_low", "_high")]
 
 
 def plot(rows: list[dict[str, float]]) -> Figure:
-    """The membership advantage on the left, and the error on the right."""
-    figure, epsilons = (
-        Figure(figsize=(9, 3.8), layout="constrained"),
-        [row["epsilon"] for row in rows],
-    )
+    """A figure against ε, of the membership advantage on the left and the error on the right."""
+    epsilons = [row["epsilon"] for row in rows]
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
+    # The last number moves a curve sideways, so that the error bars do not overlap.
     curves = [
         (left, "risk/tv", "risk/tv, an average", "C0", 1.0),
         (right, "risk/bound", "risk/bound", "C0", 1.04),
@@ -164,8 +183,13 @@ def plot(rows: list[dict[str, float]]) -> Figure:
             capsize=3,
             label=label,
         )
-    between = torch.logspace(math.log10(epsilons[0]), math.log10(epsilons[-1]), 100).tolist()
-    left.plot(between, list(map(worst_advantage, between)), "k--", label="worst case under (ε, δ)")
+    fine_epsilons = torch.logspace(math.log10(epsilons[0]), math.log10(epsilons[-1]), 100).tolist()
+    left.plot(
+        fine_epsilons,
+        list(map(worst_advantage, fine_epsilons)),
+        "k--",
+        label="worst case under (ε, δ)",
+    )
     left.set(title="Advantage of a membership test", ylim=(0, 1.03))
     right.set(title="Error", ylim=(0, None))
     left.legend(loc="center right")

@@ -1,4 +1,4 @@
-"""Where the data sets are published, and their checksums."""
+"""Downloads the data sets from where they are published, for `load` when it gets no folder."""
 
 from pathlib import Path
 
@@ -25,21 +25,21 @@ CHECKSUMS = {
 }
 
 
-def download(name: str, train: bool) -> Path:
-    """Fetch the files of one split that the cache lacks or holds damaged, and return their folder."""
-    import pooch
+def download(name: str, *, train: bool) -> Path:
+    """Fetch those files of one split that are missing or damaged, and return their folder."""
+    import pooch  # here, so that reading from a folder does not need it
 
-    cache = (
-        Path(pooch.create(pooch.os_cache("lightning-cmi"), "", env="LIGHTNING_CMI_DATA").abspath)
-        / name
-    )
+    store = pooch.create(pooch.os_cache("lightning-cmi"), "", env="LIGHTNING_CMI_DATA")
+    cache = Path(store.abspath) / name
+    other_split = "t10k" if train else "train"  # CIFAR-10 has one archive for both splits
     for file, checksum in CHECKSUMS[name].items():
-        if file.startswith("t10k" if train else "train"):
+        if file.startswith(other_split):
             continue
         try:
             pooch.retrieve(URLS[name] + file, checksum, fname=file, path=cache)
         except (OSError, ValueError) as error:
             raise OSError(
-                f"Could not download {URLS[name] + file}: {error}\nTry again, or name a folder that holds {name}."
+                f"Could not download {URLS[name] + file}: {error}\n"
+                f"Try again, or name a folder that holds {name}."
             ) from error
     return cache

@@ -1,4 +1,4 @@
-"""What the three commands share: their options, and how they report."""
+"""What the commands share: reading their options, and checking where their picture goes."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 def run_command(function: Callable[..., object], arguments: list[str] | None = None) -> None:
     """Call a function with the command line's options, which ``--config`` can read from a file."""
-    # Each command trains many times and prints its own table. Warnings about assumptions still show.
+    # A command trains many times and prints its own table. Warnings about assumptions still show.
     warnings.filterwarnings("ignore", ".*(many workers|LeafSpec|GPU available)")
     logging.disable(logging.INFO)
     try:
@@ -25,6 +25,7 @@ def run_command(function: Callable[..., object], arguments: list[str] | None = N
 
 def prepare_figure(path: Path) -> None:
     """Find out before training, not after it, whether a picture can be saved here."""
-    if path.is_dir() or path.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
+    file_type = path.suffix.removeprefix(".").lower()
+    if path.is_dir() or file_type not in Figure().canvas.get_supported_filetypes():
         raise ValueError(f"`figure` is {path}. Name a file that ends in .png, .pdf or .svg.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""One run: its settings, its model and its training."""
+"""One run of the commands `train`, `sweep` and `exposure`: its settings, model and training."""
 
 import math
 from dataclasses import dataclass
@@ -22,15 +22,19 @@ class Settings:
 
     Args:
         features: What the model sees of an image. See features.py.
-        hidden_units: The width of the one hidden layer. With 0 the model is linear, has no bias and starts at zero.
+        hidden_units: The width of the one hidden layer. With 0 the model is linear, has no bias and
+            starts at zero.
         num_examples: The size of the training set.
         batch_size: The mean size of a Poisson batch.
         steps: How many updates to make.
-        divisor: What divides the summed cross-entropy: the batch's `actual` size, or the `expected` one.
+        divisor: What divides the summed cross-entropy: the batch's `actual` size, or the `expected`
+            one.
         optimizer: Langevin dynamics, or Adam on the noisy gradient.
         lr: The learning rate, which is constant.
-        gradient_noise: The first step's noise s, in units of the gradient. Langevin dynamics gets σ = lr · s.
-        noise_decay: The factor by which the noise falls over the run, geometrically. With 1 it is constant.
+        gradient_noise: The first step's noise s, in units of the gradient. Langevin dynamics gets σ
+            = lr · s.
+        noise_decay: The factor by which the noise falls over the run, geometrically. With 1 it is
+            constant.
     """
 
     features: Literal["pixels", "pooled", "edges"]
@@ -45,6 +49,7 @@ class Settings:
     noise_decay: PositiveFloat = 1.0
 
     def __post_init__(self) -> None:
+        """Refuse a batch that is larger than the training set."""
         if self.batch_size > self.num_examples:
             raise ValueError(
                 f"`batch_size` is {self.batch_size}. Lower it to at most `num_examples`."
@@ -52,11 +57,12 @@ class Settings:
 
 
 class Classifier(pl.LightningModule):
-    """A linear model or a small network, trained on the cross-entropy."""
+    """A linear model or a small network, from features (batch, num_features) to 10 logits."""
 
     def __init__(self, settings: Settings, num_features: int) -> None:
         super().__init__()
-        self.settings, width = settings, settings.hidden_units
+        self.settings = settings
+        width = settings.hidden_units
         self.network: nn.Module
         if width:
             self.network = nn.Sequential(
@@ -67,17 +73,17 @@ class Classifier(pl.LightningModule):
             nn.init.zeros_(self.network.weight)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
+        """The batch's summed cross-entropy, over the settings' divisor."""
         features, labels = batch
         divisor = len(labels) if self.settings.divisor == "actual" else self.settings.batch_size
         return F.cross_entropy(self.network(features), labels, reduction="sum") / divisor
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """The settings' optimizer, with noise that falls by one factor at each step."""
         settings = self.settings
-        lr, noise, factor = (
-            settings.lr,
-            settings.gradient_noise,
-            settings.noise_decay ** (1 / settings.steps),
-        )
+        lr = settings.lr
+        noise = settings.gradient_noise
+        factor = settings.noise_decay ** (1 / settings.steps)  # for each step
         if settings.optimizer == "langevin":
             return LangevinDynamics(
                 self.parameters(), lr=lr, noise_std=StepDecay(lr * noise, factor)
@@ -89,18 +95,17 @@ class Classifier(pl.LightningModule):
     @torch.no_grad()
     def error(self, digits: Digits) -> float:
         """The share of the digits that it gets wrong, or NaN if training diverged."""
-        scores = self.network(digits.features)
-        return (
-            float((scores.argmax(1) != digits.labels).double().mean())
-            if scores.isfinite().all()
-            else math.nan
-        )
+        logits = self.network(digits.features)
+        if not logits.isfinite().all():
+            return math.nan
+        return float((logits.argmax(1) != digits.labels).double().mean())
 
 
 def fit(settings: Settings, train: Digits, callback: CMIBound, seed: int) -> Classifier:
     """Train a new model. The seed fixes the starting weights, the batches and the noise."""
     pl.seed_everything(seed, verbose=False)
-    model, examples = Classifier(settings, train.features.shape[1]), train.examples()
+    model = Classifier(settings, train.features.shape[1])
+    examples = train.examples()
     sampler = PoissonSampler(len(examples), rate=settings.batch_size / len(examples))
     trainer = pl.Trainer(
         callbacks=[callback],
@@ -118,15 +123,16 @@ def fit(settings: Settings, train: Digits, callback: CMIBound, seed: int) -> Cla
 def measure(
     settings: Settings, digits: Digits, num_pairs: int, seed: int
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """Deal the digits and train with hidden batches.
+    """Deal the digits, and train with hidden batches.
 
-    Returns the callback's state, for ``pool_runs``, and its values with ``error/train`` and ``error/test``.
+    Returns:
+        The callback's state, for ``pool_runs``, and its values by their keys, together with
+            ``error/train`` and ``error/test``.
     """
     train, test = deal(digits, settings.num_examples, seed)
     callback = CMIBound(test.examples(), num_pairs=num_pairs, hide_batches=True)
     model = fit(settings, train, callback, seed)
     values = {key: float(value) for key, value in callback.compute().items()}
-    return callback.state_dict(), values | {
-        "error/train": model.error(train),
-        "error/test": model.error(test),
-    }
+    values["error/train"] = model.error(train)
+    values["error/test"] = model.error(test)
+    return callback.state_dict(), values

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from jsonargparse.typing import NonNegativeInt, PositiveFloat, PositiveInt
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
@@ -18,6 +19,7 @@ from examples.minibatch.experiment import Settings, measure
 from lightning_cmi import pool_runs
 
 KNOWN = "diagnostics/tv_known_batches"
+#: The keys to show, with their labels.
 BOUNDS = {
     "bound/tv": "bound/tv",
     KNOWN: "tv, known batches",
@@ -46,22 +48,23 @@ def sweep(
         first_seed: The first run's seed. The others count up from it.
         folder: Where MNIST's files are. By default they are downloaded.
         figure: Where to save the picture.
+
+    Returns:
+        For each noise, in rising order, the pooled values by their keys.
     """
     if not factors:
         raise ValueError("`factors` is empty. Give at least one, such as `--factors [0.5,1,2]`.")
     prepare_figure(figure)
     digits = read_digits(folder, settings.features)
     print("   noise  train error  test error", *(f"{name:>12}" for name in BOUNDS.values()))
+    seeds = range(first_seed, first_seed + num_runs)
     rows = []
     for noise in sorted(factor * settings.gradient_noise for factor in factors):
-        scaled, seeds = (
-            replace(settings, gradient_noise=noise),
-            range(first_seed, first_seed + num_runs),
-        )
-        states, runs = zip(
-            *(measure(scaled, digits, num_pairs, seed) for seed in seeds), strict=True
-        )
-        # Errors and total variations are plain means. The other bounds must be averaged inside their roots.
+        scaled = replace(settings, gradient_noise=noise)
+        results = [measure(scaled, digits, num_pairs, seed) for seed in seeds]
+        states, runs = zip(*results, strict=True)
+        # Errors and total variations are plain means. The other bounds must be averaged inside
+        # their roots, which `pool_runs` does.
         row = {key: fmean(run[key] for run in runs) for key in ("error/train", "error/test", KNOWN)}
         row |= pool_runs(states) | {"noise": noise}
         errors = f"{row['error/train']:11.2%}  {row['error/test']:10.2%}"
@@ -77,19 +80,13 @@ def sweep(
 
 
 def plot(rows: list[dict[str, float]]) -> Figure:
-    """One curve per bound, with a point per noise level."""
+    """A figure of the test error against each bound, with a point for each noise level."""
     figure = Figure(figsize=(8, 4.4), layout="constrained")
-    axes, errors = figure.subplots(), [row["error/test"] for row in rows]
+    axes = figure.subplots()
+    errors = [row["error/test"] for row in rows]
     for (key, name), marker in zip(BOUNDS.items(), "os^vD", strict=True):
         axes.plot([row[key] for row in rows], errors, marker=marker, markersize=4, label=name)
-    last = (0.0, 0.0)
-    for row in reversed(rows):
-        point = (row["bound/tv"], row["error/test"])
-        if not (
-            point[0] < 3 * last[0] and math.isclose(point[1], last[1], rel_tol=0.1)
-        ):  # else the two would overlap
-            text, last = f"s = {row['noise']:.3g}", point
-            axes.annotate(text, point, (-6, -6), textcoords="offset points", ha="right", fontsize=8)
+    label_noise_levels(axes, rows)
     axes.set(
         xscale="log",
         yscale="log",
@@ -105,6 +102,24 @@ def plot(rows: list[dict[str, float]]) -> Figure:
     axes.grid(alpha=0.3)
     axes.legend()
     return figure
+
+
+def label_noise_levels(axes: Axes, rows: list[dict[str, float]]) -> None:
+    """Write the noise beside each point of ``bound/tv``, unless it would overlap the last label."""
+    last_bound = last_error = 0.0
+    for row in reversed(rows):
+        bound = row["bound/tv"]
+        error = row["error/test"]
+        is_near_sideways = bound < 3 * last_bound  # a label spans about this factor on the axis
+        is_at_same_height = math.isclose(error, last_error, rel_tol=0.1)
+        if is_near_sideways and is_at_same_height:
+            continue
+        text = f"s = {row['noise']:.3g}"
+        axes.annotate(
+            text, (bound, error), (-6, -6), textcoords="offset points", ha="right", fontsize=8
+        )
+        last_bound = bound
+        last_error = error
 
 
 if __name__ == "__main__":

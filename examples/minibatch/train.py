@@ -1,6 +1,8 @@
-"""Run one config on several seeds, and print its errors and its bound with hidden and with known batches.
+"""Run one config on several seeds, and print its errors and its bound.
 
-python -m examples.minibatch.train --config examples/minibatch/configs/langevin-5.yaml
+The bound is given twice: for a test from which the batches are hidden, and for one that knows them.
+
+    python -m examples.minibatch.train --config examples/minibatch/configs/langevin-5.yaml
 """
 
 import torch
@@ -11,6 +13,7 @@ from examples.minibatch.data import read_digits
 from examples.minibatch.experiment import Settings, measure
 from lightning_cmi import pool_runs
 
+#: The columns of the table.
 KEYS = ("error/train", "error/test", "bound/tv", "diagnostics/tv_known_batches")
 
 
@@ -27,12 +30,17 @@ def train(
         settings: The training algorithm.
         num_pairs: How many pairs each run follows.
         num_runs: How many runs to make.
-        first_seed: The first run's seed. The others count up from it. Choose settings on other seeds.
+        first_seed: The first run's seed. The others count up from it. Choose settings on other
+            seeds.
         folder: Where MNIST's files are. By default they are downloaded.
+
+    Returns:
+        Each run's values, by their keys.
     """
     digits = read_digits(folder, settings.features)
     print("seed  train error  test error  bound/tv  known batches  ratio")
-    states, runs = [], []
+    states = []
+    runs = []
     for seed in range(first_seed, first_seed + num_runs):
         state, values = measure(settings, digits, num_pairs, seed)
         print(_row(str(seed), *(values[key] for key in KEYS)), flush=True)
@@ -45,19 +53,23 @@ def train(
         f"95% interval of bound/tv: [{pooled['bound_low/tv']:.5f}, {pooled['bound_high/tv']:.5f}]"
     )
     if num_runs > 1:
-        for name, column in {
-            "Test error": table[:, 1],
-            "Measured gap": table[:, 1] - table[:, 0],
-        }.items():
-            print(
-                f"{name}: {column.mean():.2%} with a standard error of {column.std() / num_runs**0.5:.2%}"
-            )
+        train_errors, test_errors, *_ = table.T  # (runs,)
+        _print_mean("Test error", test_errors)
+        _print_mean("Measured gap", test_errors - train_errors)
     return runs
 
 
+def _print_mean(name: str, values: torch.Tensor) -> None:
+    """Print the mean of the runs' values, with its standard error."""
+    standard_error = values.std() / len(values) ** 0.5
+    print(f"{name}: {values.mean():.2%} with a standard error of {standard_error:.2%}")
+
+
 def _row(name: str, train_error: float, test_error: float, hidden: float, known: float) -> str:
+    """One line of the table. ``hidden`` and ``known`` are the bound for the two kinds of test."""
     ratio = f"{hidden / known:.3f}" if known else "-"  # 0 until a member has been in a batch
-    return f"{name:>4}  {train_error:11.2%}  {test_error:10.2%}  {hidden:8.5f}  {known:13.5f}  {ratio:>5}"
+    errors = f"{train_error:11.2%}  {test_error:10.2%}"
+    return f"{name:>4}  {errors}  {hidden:8.5f}  {known:13.5f}  {ratio:>5}"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""MNIST 4 against 9 with the network of Harutyunyan et al. (2021). See mnist.yaml."""
+"""MNIST 4 against 9, with the network of Harutyunyan et al. (2021).
+
+mnist.yaml names the dataset and the module here, for `lightning-cmi study`.
+"""
 
 import pytorch_lightning as pl
 import torch
@@ -13,8 +16,8 @@ class FoursAndNines(TensorDataset):
 
     def __init__(self, folder: str | None = None) -> None:
         images, labels = load("mnist", folder)
-        keep = (labels == 4) | (labels == 9)
-        super().__init__(images[keep] / 255, (labels[keep] == 9).long())
+        is_kept = (labels == 4) | (labels == 9)
+        super().__init__(images[is_kept] / 255, (labels[is_kept] == 9).long())
 
 
 class SmallCNN(pl.LightningModule):
@@ -38,11 +41,14 @@ class SmallCNN(pl.LightningModule):
         self.net.to(memory_format=torch.channels_last)  # faster on a CPU
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Logits (batch, 2), from images (batch, 1, 28, 28)."""
         return self.net(images)
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        """The mean cross-entropy of a batch of images and labels."""
         images, labels = batch
         return nn.functional.cross_entropy(self(images), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Plain Adam. A study's bounds need no noise."""
         return torch.optim.Adam(self.parameters(), lr=self.lr, fused=True)
