@@ -1,0 +1,1 @@
+"""Measurements of time and memory, which are too slow and too noisy for the test suite."""

@@ -6,10 +6,12 @@ from tests.benchmarks.models import cnn, mlp
 from tests.benchmarks.turns import compare, use_one_core
 from tests.benchmarks.workloads import WORKLOADS
 
+#: The workloads whose numbers are also computed in the usual ways, with their networks.
 RIVALLED = {"pairs-mlp": mlp, "pairs-cnn": cnn}
 
 
 def main():
+    """Time the workloads that the command line names, and print a line for each."""
     everything = ["noise", *WORKLOADS, "optimizer"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -25,21 +27,25 @@ def main():
         if name == "optimizer":
             drawing, adding = per_pair.optimizer_ratios()
             print(
-                f"optimizer       {drawing:.3f} times SGD plus drawing the noise, {adding:.3f} with adding it too"
+                f"optimizer       {drawing:.3f} times SGD plus drawing the noise, "
+                f"{adding:.3f} with adding it too"
             )
             continue
+        # "noise" times two plain runs against each other, so its ratio should be 1.
         found = compare("mlp", watched=False) if name == "noise" else compare(name)
         extra = found.watched - found.plain
         print(
-            f"{name:15} ratio {found.watched / found.plain:.3f} ± {found.error:.3f}   step {found.plain * 1e3:.1f} ms"
-            f"   extra {extra * 1e3:.1f} ms   extra peak memory {found.memory:.0f} MB",
+            f"{name:15} ratio {found.watched / found.plain:.3f} ± {found.error:.3f}"
+            f"   step {found.plain * 1e3:.1f} ms   extra {extra * 1e3:.1f} ms"
+            f"   extra peak memory {found.memory:.0f} MB",
             flush=True,
         )
-        for rival, (seconds, chunk) in (
-            per_pair.rivals(RIVALLED[name]).items() if name in RIVALLED else ()
-        ):
+        if name not in RIVALLED:
+            continue
+        for rival, (seconds, chunk) in per_pair.rivals(RIVALLED[name]).items():
             print(
-                f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, {seconds / extra:.1f} times ours",
+                f"  {rival}: {seconds * 1e3:.0f} ms in chunks of {chunk}, "
+                f"{seconds / extra:.1f} times ours",
                 flush=True,
             )
 

@@ -8,6 +8,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 
 def mlp(width=500):
+    """The paper's MLP for MNIST, with two hidden layers of this width."""
     layers = [
         nn.Linear(784, width),
         nn.ReLU(),
@@ -19,6 +20,7 @@ def mlp(width=500):
 
 
 def cnn(dropout=0.0):
+    """The paper's CNN for MNIST, with dropout before its linear layers if asked."""
     drop = [nn.Dropout(dropout)] if dropout else []
     first = [nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
     second = [nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
@@ -35,23 +37,24 @@ def cnn(dropout=0.0):
 
 
 class Transformer(nn.Module):
+    """A two-layer encoder with dropout, which classifies `texts`."""
+
     def __init__(self):
         super().__init__()
-        self.tokens, self.places = (
-            nn.Embedding(5000, 128),
-            nn.Parameter(0.02 * torch.randn(1, 32, 128)),
-        )
+        self.tokens = nn.Embedding(5000, 128)
+        self.places = nn.Parameter(0.02 * torch.randn(1, 32, 128))
         layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0.1, batch_first=True)
-        self.encoder, self.head = (
-            nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
-            nn.Linear(128, 10),
-        )
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(128, 10)
 
     def forward(self, x):
+        """Logits (batch, 10), from tokens (batch, 32)."""
         return self.head(self.encoder(self.tokens(x) + self.places).mean(1))
 
 
 class Residual(nn.Module):
+    """A residual block from ``before`` to ``after`` channels. Doubling them halves the image."""
+
     def __init__(self, before, after):
         super().__init__()
         stride = after // before
@@ -63,14 +66,17 @@ class Residual(nn.Module):
         )
 
     def forward(self, x):
+        """The block's output, from images (batch, before, height, width)."""
         return F.relu(self.body(x) + self.skip(x))
 
 
 def normed(before, after, size, stride):
+    """A convolution and its BatchNorm."""
     return nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after)
 
 
 def resnet():
+    """A small ResNet with BatchNorm, for images of CIFAR-10's shape."""
     blocks = [Residual(16, 16), Residual(16, 32), Residual(32, 64)]
     return nn.Sequential(
         *normed(3, 16, 3, 1),
@@ -83,34 +89,41 @@ def resnet():
 
 
 def images(count, shape=(1, 28, 28)):
+    """Random images of this shape, with labels out of 10."""
     return TensorDataset(torch.rand(count, *shape), torch.randint(10, (count,)))
 
 
 def texts(count):
+    """Random texts of 32 tokens, with labels out of 10."""
     return TensorDataset(torch.randint(5000, (count, 32)), torch.randint(10, (count,)))
 
 
 class Shifted(Dataset):
+    """`images` that are moved by up to two pixels each way at every fetch."""
+
     def __init__(self, count):
         self.data = images(count)
 
     def __len__(self):
+        """The number of images."""
         return len(self.data)
 
     def __getitem__(self, index):
+        """A randomly moved image, and its label."""
         image, label = self.data[index]
         top, left = torch.randint(5, (2,)).tolist()
         return F.pad(image, (2, 2, 2, 2))[:, top : top + 28, left : left + 28], label
 
 
 class VisionTransformer(nn.Module):
+    """A two-layer encoder on 49 patches and a class token."""
+
     def __init__(self):
         super().__init__()
-        self.patches, self.dropout = nn.Conv2d(1, 96, 4, 4), nn.Dropout(0.1)
-        self.token, self.places = (
-            nn.Parameter(torch.zeros(1, 1, 96)),
-            nn.Parameter(0.02 * torch.randn(1, 50, 96)),
-        )
+        self.patches = nn.Conv2d(1, 96, 4, 4)
+        self.dropout = nn.Dropout(0.1)
+        self.token = nn.Parameter(torch.zeros(1, 1, 96))
+        self.places = nn.Parameter(0.02 * torch.randn(1, 50, 96))
         layer = nn.TransformerEncoderLayer(
             96, 3, 192, 0.1, "gelu", batch_first=True, norm_first=True
         )
@@ -118,11 +131,13 @@ class VisionTransformer(nn.Module):
         self.head = nn.Linear(96, 10)
 
     def forward(self, x):
+        """Logits (batch, 10), from images (batch, 1, 28, 28)."""
         tokens = torch.cat([self.token.expand(len(x), -1, -1), self.patches(x).flatten(2).mT], 1)
         return self.head(self.encoder(self.dropout(tokens + self.places))[:, 0])
 
 
 def bert():
+    """A two-layer BERT classifier from Hugging Face, with random weights."""
     from transformers import BertConfig, BertForSequenceClassification
 
     sizes = {
@@ -137,6 +152,7 @@ def bert():
 
 
 def gpt2(vocabulary=2000, positions=64):
+    """A two-layer GPT-2 from Hugging Face, with random weights."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": positions}
@@ -146,6 +162,7 @@ def gpt2(vocabulary=2000, positions=64):
 
 
 def sentences(count, shortest=8, longest=48):
+    """Random token sequences of varied lengths, with labels. Token 0 is kept for the padding."""
     return [
         (torch.randint(1, 2000, (n,)), n % 10)
         for n in torch.randint(shortest, longest + 1, (count,)).tolist()
@@ -153,6 +170,6 @@ def sentences(count, shortest=8, longest=48):
 
 
 def pad(examples):
-    return pad_sequence([x for x, _ in examples], batch_first=True), torch.tensor(
-        [y for _, y in examples]
-    )
+    """Collate `sentences` into tokens (batch, longest) and labels (batch,)."""
+    tokens, labels = zip(*examples, strict=True)
+    return pad_sequence(list(tokens), batch_first=True), torch.tensor(labels)

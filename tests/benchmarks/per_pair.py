@@ -15,6 +15,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def with_vmap(net):
+    """A function from a batch to each parameter's per-example gradients, by ``torch.func``."""
     params = {name: p.detach() for name, p in net.named_parameters()}
     each = vmap(
         grad(lambda p, x, y: F.cross_entropy(functional_call(net, p, x[None]), y[None])),
@@ -24,6 +25,7 @@ def with_vmap(net):
 
 
 def with_opacus(net):
+    """A function from a batch to each parameter's per-example gradients, by Opacus's hooks."""
     wrapped = GradSampleModule(net, loss_reduction="sum")
 
     def gradients(x, y):
@@ -35,7 +37,10 @@ def with_opacus(net):
 
 
 def seconds(gradients, members, twins, vectors, chunk):
-    """‖δ‖², ⟨ε, δ⟩, ‖g‖² and ⟨G, g⟩ for all pairs."""
+    """The time that ‖δ‖², ⟨ε, δ⟩, ‖g‖² and ⟨G, g⟩ take for all pairs, in chunks of pairs.
+
+    ``vectors`` holds each parameter's ε and G, as a tensor of shape (2, its size).
+    """
     start = now()
     for first in range(0, len(members), chunk):
         both = gradients(
@@ -60,10 +65,8 @@ def rivals(make_net):
     results = {}
     for name, make in (("vmap(grad)", with_vmap), ("Opacus", with_opacus)):
         net = make_net().to(DEVICE)
-        vectors, gradients = (
-            [torch.randn(2, p.numel(), device=DEVICE) for p in net.parameters()],
-            make(net),
-        )
+        vectors = [torch.randn(2, p.numel(), device=DEVICE) for p in net.parameters()]
+        gradients = make(net)
         times = {
             chunk: seconds(gradients, members, twins, vectors, chunk)
             for chunk in (1, 2, 4, 8, 16, 64, 256)
@@ -77,7 +80,10 @@ def rivals(make_net):
 
 
 def optimizer_ratios():
-    """LangevinDynamics on the paper's MLP, over SGD plus drawing the noise, and over that plus adding it."""
+    """Two ratios of the time of `LangevinDynamics` on the paper's MLP.
+
+    The first is over SGD plus drawing the noise, and the second over that plus adding the noise.
+    """
     params = list(mlp().to(DEVICE).parameters())
     for p in params:
         p.grad = torch.randn_like(p)
@@ -96,5 +102,8 @@ def optimizer_ratios():
         for side, step in enumerate((ours.step, draws, adds)):
             start = now()
             step()
-            totals[side] += (now() - start) * (repeat >= 10)
-    return totals[0] / totals[1], totals[0] / totals[2]
+            elapsed = now() - start
+            if repeat >= 10:  # the first ones warm up
+                totals[side] += elapsed
+    langevin, drawing, adding = totals
+    return langevin / drawing, langevin / adding

@@ -4,13 +4,17 @@ import torch
 
 
 class WithOpacus:
-    """Has the settings of the workload that it wraps. Both timed processes train with Opacus, on the same batches."""
+    """A workload that both timed processes train with Opacus, on the same batches.
+
+    It has the settings of the workload that it wraps.
+    """
 
     def __init__(self, workload):
         vars(self).update(vars(workload))
         self._build = workload.build
 
     def build(self):
+        """The module and the training loader, both made private, and the held-out set."""
         from opacus import PrivacyEngine  # the other workloads' processes should not load it
 
         module, loader, held_out = self._build()

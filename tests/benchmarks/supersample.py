@@ -1,7 +1,8 @@
-"""Time and memory of all supersample bounds: python -m tests.benchmarks.supersample
+"""Time and memory of all supersample bounds: `python -m tests.benchmarks.supersample`.
 
-The targets at k1 × k2 = 5 × 40 are under 5 seconds and 1 GB for n = 20,000, and at most twelve times as much for ten
-times that n. Each size runs in a process of its own, whose peak memory includes torch and the input.
+The targets at k1 × k2 = 5 × 40 are under 5 seconds and 1 GB for n = 20,000, and at most twelve
+times as much for ten times that n. Each size runs in a process of its own, whose peak memory
+includes torch and the input.
 """
 
 import multiprocessing
@@ -17,6 +18,7 @@ K1, K2 = 5, 40
 
 
 def measure(n):
+    """The seconds of the faster of two tries with n pairs, and the process's peak memory in GB."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     masks = torch.randint(2, (K1, K2, n))
@@ -27,9 +29,8 @@ def measure(n):
         start = time.process_time()
         supersample_bounds(masks, losses, predictions, lam=0.5)
         seconds.append(time.process_time() - start)
-    return min(seconds), resource.getrusage(
-        resource.RUSAGE_SELF
-    ).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
+    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts in KiB
+    return min(seconds), peak_kib * 1024 / 1e9
 
 
 if __name__ == "__main__":
@@ -40,5 +41,6 @@ if __name__ == "__main__":
         print(f"n = {n:7,}: {results[-1][0]:5.2f} s of one core, peak {results[-1][1]:.2f} GB")
     (seconds, memory), (more_seconds, more_memory) = results
     print(
-        f"ten times n: {more_seconds / seconds:.1f} times the time, {more_memory / memory:.1f} times the memory"
+        f"ten times n: {more_seconds / seconds:.1f} times the time, "
+        f"{more_memory / memory:.1f} times the memory"
     )

@@ -17,27 +17,35 @@ from tests.benchmarks.private import WithOpacus
 
 
 class Classifier(pl.LightningModule):
+    """Trains a network on the cross-entropy, with class weights if they are given."""
+
     def __init__(self, net, class_weights=None):
         super().__init__()
         self.net = net
         self.register_buffer("class_weights", class_weights)
 
     def forward(self, x):
+        """The logits."""
         return self.net(x)
 
     def training_step(self, batch):
+        """The batch's mean cross-entropy."""
         return F.cross_entropy(self(batch[0]), batch[1], self.class_weights)
 
     def configure_optimizers(self):
+        """Langevin dynamics with little noise."""
         return LangevinDynamics(self.parameters(), 0.02, noise_std=1e-4)
 
 
 class WithMetric(Classifier):
+    """Also updates and logs a torchmetric, which each side pass must put back."""
+
     def __init__(self, net):
         super().__init__(net)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=10)
 
     def training_step(self, batch):
+        """Log the accuracy, and return the batch's mean cross-entropy."""
         logits = self(batch[0])
         self.accuracy(logits, batch[1])
         self.log("accuracy", self.accuracy)
@@ -45,26 +53,34 @@ class WithMetric(Classifier):
 
 
 class TextClassifier(Classifier):
+    """Trains a Hugging Face classifier on padded tokens."""
+
     def forward(self, ids):
+        """The logits, with the padding masked."""
         return self.net(ids, attention_mask=ids > 0).logits
 
 
 class LanguageModel(Classifier):
+    """Trains a Hugging Face language model on padded tokens."""
+
     def training_step(self, batch):
+        """The model's own loss: a mean over the tokens that are not padding."""
         ids = batch[0]
         return self.net(ids, attention_mask=ids > 0, labels=ids.where(ids > 0, -100)).loss
 
 
 def left_out(held_out):
+    """A `Workload.watcher` for the leave-one-out bound, which needs no held-out examples."""
     return LeaveOneOutBound(num_members=256)
 
 
 @dataclass
 class Workload:
-    """After ``warm_up`` steps, ``steps`` are timed, in turns of ``turn`` steps.
+    """One training to time.
 
-    The warm-up holds the engine's calibration and its first audits. The step-time workloads then include later audits
-    at no less than their long-run rate, one in 256 measured steps.
+    After ``warm_up`` steps, ``steps`` are timed, in turns of ``turn`` steps. The warm-up holds the
+    engine's calibration and its first audits. The step-time workloads then include later audits at
+    no less than their long-run rate, one in 256 measured steps.
     """
 
     net: Callable
@@ -82,15 +98,15 @@ class Workload:
     watcher: Callable = CMIBound  # from the held-out examples to the callback
 
     def build(self):
+        """The module, the training loader and the held-out set, the same in every process."""
         torch.manual_seed(0)
         train, held_out = self.data(self.size), self.data(2560)
         if self.poisson:
             loader = DataLoader(
                 train, batch_sampler=PoissonSampler(self.size, self.batch_size / self.size)
             )
-        elif (
-            self.size == self.batch_size <= 2560
-        ):  # one long epoch, since every epoch ends with a report
+        elif self.size == self.batch_size <= 2560:
+            # One long epoch, since every epoch ends with a report.
             loader = DataLoader(train, batch_sampler=[list(range(self.size))] * 1000)
         else:
             loader = DataLoader(
@@ -99,7 +115,8 @@ class Workload:
         return self.module(self.net()), loader, held_out
 
 
-MLP, CNN = Workload(mlp, 128, 320, 8, warm_up=90, repeats=4), Workload(cnn, 128, 200, 2)
+MLP = Workload(mlp, 128, 320, 8, warm_up=90, repeats=4)
+CNN = Workload(cnn, 128, 200, 2)
 BERT = Workload(
     models.bert, 32, 300, 4, models.sentences, warm_up=60, module=TextClassifier, collate=models.pad
 )

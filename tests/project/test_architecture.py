@@ -11,8 +11,11 @@ import lightning_cmi
 
 ROOT = Path(lightning_cmi.__file__).parent
 #: A part of the package may import itself, and the parts before it.
-ORDER = "_base functional schedules metrics _optim _state _data _per_example _measure _lightning _callbacks _report"
-LEVEL = {part: level for level, part in enumerate([*ORDER.split(), "study", "_cli", "__init__"])}
+ORDER = [
+    *("_base", "functional", "schedules", "metrics", "_optim", "_state", "_data", "_per_example"),
+    *("_measure", "_lightning", "_callbacks", "_report", "study", "_cli", "__init__"),
+]
+LEVEL = {part: level for level, part in enumerate(ORDER)}
 FILES = sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.py"))
 
 
@@ -56,7 +59,7 @@ def test_per_example_gradients_need_nothing_but_the_base():
 
 
 def test_no_error_is_swallowed_whatever_its_kind():
-    """A study's executors hand any error on to the caller. Everything else names what it catches."""
+    """A study's executors hand any error on to the caller. All else names what it catches."""
     for file in [file for file in FILES if not file.startswith("study")]:
         text = (ROOT / file).read_text(encoding="utf-8")
         assert not re.search(r"(except|suppress)\W*(Base)?Exception|except:", text), file

@@ -1,4 +1,7 @@
-"""The script that measures the edits of docs/converting.md, on made-up images. test_docs.py runs the page itself."""
+"""The script that measures the edits of docs/converting.md, on made-up images.
+
+test_docs.py runs the page itself.
+"""
 
 import logging
 import re

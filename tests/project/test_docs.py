@@ -101,7 +101,10 @@ def test_every_logged_key_is_documented():
 
 
 def api_entries():
-    """Yield the owner, name and parameters of each item on the API page. A nested item belongs to the one above."""
+    """Yield the owner, name and parameters of each item on the API page.
+
+    A nested item belongs to the one above it.
+    """
     module = parent = None
     for line in PAGES["api.md"].splitlines():
         if heading := re.match(r"From `([\w.]+)`", line):

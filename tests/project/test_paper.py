@@ -14,7 +14,8 @@ from lightning_cmi._report.logs import read_curves
 from tests.helpers.idx import write_idx
 
 CONFIGS = Path(train.__file__).parent
-# From the paper's Tables 2 to 5: examples, steps, parameters, η (start, factor), σ² (start, end, rate), stair length.
+# From the paper's Tables 2 to 5: examples, steps, parameters, η (start, factor),
+# σ² (start, end, rate), and the length of a stair.
 PAPER = {
     "mnist-mlp": (20_000, 900, 648_010, (0.06, 0.95), (3e-6, 1e-8, 0.5), 50),
     "mnist-cnn": (20_000, 700, 454_922, (0.05, 0.9), (1e-5, 1e-8, 0.5), 40),

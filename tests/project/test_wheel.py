@@ -22,7 +22,8 @@ sys.path.append(sys.argv[2])  # last, so that only the tests come from there
 from tests.helpers.setups import Setup, fit
 
 print(fit(Setup(), lightning_cmi.CMIBound()).callback_metrics["bound/tv"].item())
-print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("lightning_cmi")), sep="\\n")
+ours = [module for name, module in sys.modules.items() if name.startswith("lightning_cmi")]
+print(*(module.__file__ for module in ours), sep="\\n")
 """
 
 

@@ -21,6 +21,7 @@ from tests.helpers.setups import Setup, fit
 
 
 def mlp():
+    """A ReLU network with dropout."""
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(64, 48),
@@ -33,6 +34,7 @@ def mlp():
 
 
 def deep_cnn():
+    """Sixteen convolutions with ReLUs, through which rounding errors grow."""
     layers = [nn.Conv2d(8 if k else 4, 8, 3, padding=1) for k in range(16)]
     for layer in layers:
         nn.init.kaiming_normal_(layer.weight)
@@ -45,6 +47,7 @@ def deep_cnn():
 
 
 def transformer():
+    """A two-layer encoder, which reads an example's 4 channels as positions."""
     encoder = nn.TransformerEncoder(
         nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2, enable_nested_tensor=False
     )
@@ -56,10 +59,12 @@ def transformer():
 
 
 def lstm():
-    """Stacked by hand, since the dropout inside cuDNN's is refused."""
+    """Two LSTMs, stacked by hand, since the dropout inside cuDNN's is refused."""
 
     def forward(net, x):
-        return net.head(net.two(net.drop(net.one(net.embed(x.flatten(2)))[0]))[0][:, -1])
+        hidden, _ = net.one(net.embed(x.flatten(2)))
+        hidden, _ = net.two(net.drop(hidden))
+        return net.head(hidden[:, -1])
 
     one, two = (nn.LSTM(16, 16, batch_first=True) for _ in range(2))
     return Net(
@@ -73,10 +78,12 @@ def lstm():
 
 
 def learnable(count):
+    """Inputs of shape (4, 4, 4), labelled by which of the first three channels is largest."""
     inputs = torch.randn(count, 4, 4, 4)
     return TensorDataset(inputs, inputs[:, :3].mean((2, 3)).argmax(1))
 
 
+#: Each network, with its learning rate.
 NETS = {
     "mlp": (mlp, 0.3),
     "deep cnn": (deep_cnn, 0.01),
@@ -85,8 +92,11 @@ NETS = {
 }
 
 
-def outcome(name, seed, steps=24, declared=True, **changes):
-    """The engine that a run ends on, or "stopped"."""
+def outcome(name, seed, steps=24, *, declared=True, **changes):
+    """The engine that a run ends on, or "stopped".
+
+    ``declared`` says whether torch's flags tell of the rounding. ``changes`` go to the `Setup`.
+    """
     net, lr = NETS[name]
     optimizer = partial(lambda lr, net: LangevinDynamics(net.parameters(), lr, noise_std=1e-3), lr)
     setup = Setup(
@@ -98,7 +108,7 @@ def outcome(name, seed, steps=24, declared=True, **changes):
         **changes,
     )
     options = {"precision": "32-true", "max_epochs": -1, "max_steps": steps, "limit_val_batches": 0}
-    with deferred_checks(declared), fused_attention():
+    with deferred_checks(declares_tf32=declared), fused_attention():
         try:
             fit(setup, CMIBound(num_pairs=8), seed, callbacks=[spy := EngineName()], **options)
         except UnsupportedSetupError:
@@ -107,6 +117,7 @@ def outcome(name, seed, steps=24, declared=True, **changes):
 
 
 def main():
+    """Print for each network how many runs end on each engine."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first_seed", type=int, default=100)
@@ -117,15 +128,10 @@ def main():
     options = parser.parse_args()
     for name in NETS:
         seeds = range(options.first_seed, options.first_seed + options.seeds)
-        print(
-            name,
-            dict(
-                Counter(
-                    outcome(name, seed, options.steps, not options.undeclared) for seed in seeds
-                )
-            ),
-            flush=True,
+        outcomes = Counter(
+            outcome(name, seed, options.steps, declared=not options.undeclared) for seed in seeds
         )
+        print(name, dict(outcomes), flush=True)
 
 
 if __name__ == "__main__":

@@ -32,11 +32,16 @@ SETUPS = {
     "random labels": (Training(normal_inputs(random_labels), (40, 1), beta=30), 40, 200),
     "sign labels": (Training(normal_inputs(sign_labels, 256, 256), (40, 1), beta=1e3), 30, 200),
 }
+#: How many runs are simulated together.
 AT_ONCE = 10
 
 
 def follow(training, steps, count):
-    """Some runs with both callbacks' metrics, at their default sizes. For each run, its readings by key."""
+    """Make some runs with both callbacks' metrics, at their default sizes.
+
+    Returns:
+        For each run, its readings by key.
+    """
     runs = Runs(training, count)
     sizes = [min(default, runs.train[1].shape[1]) for default in (1024, 256)]
     settings = {"decision": "bayes", "hide_batches": training.rate < 1}
@@ -60,9 +65,11 @@ def follow(training, steps, count):
 
 
 def coverage(runs, choices, change=lambda reading: reading):
-    """For each key, the share of intervals that hold the value of all the runs that they did not use.
+    """For each key, the share of intervals that hold the value of the runs they did not use.
 
-    Beside it stands their median width, over that of ± 1.96 times the estimates' real spread.
+    Beside it stands their median width, over that of ± 1.96 times the estimates' real spread. Each
+    of ``choices`` lists the runs that one interval pools, after ``change`` has acted on their
+    readings.
     """
     made = [
         estimates([[{name: change(x) for name, x in runs[k].items()}] for k in chosen])
@@ -80,6 +87,7 @@ def coverage(runs, choices, change=lambda reading: reading):
 
 
 def main(arguments=None):
+    """Print the table of coverages."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of runs")

@@ -20,16 +20,18 @@ from tests.helpers.generated.recipe import draw_recipe
 
 
 def start_worker(chosen_device):
+    """Make a worker process quiet and single-threaded, and choose its device."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     device.chosen = chosen_device
     if chosen_device == "cuda":  # training must be bit-identical with and without the callback
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(mode=True, warn_only=True)
 
 
 def run(seed):
+    """The outcome of the training with this seed. If it crashes, the seed is printed."""
     try:
         return outcome_of(draw_recipe(seed))
     except BaseException:
@@ -38,25 +40,22 @@ def run(seed):
 
 
 def main():
+    """Print each fault and a tally of the outcomes, and fail if there was a fault."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--first_seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--device", choices=["cuda", "mps"])
     options = parser.parse_args()
-    seeds, tally, faults = (
-        range(options.first_seed, options.first_seed + options.count),
-        Counter(),
-        0,
-    )
+    seeds = range(options.first_seed, options.first_seed + options.count)
+    tally = Counter()
+    faults = 0
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.workers, context, start_worker, (options.device,)) as executor:
         for seed, outcome in zip(seeds, executor.map(run, seeds, chunksize=5), strict=True):
             recipe = draw_recipe(seed)
-            kind, reading = (
-                "coupled" if recipe.may_stop else "separable",
-                "deferred" if recipe.is_deferred else "at once",
-            )
+            kind = "coupled" if recipe.may_stop else "separable"
+            reading = "deferred" if recipe.is_deferred else "at once"
             tally[kind, reading, outcome.result, outcome.engine or "no engine"] += 1
             if outcome.result == "wrong" or (outcome.result == "stopped" and not recipe.may_stop):
                 faults += 1

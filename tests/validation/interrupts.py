@@ -1,7 +1,10 @@
 """Interrupts small fits at random, and checks each as the tests do.
 
-python -m tests.validation.interrupts signals 400   # SIGINT from a timer, at a random moment
-python -m tests.validation.interrupts lines 400     # KeyboardInterrupt raised at a random line of the package
+The first command sends SIGINT from a timer, at a random moment. The second raises KeyboardInterrupt
+at a random line of the package.
+
+    python -m tests.validation.interrupts signals 400
+    python -m tests.validation.interrupts lines 400
 """
 
 import collections
@@ -22,6 +25,8 @@ from tests.helpers.interrupts import FITS, AtLine, Fit, raise_interrupt, undistu
 
 
 def after_seconds(seconds):
+    """What makes a context in which this process gets SIGINT after so many seconds."""
+
     @contextlib.contextmanager
     def timer():
         signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
@@ -35,7 +40,10 @@ def after_seconds(seconds):
 
 
 def moments(kind, mode, chance):
-    """Endless ways to interrupt a fit. Lines are drawn by their place in the source, so that rare ones come too."""
+    """Yield endless ways to interrupt a fit.
+
+    Lines are drawn by their place in the source, so that rarely run ones come too.
+    """
     start = time.perf_counter()
     Fit(kind).run()
     seconds = time.perf_counter() - start
@@ -49,6 +57,7 @@ def moments(kind, mode, chance):
 
 
 def outcome(kind, moment):
+    """Interrupt one fit, and say in a few words how it was left."""
     assumptions.finished_weights.clear()
     fit = Fit(kind)
     try:
@@ -63,6 +72,7 @@ def outcome(kind, moment):
 
 
 def main(mode, count, seed=0):
+    """Share ``count`` interrupts among the kinds of fit, and print each kind's outcomes."""
     chance = random.Random(seed)
     for kind in FITS:
         undisturbed(kind)
@@ -77,7 +87,6 @@ def main(mode, count, seed=0):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a background job starts with it ignored
+    # A background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""The leave-one-out bound against known answers, and against really training again without each member.
+"""The leave-one-out bound against known answers, and against training again without each member.
 
 python -m tests.validation.leave_one_out
 """
@@ -13,7 +13,8 @@ from tests.validation.simulation import Runs, Training, normal_inputs, random_la
 
 SIZE, STEPS = 16, 40
 KEYS = ("risk/train", "risk/tv", "risk/bound")
-#: Labels, batch rate and β, with the true error and KEYS as another implementation gave them in 20,000 runs.
+#: Labels, batch rate and β, with the true error and KEYS as another implementation gave them in
+#: 20,000 runs.
 KNOWN = {
     (random_labels, 1, 2): (0.500, 0.445, 0.064, 0.500),
     (random_labels, 1, 30): (0.500, 0.305, 0.210, 0.500),
@@ -25,7 +26,10 @@ KNOWN = {
 
 
 def follow(training, count):
-    """Each key's value for every run and member. The keys are plain means, so one metric can follow all the runs."""
+    """Each key's values, of shape (runs, members).
+
+    The keys are plain means, so one metric can follow all the runs.
+    """
     runs, is_hidden = Runs(training, count), training.rate < 1
     metric = (HiddenLeaveOneOut if is_hidden else LeaveOneOut)(count * SIZE)
     for _ in range(STEPS):
@@ -52,7 +56,10 @@ def known_answers(labels, rate, beta, count):
 
 
 def against_retraining(rate, beta, count):
-    """On one data set, for each run and member: its training loss, its estimate, and its loss when it is left out."""
+    """Three tensors of shape (runs, members), all from one data set.
+
+    They are each member's training loss, its estimate, and its loss when it is left out.
+    """
     data = normal_inputs(sign_labels)(1)
     training = Training(
         lambda n: [(x.expand(n, -1, -1), y.expand(n, -1)) for x, y in data],
@@ -70,11 +77,13 @@ def against_retraining(rate, beta, count):
     return found["risk/train"], found["risk/bound"], left_out
 
 
-def shown(values):
+def with_error(values):
+    """The mean of the values and its standard error, as text."""
     return f"{values.mean():.3f} ± {standard_error(values):.3f}"
 
 
 def main(arguments=None):
+    """Print both comparisons."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5000)
     count = parser.parse_args(arguments).runs
@@ -82,7 +91,7 @@ def main(arguments=None):
     print("labels, rate, beta", "true error", *KEYS, sep=" | ")
     for (labels, rate, beta), expected in KNOWN.items():
         cells = [
-            f"{shown(x)} ({y:.3f})"
+            f"{with_error(x)} ({y:.3f})"
             for x, y in zip(known_answers(labels, rate, beta, count), expected, strict=True)
         ]
         print(f"{labels.__name__}, {rate}, {beta}", *cells, sep=" | ", flush=True)
@@ -99,7 +108,7 @@ def main(arguments=None):
         train, bound, left_out = against_retraining(rate, beta, count)
         truth = left_out.mean(0)
         z = (bound.mean(0) - truth) / ((bound.var(0) + left_out.var(0)) / count).sqrt()
-        cells = [shown(x.mean(1)) for x in (train, bound, left_out)]
+        cells = [with_error(x.mean(1)) for x in (train, bound, left_out)]
         print(
             f"{rate}, {beta}",
             *cells,

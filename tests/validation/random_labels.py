@@ -1,4 +1,4 @@
-"""Do the bounds stand above a known truth? With random labels the population 0-1 risk is exactly ½.
+"""Do the bounds stand above a known truth? With random labels the true 0-1 risk is exactly ½.
 
 python -m tests.validation.random_labels [--cases NAME ...] [--scale 0.1]
 """
@@ -27,7 +27,7 @@ KNOWN_BATCHES = "diagnostics/tv_known_batches"
 
 @dataclass(frozen=True)
 class Case:
-    """Logistic regression without bias, from zero weights, on normal inputs of mean squared length 1."""
+    """Logistic regression without bias, from zero, on normal inputs of mean squared length 1."""
 
     beta: float = 30.0
     adam_noise: float | None = None
@@ -62,12 +62,17 @@ CASES = {
 
 
 class Jittered(TensorDataset):
+    """A dataset with augmentation."""
+
     def __getitem__(self, index):
+        """The inputs with fresh noise, and the label."""
         x, y = super().__getitem__(index)
         return x + 0.7 * torch.randn_like(x) / math.sqrt(len(x)), y
 
 
 class Logistic(pl.LightningModule):
+    """The model and the optimizer of a `Case`."""
+
     def __init__(self, case):
         super().__init__()
         self.case, self.dropout = case, nn.Dropout(case.dropout) if case.dropout else nn.Identity()
@@ -75,14 +80,17 @@ class Logistic(pl.LightningModule):
         nn.init.zeros_(self.linear.weight)
 
     def training_step(self, batch):
+        """The batch's mean logistic loss."""
         return F.binary_cross_entropy_with_logits(
             self.linear(self.dropout(batch[0]))[:, 0], batch[1]
         )
 
     def mistakes(self, x, y):
+        """Each example's 0-1 loss, of shape (examples,)."""
         return ((self.linear(x)[:, 0] > 0) != y.bool()).double()
 
     def configure_optimizers(self):
+        """Noisy Adam if the case has a noise for it, and otherwise Langevin dynamics."""
         case = self.case
         if case.adam_noise:
             return NoisyOptimizer(
@@ -92,7 +100,11 @@ class Logistic(pl.LightningModule):
 
 
 def fit(case, train, held_out, seed):
-    """One run. Returns its callback, its true gap, and each pair's Δ: the twin's final loss minus the member's."""
+    """Make one run.
+
+    Returns:
+        Its callback, its true gap, and each pair's Δ: the twin's final loss minus the member's.
+    """
     if case.hidden:
         loader = DataLoader(train, batch_sampler=PoissonSampler(case.n, case.batch_size / case.n))
     else:
@@ -149,7 +161,7 @@ def mean_and_error(values):
 
 
 def estimate(results, key):
-    """A key's value and standard error, with the mean over data sets inside the root where it has one."""
+    """A key's value and standard error. The mean over data sets goes inside any root."""
     if key in ROOTS_OF_MEANS:
         square, error = mean_and_error(results[key] ** 2)
         return math.sqrt(square), error / (2 * math.sqrt(square))
@@ -166,11 +178,10 @@ def identities(delta, llr):
 
 
 def violations(results):
-    """The bounds that lie below the true gap, and the identities that fail, beyond Monte Carlo error."""
+    """The bounds below the true gap, and the identities that fail, beyond Monte Carlo error."""
     gap, gap_error = estimate(results, "gap")
-    slack = stats.t.ppf(
-        stats.norm.cdf(3), len(results["gap"]) - 1
-    )  # three standard errors, more for few data sets
+    # Three standard errors, or more for few data sets.
+    slack = stats.t.ppf(stats.norm.cdf(3), len(results["gap"]) - 1)
     bounds = {key: estimate(results, key) for key in results if key.startswith("bound/")}
     found = [
         key
@@ -184,6 +195,7 @@ def violations(results):
 
 
 def main(arguments=None):
+    """Print a row for each case, and fail if there is any violation."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument(

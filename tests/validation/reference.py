@@ -16,7 +16,10 @@ def simulate(beta, data_sets=150, runs=24, n=16, dimensions=40, steps=40, lr=0.5
 
 
 def follow(x, y, noises, beta, lr):
-    """``x[0]`` and ``y[0]`` are the members, and ``x[1]`` and ``y[1]`` their twins."""
+    """Train, and return each key's value for each data set.
+
+    ``x[0]`` and ``y[0]`` are the members, and ``x[1]`` and ``y[1]`` their twins.
+    """
     n, std, weights = y.shape[-1], np.sqrt(2 * lr / beta), np.zeros_like(noises[0])
     llr, kl = np.zeros((2, *weights.shape[:2], n))
     for noise in noises:

@@ -1,6 +1,7 @@
-"""Many runs of a tiny classifier at once, in plain PyTorch, where Lightning's start-up would dwarf the training.
+"""Many runs of a tiny classifier at once, in plain PyTorch.
 
-It gives the terms that the callbacks would, for the real metrics to add up. Every tensor starts with the runs.
+Lightning's start-up would take far longer than such a training. The runs give the terms that the
+callbacks would, for the real metrics to add up. The first axis of every tensor is the runs.
 """
 
 import math
@@ -35,10 +36,12 @@ def normal_inputs(label, size=16, others=16):
 
 
 def random_labels(inputs):
+    """Fair coin tosses, of shape (runs, examples)."""
     return torch.randint(2, inputs.shape[:-1])
 
 
 def sign_labels(inputs):
+    """Whether the first input is positive, of shape (runs, examples)."""
     return (inputs[..., 0] > 0).long()
 
 
@@ -46,8 +49,8 @@ def sign_labels(inputs):
 class Training:
     """Langevin dynamics on the mean cross-entropy, in full batch or in hidden Poisson batches.
 
-    With ``widths`` (40, 1) it is logistic regression without bias from 0. Otherwise it is a ReLU network with biases
-    and PyTorch's initialisation.
+    With ``widths`` (40, 1) it is logistic regression without bias from 0. Otherwise it is a ReLU
+    network with biases and PyTorch's initialisation.
     """
 
     data: Callable
@@ -58,11 +61,16 @@ class Training:
 
     @property
     def gain(self):
+        """η/σ, which turns a change in the gradient into a shift."""
         return math.sqrt(self.lr * self.beta / 2)
 
 
 class Runs:
-    """The first examples of each training set are its members, and the first of the others their twins."""
+    """The data and the weights of ``count`` runs of a `Training`.
+
+    The first examples of each training set are its members, and the first of the others their
+    twins.
+    """
 
     def __init__(self, training, count):
         self.training, self.is_logistic = training, training.widths[-1] == 1
@@ -76,6 +84,7 @@ class Runs:
         ]
 
     def errors(self, inputs, labels):
+        """The 0-1 losses at the current weights, of shape (runs, examples)."""
         scores = self._forward(inputs)[1]
         return ((scores[..., 0] > 0 if self.is_logistic else scores.argmax(-1)) != labels).double()
 
@@ -110,7 +119,11 @@ class Runs:
         return found
 
     def _terms(self, gram, present, size):
-        """Vectors are coefficients of the member's gradient, perhaps the twin's, the batch's, and the noise."""
+        """The terms of one step, from the inner products in ``gram``.
+
+        A vector here is a list of coefficients: of the member's gradient, perhaps the twin's, the
+        batch's, and the noise.
+        """
 
         def inner(x, y):
             return ((gram * x[..., None]).sum(-2) * y).sum(-1)
@@ -147,7 +160,10 @@ class Runs:
         return layer_inputs, scores
 
     def _factors(self, inputs, labels):
-        """For each layer, its inputs and its outputs' gradients. An example's gradient is their outer product."""
+        """For each layer, its inputs and its outputs' gradients.
+
+        An example's gradient is their outer product.
+        """
         layer_inputs, scores = self._forward(inputs)
         if self.is_logistic:
             return [(inputs, scores.sigmoid() - labels[..., None])]
