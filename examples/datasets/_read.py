@@ -56,7 +56,7 @@ def read_idx_set(name: str, root: Path, *, train: bool) -> tuple[np.ndarray, np.
 def _find_idx(name: str, root: Path, stem: str, kind: str) -> Path:
     """The path of an IDX file, in any of the usual subfolders and under any usual name."""
     for subfolder in SUBFOLDERS[name]:
-        # Some unpacking tools restore the name with a dot, which the original archives carry inside.
+        # Some unpacking tools restore the name with a dot that the original archives carry inside.
         for file in (f"{stem}-{kind}", f"{stem}-{kind}.gz", f"{stem}.{kind}"):
             if (path := root / subfolder / file).is_file():
                 return path

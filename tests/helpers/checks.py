@@ -66,8 +66,7 @@ class EngineName(pl.Callback):
 
 def assert_engine(setup, choice):
     """Assert that the engine of ``choice`` is one that the set-up allows."""
-    if setup.engine is None:
-        return
+    assert setup.engine, "A set-up must name the engine that it expects, or a set of engines."
     allowed = {setup.engine} if isinstance(setup.engine, str) else set(setup.engine)
     if device.chosen and "layerwise" in allowed:
         # In float32, and on accelerators, torch has fused kernels for which there is no layer rule.

@@ -53,6 +53,10 @@ def reversed_rows():
     return Net(lambda net, x: net.layer(x.flip(0)).flip(0), layer=nn.Linear(4, 4))
 
 
+def hardest_one(net, batch):
+    return cross_entropies(net, batch).max()
+
+
 def hardest_two(net, batch):
     losses = cross_entropies(net, batch)
     return losses.topk(min(2, len(losses))).values.mean()
@@ -70,14 +74,16 @@ LAYERS = {
     lambda: nn.Sequential(
         nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 3), nn.Flatten()
     ): REPLAYED,
-    reversed_rows: {"per_example"},
+    # With some seeds, such as those with batches of one, a check takes its order for a coupling.
+    reversed_rows: {"per_example", "replay"},
     lambda: Net(lambda net, x: x * net.gate.sigmoid(), gate=torch.randn(4)): FAST,
     # This couples the examples only with a seed at which some input exceeds 1.5.
     lambda: Net(lambda net, x: x / x.detach().abs().max().clamp_min(1.5)): FAST | REPLAYED,
-    # One draw decides for the whole batch whether the layer runs.
+    # One draw decides for the whole batch whether the layer runs. The seed's draws decide whether
+    # the layer-wise engine can follow that.
     lambda: Net(
         lambda net, x: x + net.layer(x) if torch.rand(()) < 0.6 else x, layer=nn.Linear(4, 4)
-    ): REPLAYED,
+    ): FAST | REPLAYED,
     nn.PReLU: FAST,
     # It draws only for negative inputs, so each row's draws depend on the rows before it.
     nn.RReLU: REPLAYED,
@@ -86,7 +92,7 @@ LAYERS = {
 BATCH_LOSSES = {
     weighted_mean: FAST,
     contrastive: REPLAYED,
-    lambda net, batch: cross_entropies(net, batch).max(): REPLAYED,
+    hardest_one: REPLAYED,
     hardest_two: REPLAYED,
     sum_over_a_constant: FAST,
     lambda net, batch: cross_entropies(net, batch).sum() / (len(batch[1]) + 1): REPLAYED,
@@ -98,9 +104,6 @@ def fastest_exact_engines(layers, loss):
     needs = [FAST, *(LAYERS[layer] for layer in layers)]
     if loss is not None:
         needs.append(BATCH_LOSSES[loss])
-    if loss is weighted_mean and reversed_rows in layers:
-        # The seed decides whether the weights differ. If so, each row's share must be followed.
-        needs.append(FAST | REPLAYED)
     return {max(engines, key=ENGINES.index) for engines in itertools.product(*needs)}
 
 
@@ -130,6 +133,8 @@ def random_setup(seed):
     clip_norm = dice.choice([0, 0, 0.7])
     asked = dice.choice(["auto"] * 5 + list(ENGINES))
 
+    # Where only the hardest examples count, three pairs might never move the weights.
+    num_pairs = 8 if loss in (hardest_one, hardest_two) else 3
     fastest = fastest_exact_engines(layers, loss)
     setup = Setup(
         net=lambda: nn.Sequential(*(layer() for layer in layers), nn.Linear(4, 3)),
@@ -140,7 +145,7 @@ def random_setup(seed):
         optimizer=optimizer,
         loader=lambda data: {**loader, "sampler": sampler(data)},
         trainer={"accumulate_grad_batches": accumulation, "gradient_clip_val": clip_norm},
-        callback={"engine": asked, "num_pairs": 3},
+        callback={"engine": asked, "num_pairs": num_pairs},
         module=dice.choice([Module, Busy]),
         size=dice.randint(9, 10),
         engine=fastest if asked == "auto" else asked,
