@@ -18,6 +18,7 @@ from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import LEAVE_ONE_OUT
 from lightning_cmi._callbacks.fit import Fit, Start
 from lightning_cmi._callbacks.shifts import ShiftCallback, ShiftFit
+from lightning_cmi._callbacks.update_guard import call_after_updates
 from lightning_cmi._data import members as checks
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.loaders import poisson_rate
@@ -72,7 +73,7 @@ class _LeaveOneOutFit(ShiftFit):
         losses: Evaluates the members.
         budget: Decides which reports can afford an evaluation.
         may_evaluate: False once the model must not be run any more.
-        evaluated_at: When the metric was last given the losses.
+        evaluated_at: When the metric was given the losses that it holds, or None.
     """
 
     losses: MemberLosses
@@ -224,7 +225,25 @@ class LeaveOneOutBound(ShiftCallback):
         budget = EvaluationBudget(fit.trainer, self._metrics.names, losses.batch_size, losses.cost)
         if losses.batches.are_single:
             fit.dashboard.say(_ONE_BY_ONE)
+        call_after_updates(fit.trainer, self._outdate_losses, self._stack)
         return _LeaveOneOutFit(**vars(shift_fit), losses=losses, budget=budget)
+
+    @property
+    def _metric(self) -> LeftOutMetric:
+        metric = self._metrics[RISK.name]
+        assert isinstance(metric, LeftOutMetric)
+        return metric
+
+    def _outdate_losses(self, *hook_arguments: Any) -> None:
+        """Take back the losses, since the weights have moved.
+
+        The metric forgets them when it adds an update. But that comes before the weights move, and
+        an observer of the user's may have had the members evaluated in between.
+        """
+        fit = self._running_fit
+        if fit.evaluated_at is not None:
+            self._metric._forget_loss()
+            fit.evaluated_at = None
 
     def _evaluate_model(self) -> None:
         """Evaluate the members and hand their losses to the metric, unless it has them already."""
@@ -235,8 +254,7 @@ class LeaveOneOutBound(ShiftCallback):
         now = _Moment(self._metrics.updates, assumptions.weights_hash(module))
         if now == fit.evaluated_at:
             return
-        metric = self._metrics[RISK.name]
-        assert isinstance(metric, LeftOutMetric)
+        metric = self._metric
         if assumptions.has_diverged(module):
             metric.set_loss(torch.full_like(metric.llr, math.nan))
         else:

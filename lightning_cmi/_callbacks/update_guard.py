@@ -19,6 +19,15 @@ CUT_SHORT = (
 )
 
 
+def call_after_updates(trainer: Any, hook: Callable[..., None], stack: UndoStack) -> None:
+    """Until the stack is closed, have the optimizer call ``hook`` once it has moved the weights."""
+    optimizer = trainer.optimizers[0]
+    # Opacus's optimizer calls no hooks, but the one that it wraps does.
+    inner_optimizer = getattr(optimizer, "original_optimizer", optimizer)
+    handle = inner_optimizer.register_step_post_hook(hook)
+    stack.callback(handle.remove)
+
+
 class UpdateGuard:
     """Wraps each of a Trainer's updates, for all our callbacks together.
 
@@ -39,11 +48,7 @@ class UpdateGuard:
 
     def attach(self, stack: UndoStack) -> None:
         """Guard the updates until the stack is closed. The callbacks must be attached already."""
-        optimizer = self._trainer.optimizers[0]
-        # Opacus's optimizer calls no hooks, but the one that it wraps does.
-        inner_optimizer = getattr(optimizer, "original_optimizer", optimizer)
-        handle = inner_optimizer.register_step_post_hook(self._update_ends)
-        stack.callback(handle.remove)
+        call_after_updates(self._trainer, self._update_ends, stack)
         stack.enter_context(internals.optimizer_step_wrapped(self._trainer, self._optimizer_step))
 
     def _optimizer_step(

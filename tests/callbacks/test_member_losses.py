@@ -127,6 +127,25 @@ def test_a_metric_that_was_fetched_before_an_update_raises_and_never_runs_the_mo
     assert metric.compute() == callback.compute()["risk/bound"]
 
 
+def test_losses_from_the_middle_of_an_update_are_outdated_once_the_weights_move():
+    callback, fetched = LeaveOneOutBound(), []
+
+    def observe_after_the_callback(trainer, module):
+        if trainer.current_epoch == 0:
+            trainer.optimizers[0].register_observer(lambda _: fetched.append(callback.metrics))
+
+    def look(trainer, module):
+        with pytest.raises(RuntimeError, match=r"fetch `callback.metrics` again"):
+            fetched[-1].compute()
+        members = callback.members()
+        assert torch.equal(members["loss"], errors(module, TRAIN)[members["member"]])
+
+    observing = pl.callbacks.LambdaCallback(on_train_epoch_start=observe_after_the_callback)
+    trainer = PLAIN.make_trainer([observing, *after_each_step(look), callback])
+    trainer.fit(PLAIN.build()[0], DataLoader(TRAIN, 4))
+    assert len(fetched) == trainer.global_step > 0
+
+
 class Meddling(Classifier):
     """Draws, counts, logs and edits its batch, in eval mode too. One layer trains in eval mode."""
 
