@@ -82,7 +82,7 @@ class WatchingCallback(Callback):
         self._load_handover()
         if "metrics" in vars(self):
             return vars(self)["metrics"]
-        self._evaluate_model()
+        self._hand_out_metrics()
         return self._metrics
 
     @metrics.setter
@@ -285,6 +285,9 @@ class WatchingCallback(Callback):
 
         It is called before their values are read. It changes no sum, and nothing in the training.
         """
+
+    def _hand_out_metrics(self) -> None:
+        """Prepare for the user to read the metrics without the callback, now or at a later step."""
 
     def _stop_evaluating(self) -> None:
         """Have ``_evaluate_model`` do nothing for the rest of this fit."""

@@ -100,8 +100,7 @@ class LeaveOneOutBound(ShiftCallback):
 
     A value takes an evaluation of the members. So values are logged only as often as keeps the
     evaluated examples under half of the trained ones, and always at the last step. ``compute()``,
-    ``members()`` and fetching ``metrics`` evaluate them when needed, and so are always current. A
-    metric that was fetched before the latest update raises when it is read during the fit.
+    ``members()`` and ``metrics`` evaluate them when needed, and so are always current.
 
     One callback belongs to one model. Fitting again, or resuming from a checkpoint, continues its
     sums.
@@ -148,6 +147,7 @@ class LeaveOneOutBound(ShiftCallback):
     _format = LEAVE_ONE_OUT
     _fit: _LeaveOneOutFit | None
     _running_fit: _LeaveOneOutFit
+    _user_has_metrics = False
 
     def __init__(
         self,
@@ -226,6 +226,9 @@ class LeaveOneOutBound(ShiftCallback):
         if losses.batches.are_single:
             fit.dashboard.say(_ONE_BY_ONE)
         call_after_updates(fit.trainer, self._outdate_losses, self._stack)
+        self._stack.callback(setattr, self._metric, "_notify_of_reading", None)
+        if self._user_has_metrics:
+            self._metric._notify_of_reading = self._evaluate_model
         return _LeaveOneOutFit(**vars(shift_fit), losses=losses, budget=budget)
 
     @property
@@ -262,6 +265,12 @@ class LeaveOneOutBound(ShiftCallback):
             metric.set_loss(measured.members)
             metric._set_held_out(measured.held_out)
         fit.evaluated_at = now
+
+    def _hand_out_metrics(self) -> None:
+        self._user_has_metrics = True
+        if self._fit is not None:
+            self._metric._notify_of_reading = self._evaluate_model
+            self._evaluate_model()
 
     def _stop_evaluating(self) -> None:
         if self._fit is not None:

@@ -1,12 +1,12 @@
 """The metrics of the leave-one-out bound on the test error. ``LeaveOneOutBound`` logs them.
 
 They follow some training examples (the members). Their sums come from each update, as for the
-other bounds. A value also needs each member's loss at the current weights. A metric never runs the
-model: the callback, or the user's own loop, hands it those losses with ``set_loss``.
+other bounds. A value also needs each member's loss at the current weights. The callback, or the
+user's own loop, hands a metric those losses with ``set_loss``.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +29,7 @@ from lightning_cmi.metrics._pair_metric import PairMetric
 #: Stands for a loss that has not been measured at the current weights. NaN would mean divergence.
 _UNKNOWN = -1.0
 _NO_LOSS = (
-    "The members' loss at the current weights is not known, since every update outdates it. During "
-    "a fit, fetch `callback.metrics` again before each reading, or call `callback.compute()`; in a "
+    "The members' loss at the current weights is not known, since every update outdates it. In a "
     "loop of your own, call `set_loss` after the last `update`. After a fit that failed, resume "
     "it, or load a checkpoint of it."
 )
@@ -99,6 +98,9 @@ class LeftOutMetric(PairMetric):
     squared_control: Tensor
     loss: Tensor
     held_out: Tensor
+    #: None, unless the user has taken the metric out of a running callback. They may then read it
+    #: at any later step, so the callback has to be told to hand over that step's losses.
+    _notify_of_reading: Callable[[], None] | None = None
 
     def __init__(self, num_members: int, **kwargs: Any) -> None:
         num_members = count_setting("num_members", num_members)
@@ -152,10 +154,16 @@ class LeftOutMetric(PairMetric):
         self.loss = torch.full_like(self.loss, _UNKNOWN)
 
     def _sums(self, *, on_host: bool = False, as_nan: bool = False) -> Sums:
+        if self._notify_of_reading is not None:
+            self._notify_of_reading()
         sums = super()._sums(on_host=on_host, as_nan=as_nan)
         if (sums.loss == _UNKNOWN).any():
             raise RuntimeError(_NO_LOSS)
         return sums
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no callback."""
+        return {**super().__getstate__(), "_notify_of_reading": None}
 
 
 class LeaveOneOut(LeftOutMetric):

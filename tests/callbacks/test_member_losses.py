@@ -76,15 +76,15 @@ def test_no_held_out_error_without_other_examples_of_the_same_form(validation):
 def test_reading_is_about_the_current_weights_and_changes_nothing():
     """With two members, most steps move the weights without giving the metric any terms."""
     read, unread = (LeaveOneOutBound(num_members=2, loss=bounded_loss) for _ in range(2))
-    options, seen = {"log_every_n_steps": 3, "max_epochs": 3}, set()
+    metrics, options, seen = read.metrics, {"log_every_n_steps": 3, "max_epochs": 3}, set()
 
     def look(trainer, module):
         expected = bounded_loss(
             SimpleNamespace(net=copy.deepcopy(module.net).eval()), TRAIN[members]
         )
-        assert read.metrics.compute()["risk/train"].item() == pytest.approx(expected.mean().item())
+        assert metrics.compute()["risk/train"].item() == pytest.approx(expected.mean().item())
         assert read.members()["loss"].tolist() == pytest.approx(expected.tolist())
-        assert read.metrics["risk/bound"].compute() == read.compute()["risk/bound"]
+        assert metrics["risk/bound"].compute() == read.compute()["risk/bound"]
         seen.add(expected.sum().item())
 
     expected = footprint(fit(PLAIN, unread, **options))
@@ -96,35 +96,31 @@ def test_reading_is_about_the_current_weights_and_changes_nothing():
     assert len(seen) == 9
 
 
-def test_a_metric_that_was_fetched_before_an_update_raises_and_never_runs_the_model():
+def test_a_metric_that_the_user_keeps_stays_current():
     """With two members, some updates hold neither. They outdate the losses like any other."""
-    evaluations, fetched, llrs = [], [], []
-
-    def counted_loss(module, batch):
-        evaluations.append(batch)
-        return bounded_loss(module, batch)
+    kept, llrs = [], []
 
     def look(trainer, module):
-        count = len(evaluations)
-        if fetched:
-            collection, metric = fetched
-            for read in (collection.compute, metric.compute, metric.interval):
-                with pytest.raises(RuntimeError, match=r"fetch `callback.metrics` again"):
-                    read()
-        assert len(evaluations) == count
-        fetched[:] = [callback.metrics, callback.metrics["risk/bound"]]
-        assert len(evaluations) > count
-        assert fetched[1].compute() == callback.compute()["risk/bound"]
-        llrs.append(tuple(fetched[1].llr.tolist()))
+        if not kept:
+            kept.append(callback.metrics["risk/bound"])
+        assert kept[0].compute() == callback.compute()["risk/bound"]
+        llrs.append(tuple(kept[0].llr.tolist()))
 
-    callback = LeaveOneOutBound(num_members=2, loss=counted_loss)
+    callback = LeaveOneOutBound(num_members=2, loss=bounded_loss)
     PLAIN.make_trainer([*after_each_step(look), callback], max_epochs=3).fit(
         PLAIN.build()[0], DataLoader(TRAIN, 4)
     )
     assert 1 < len(set(llrs)) < len(llrs)
-    collection, metric = fetched
-    assert collection.compute() == callback.compute()
-    assert metric.compute() == callback.compute()["risk/bound"]
+    assert kept[0].compute() == callback.compute()["risk/bound"]
+    assert kept[0]._notify_of_reading is None
+
+
+def test_a_metric_that_the_user_has_not_taken_knows_of_no_callback():
+    seen = []
+    callback = LeaveOneOutBound()
+    looking = after_each_step(lambda *_: seen.append(callback._metric._notify_of_reading))
+    PLAIN.make_trainer([*looking, callback]).fit(PLAIN.build()[0], DataLoader(TRAIN, 4))
+    assert set(seen) == {None}
 
 
 def test_losses_from_the_middle_of_an_update_are_outdated_once_the_weights_move():
@@ -135,8 +131,8 @@ def test_losses_from_the_middle_of_an_update_are_outdated_once_the_weights_move(
             trainer.optimizers[0].register_observer(lambda _: fetched.append(callback.metrics))
 
     def look(trainer, module):
-        with pytest.raises(RuntimeError, match=r"fetch `callback.metrics` again"):
-            fetched[-1].compute()
+        train_risk = fetched[-1].compute()["risk/train"].item()
+        assert train_risk == pytest.approx(errors(module, TRAIN).mean().item())
         members = callback.members()
         assert torch.equal(members["loss"], errors(module, TRAIN)[members["member"]])
 
