@@ -227,7 +227,7 @@ class ShiftCallback(WatchingCallback):
         fit = self._running_fit
         engine = fit.pipeline.engine
         engine.review()
-        if engine.step_checks.carries_examples:
+        if engine.carries_examples:
             fit.dashboard.warn(assumptions.CARRIED)
         if undefined := self._metrics.undefined():
             keys = ", ".join(f"`{key}`" for key in sorted(undefined))

@@ -47,7 +47,7 @@ class Source:
         validates: Whether the indices are those of a validation loader.
     """
 
-    def __init__(self, dataset: Any, indices: Sequence[int], validates: bool = False) -> None:
+    def __init__(self, dataset: Any, indices: Sequence[int], *, validates: bool = False) -> None:
         self.dataset = dataset
         self.indices = indices
         self.validates = validates

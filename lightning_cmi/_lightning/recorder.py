@@ -1,4 +1,16 @@
-"""Follows the real training passes, and turns those of one update into a step."""
+"""Follows the real training passes, and turns those of one update into a ``Step``.
+
+This is the first stage of the flow. For each batch, Lightning calls the following, in this order.
+The methods with an underscore wrap a method of the strategy or of the precision plugin, since no
+hook lies at their place. The callbacks hand the others on.
+
+1. ``_convert_input``: the batch has been fetched. Its examples are looked up.
+2. ``batch_starts``: the module's ``on_train_batch_start`` is about to run.
+3. ``_training_step``: the module's state is saved, the step runs, and the engine starts to listen.
+4. ``gradients_zeroed``, for the first micro-batch of an update, and ``backward_starts``.
+5. ``_post_backward``: the engine's reading is finished, and the raw gradient is kept.
+6. ``finish``, after the last micro-batch, when the optimizer is about to update the weights.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -20,167 +32,172 @@ from lightning_cmi._lightning import internals
 from lightning_cmi._lightning.namespaces import classes, is_ours, overrides
 from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.problems import moved_weights
-from lightning_cmi._lightning.runner import Context, LightningRunner, loss_of, moved_since
+from lightning_cmi._lightning.runner import Context, LightningRunner, loss_of
 from lightning_cmi._lightning.unoptimized import optimized
 from lightning_cmi._measure.calibration.plan import PendingReading
-from lightning_cmi._measure.checks.ledger import NOT_ZEROED, Checks
+from lightning_cmi._measure.checks.ledger import NOT_ZEROED
+from lightning_cmi._measure.checks.verdict import Flag
 from lightning_cmi._measure.comparisons.weighting import Clipping
 from lightning_cmi._measure.step import MicroBatch, Step
 from lightning_cmi._optim.base import Update
+from lightning_cmi._state.weights import WeightWatch
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _ONE_PASS = (
     "Each update must follow exactly one `training_step` per batch, but `optimizer_step` {}. "
     "Call `optimizer.step(closure=optimizer_closure)` once, and not the closure itself."
 )
-Listen = Callable[[Tensor, MicroBatch, Tensor | float, bool], PendingReading | None]
+#: From a real pass's loss, its micro-batch and a factor for its gradients, to what reads that pass.
+Listen = Callable[[Tensor, MicroBatch, Tensor | float], PendingReading]
 
 
 def untracked(loader: Any) -> str:
-    """The problem with a batch that has no record."""
+    """The refusal for a batch that has no record."""
     return (
-        f"`{type(loader).__name__}` gives batches that are not the objects which its `collate_fn` made, so their "
-        "examples are unknown. Use a plain DataLoader, and change batches in its `collate_fn`."
+        f"`{type(loader).__name__}` gives batches that are not the objects which its `collate_fn` "
+        "made, so their examples are unknown. Use a plain DataLoader, and change batches in its "
+        "`collate_fn`."
     )
 
 
 class Recorder:
     """Keeps the micro-batches whose gradients are in ``grad``, from ``zero_grad`` until the update.
 
-    ``listen`` may read the members' rows from a real backward pass.
+    Args:
+        trainer: The Trainer whose fit is recorded.
+        runner: Takes the snapshots that side passes start from.
+        listen: Is called before each real backward pass that an engine may need.
+
+    Attributes:
+        params: All of the module's parameters, as of the latest batch that was kept.
     """
 
-    def __init__(
-        self, trainer: Any, runner: LightningRunner, checks: Checks, listen: Listen
-    ) -> None:
-        self._trainer, self._runner, self._checks, self._listen = trainer, runner, checks, listen
-        self._window: list[MicroBatch] = []
+    def __init__(self, trainer: Any, runner: LightningRunner, listen: Listen) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._runner = runner
+        self._listen = listen
+        self.params = list(self._module.parameters())
+        self._num_steps = 0
+
+        # Of the update that is under way.
+        self._micro_batches: list[MicroBatch] = []
+        self._raw_gradient: dict[Tensor, Tensor] | None = None
+        self._had_stale_gradient: Flag = False
+        self._weights = WeightWatch(())
+        # Of the batch that is under way.
         self._record: Record | None = None
         self._context: Context | None = None
         self._pending: PendingReading | None = None
-        self._raw: dict[Tensor, Tensor] | None = None
-        self._versions: list[int] = []
-        self._steps = 0
+
+        # A callback that runs after ours could change the module before its own hook runs.
         later = takewhile(lambda callback: not is_ours(callback), reversed(trainer.callbacks))
-        self._starts_last = not any(
-            overrides(callback, "on_train_batch_start") for callback in later
-        )
-        self.params = list(trainer.lightning_module.parameters())
-        self._may_accumulate = trainer.accumulate_grad_batches > 1 or any(
-            isinstance(callback, classes("callbacks.GradientAccumulationScheduler"))
-            for callback in trainer.callbacks
-        )
-
-    @property
-    def _is_edited(self) -> bool:
-        """Whether the gradient is known to be changed, other than by the Trainer's clipping by norm."""
-        clips_by_value = (
-            bool(self._trainer.gradient_clip_val)
-            and self._trainer.gradient_clip_algorithm == "value"
-        )
-        return clips_by_value or overrides(
-            self._trainer.lightning_module, "configure_gradient_clipping"
-        )
-
-    @property
-    def _clipping(self) -> Clipping:
-        """The Trainer's clipping by norm. A schedule may change it from step to step."""
-        limit = self._trainer.gradient_clip_val
-        return Clipping(float(limit) if limit and not self._is_edited else None)
-
-    @property
-    def _may_change_gradient(self) -> bool:
-        return self._has_hooks or bool(self._trainer.gradient_clip_val)
-
-    @property
-    def _has_hooks(self) -> bool:
-        """Whether the user's code may edit the gradient. A hook can be set on an instance at any time."""
-        module = self._trainer.lightning_module
-        if overrides(module, "optimizer_step") or overrides(module, "configure_gradient_clipping"):
-            return True
-        return any(
-            overrides(owner, hook)
-            for owner in (module, *self._trainer.callbacks)
-            for hook in _GRADIENT_HOOKS
-        )
+        self._starts_last = not any(overrides(x, "on_train_batch_start") for x in later)
+        schedulers = classes("callbacks.GradientAccumulationScheduler")
+        has_scheduler = any(isinstance(callback, schedulers) for callback in trainer.callbacks)
+        self._may_accumulate = trainer.accumulate_grad_batches > 1 or has_scheduler
 
     def follow(
-        self, tracker: Tracker, train: Source, members: Collection[int], hidden: bool
+        self, tracker: Tracker, train: Source, members: Collection[int], *, hides_batches: bool
     ) -> None:
-        """Take batches from this loader from now on. If they are ``hidden``, every one of them is measured."""
-        self._tracker, self._train, self._members, self._hidden = tracker, train, members, hidden
+        """From now on, take batches from this tracker's loader, and look for these members."""
+        self._tracker = tracker
+        self._train = train
+        self._members = members
+        self._hides_batches = hides_batches  # every batch is then measured
 
     def attach(self, stack: UndoStack) -> None:
-        """Wrap three methods of the strategy and its precision plugin, until the stack is closed."""
+        """Wrap three methods of the strategy and its precision plugin, until the stack closes."""
         strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
-        stack.enter_context(
-            patched(strategy, training_step=partial(self._training_step, strategy.training_step))
-        )
+        training_step = partial(self._training_step, strategy.training_step)
         convert_input = partial(self._convert_input, plugin.convert_input)
         post_backward = partial(self._post_backward, plugin.post_backward)
+        stack.enter_context(patched(strategy, training_step=training_step))
         stack.enter_context(
             patched(plugin, convert_input=convert_input, post_backward=post_backward)
         )
 
     def batch_starts(self, batch_index: int) -> None:
-        """The module's own ``on_train_batch_start`` is about to run."""
-        if (
-            self._context is not None
-            and self._runner.has_start_hook
-            and self._record is not None
-            and self._record.keep
-        ):
-            # Side passes run the hook again, so they need the state from before it.
+        """Side passes run the module's ``on_train_batch_start`` too, so keep the earlier state."""
+        is_kept = self._record is not None and self._record.keep
+        if self._context is not None and is_kept and self._runner.has_start_hook:
             state = self._runner.snapshot() if self._starts_last else None
+            at_start = self._runner.streams.save()
             self._context = replace(
-                self._context,
-                batch_index=batch_index,
-                at_start=self._runner.streams.save(),
-                state=state,
+                self._context, batch_index=batch_index, at_start=at_start, state=state
             )
 
     def gradients_zeroed(self) -> bool:
-        """Only the current micro-batch counts from here on. True if earlier ones never led to an update."""
-        dropped, self._window, self._raw = len(self._window) > 1, self._window[-1:], None
-        return dropped
+        """Only the present micro-batch counts from here on. True if earlier ones are dropped."""
+        are_dropped = len(self._micro_batches) > 1
+        self._micro_batches = self._micro_batches[-1:]
+        self._raw_gradient = None
+        return are_dropped
 
     def backward_starts(self) -> None:
-        """The first backward pass of a step must find no gradient from an earlier one."""
-        params = optimized(self._trainer.optimizers[0]) if len(self._window) == 1 else []
-        if stale := [p.grad.to_dense() for p in params if p.grad is not None]:
-            self._checks.refuse_if(norm(stale) > 0, NOT_ZEROED)
+        """The first backward pass of an update must find no gradient from an earlier one."""
+        if len(self._micro_batches) == 1:
+            params = optimized(self._trainer.optimizers[0])
+            stale = [param.grad.to_dense() for param in params if param.grad is not None]
+            self._had_stale_gradient = norm(stale) > 0 if stale else False
 
     def keep_raw_gradient(self, scale: Tensor | float = 1.0) -> None:
-        """Copy the gradient before clipping or hooks get to it."""
-        needed = not self._steps or self._hidden or any(micro.member_rows for micro in self._window)
-        if needed and self._raw is None and self._may_change_gradient:
-            self._raw = {p: p.grad.to_dense() / scale for p in self.params if p.grad is not None}
+        """Copy the gradient before clipping or hooks change it, less a GradScaler's ``scale``."""
+        if self._raw_gradient is not None or not any(map(self._is_measured, self._micro_batches)):
+            return
+        if self._trainer.gradient_clip_val or self._has_hooks:
+            with_gradient = [param for param in self.params if param.grad is not None]
+            self._raw_gradient = {param: param.grad.to_dense() / scale for param in with_gradient}
 
     def finish(self, update: Update) -> Step:
         """The step that this update ends, as far as this process knows it."""
-        window, raw, params, rate = self._window, self._raw, update.params, None
-        if not window or self._record is None:
+        if not self._micro_batches or self._record is None:
             raise UnsupportedSetupError(_ONE_PASS.format("steps without one, or twice"))
-        if moved := moved_since(self.params, self._versions):
+        if moved := self._weights.written():
             where = "a hook between `training_step` and the update"
-            raise UnsupportedSetupError(moved_weights(self._runner.module, moved, where))
-        self._window, self._raw, self._steps = [], None, self._steps + 1
-        self._tracker.wanted = None if self._hidden or self._may_accumulate else self._members
-        if self._hidden:
-            rate = poisson_rate(self._tracker.loader)
-        final = filled(params, [p.grad for p in params])
-        return Step(
-            self._steps,
-            update,
-            window,
-            raw=final if raw is None else filled(params, [raw.get(p) for p in params]),
+            raise UnsupportedSetupError(moved_weights(self._module, moved, where))
+        self._num_steps += 1
+        params, trainer = update.params, self._trainer
+        raw = final = filled(params, [param.grad for param in params])
+        if self._raw_gradient is not None:
+            raw = filled(params, [self._raw_gradient.get(param) for param in params])
+
+        # A schedule may change the Trainer's clipping, so it is read at every step.
+        limit = trainer.gradient_clip_val
+        clips_by_value = bool(limit) and trainer.gradient_clip_algorithm == "value"
+        is_edited = clips_by_value or overrides(self._module, "configure_gradient_clipping")
+        step = Step(
+            number=self._num_steps,
+            update=update,
+            micro_batches=self._micro_batches,
+            raw=raw,
             final=final,
-            clipping=self._clipping,
+            clipping=Clipping(float(limit) if limit and not is_edited else None),
             has_hooks=self._has_hooks,
-            is_edited=self._is_edited,
-            world_size=self._trainer.world_size,
-            rate=rate,
+            is_edited=is_edited,
+            world_size=trainer.world_size,
+            rate=poisson_rate(self._tracker.loader) if self._hides_batches else None,
+            problems={NOT_ZEROED: self._had_stale_gradient},
         )
+        self._micro_batches = []
+        self._raw_gradient = None
+        self._had_stale_gradient = False
+        needs_all_batches = self._hides_batches or self._may_accumulate
+        self._tracker.wanted = None if needs_all_batches else self._members
+        return step
+
+    @property
+    def _has_hooks(self) -> bool:
+        """Whether the user's code may edit the gradient. A hook can be set at any time."""
+        module = self._module
+        if overrides(module, "optimizer_step") or overrides(module, "configure_gradient_clipping"):
+            return True
+        owners = (module, *self._trainer.callbacks)
+        return any(overrides(owner, hook) for owner in owners for hook in _GRADIENT_HOOKS)
+
+    def _is_measured(self, micro: MicroBatch) -> bool:
+        """Whether an engine will look at it. The first step is always rehearsed."""
+        return bool(micro.member_rows) or self._hides_batches or not self._num_steps
 
     def _convert_input(self, real: Any, batch: Any) -> Any:
         """Lightning calls this right after it has fetched a batch, before any hook."""
@@ -188,66 +205,57 @@ class Recorder:
             record = self._record = self._tracker.claim(batch)
             if record is None:
                 raise UnsupportedSetupError(untracked(self._trainer.train_dataloader))
-            state = (
-                self._runner.streams.save()
-                if record.keep and self._runner.transforms_batches
-                else None
-            )
+            may_draw = record.keep and self._runner.transforms_batches
+            at_transfer = self._runner.streams.save() if may_draw else None
             self._context = Context(
-                self._tracker.collator, at_collate=record.collate_state, at_transfer=state
+                self._tracker.collator, at_collate=record.collate_state, at_transfer=at_transfer
             )
         return real(batch)
 
     def _training_step(self, real: Any, batch: Any, *arguments: Any) -> Any:
-        micro, runner = self._open(arguments), self._runner
-        self._versions = [p._version for p in self.params]
+        """Run the real step, and record it."""
+        micro, runner = self._new_micro_batch(arguments), self._runner
+        self._weights = WeightWatch(self.params)
         output = real(batch, *arguments)
-        if moved := moved_since(self.params, self._versions):
-            raise UnsupportedSetupError(moved_weights(runner.module, moved))
+        if moved := self._weights.written():
+            raise UnsupportedSetupError(moved_weights(self._module, moved))
         if (loss := loss_of(output)) is not None:
             micro = replace(micro, loss=loss.detach() * runner.weight)
-            if micro.examples:
-                micro = replace(
-                    micro, has_drawn=_has_drawn(micro.context.at_step, runner.streams.save())
-                )
-            if micro.member_rows or self._hidden:
-                factor = 1 / (self._trainer.world_size * runner.real_scale())
-                self._pending = self._listen(
-                    scaled(loss, runner.weight), micro, factor, runner.weight == 1
-                )
-        self._window.append(micro)
+            if self._is_measured(micro):
+                has_drawn = _has_drawn(micro.context.at_step, runner.streams.save())
+                micro = replace(micro, has_drawn=has_drawn)
+                # The real backward pass has a GradScaler's scale, and DDP divides only afterwards.
+                factor = 1 / (runner.world_size * runner.real_scale())
+                self._pending = self._listen(scaled(loss, runner.weight), micro, factor)
+        self._micro_batches.append(micro)
         return output
 
-    def _open(self, arguments: tuple[Any, ...]) -> MicroBatch:
-        record, context, self._context = self._record, self._context, None
+    def _new_micro_batch(self, arguments: tuple[Any, ...]) -> MicroBatch:
+        """The batch that is about to run, with all that a side pass needs if there may be one."""
+        record, context, runner = self._record, self._context, self._runner
+        self._context = None
         if record is None or context is None:
             raise UnsupportedSetupError(_ONE_PASS.format("runs the closure twice"))
-        indices, members = self._train.offered(record.indices), self._members
-        rows = [row for row, index in enumerate(indices) if index in members]
-        if not (
-            rows or not self._steps or self._hidden or self._trainer.accumulate_grad_batches > 1
-        ):
-            return MicroBatch(indices, (), context)
-        examples = record.unpacked_examples()
-        self.params, state = (
-            list(self._runner.module.parameters()),
-            context.state or self._runner.snapshot(),
-        )
-        context = replace(
-            context, arguments=arguments, state=state, at_step=self._runner.streams.save()
-        )
-        has_batch_hooks = self._runner.transforms_batches or self._runner.has_start_hook
+        indices = self._train.offered(record.indices)
+        member_rows = [row for row, index in enumerate(indices) if index in self._members]
+        micro = MicroBatch(indices, (), context, member_rows)
+        # Under accumulation, a member in another micro-batch may need this one replayed.
+        if not self._is_measured(micro) and self._trainer.accumulate_grad_batches == 1:
+            return micro
+        self.params = list(self._module.parameters())
+        state = context.state or runner.snapshot()
+        context = replace(context, arguments=arguments, state=state, at_step=runner.streams.save())
+        has_batch_hooks = runner.transforms_batches or runner.has_start_hook
         is_plainly_made = context.collator.is_default and not has_batch_hooks
-        return MicroBatch(indices, examples, context, rows, is_plainly_made=is_plainly_made)
+        examples = record.unpacked_examples()
+        return MicroBatch(indices, examples, context, member_rows, is_plainly_made=is_plainly_made)
 
     def _post_backward(self, real: Any, *arguments: Any) -> Any:
         """Lightning calls this right after the backward pass, before any hook."""
         if self._pending is not None:
-            self._window[-1], self._pending = (
-                replace(self._window[-1], reading=self._pending.finish()),
-                None,
-            )
-        if self._may_change_gradient and not internals.is_accumulating(self._trainer):
+            reading, self._pending = self._pending.finish(), None
+            self._micro_batches[-1] = replace(self._micro_batches[-1], reading=reading)
+        if not internals.is_accumulating(self._trainer):
             with torch.no_grad():
                 self.keep_raw_gradient(self._runner.real_scale())
         return real(*arguments)
@@ -256,8 +264,5 @@ class Recorder:
 def _has_drawn(before: list[Any], after: list[Any]) -> bool:
     """Whether one of torch's generators has moved between two states of the random streams."""
     states = zip(before, after, strict=True)
-    return any(
-        not np.array_equal(one, other)
-        for one, other in states
-        if isinstance(one, Tensor | np.ndarray)
-    )
+    of_torch = (both for both in states if isinstance(both[0], Tensor | np.ndarray))
+    return any(not np.array_equal(*both) for both in of_torch)

@@ -1,13 +1,18 @@
-"""Runs the user's training step on the side, and leaves no trace of it."""
+"""Runs the user's training step on the side, and leaves no trace of it.
 
+This implements the engines' ``Runner`` for Lightning. A side pass goes through what a real batch
+goes through: the ``collate_fn``, the precision plugin, the transfer hooks, ``on_train_batch_start``
+and ``training_step``. Each stage gets the random state that it had for the real batch, from the
+``Context`` that the recorder has kept.
+"""
+
+import builtins
 import inspect
-import io
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -32,36 +37,44 @@ from lightning_cmi._measure.step import MicroBatch
 from lightning_cmi._state.modes import TorchModes
 from lightning_cmi._state.randomness import Streams
 from lightning_cmi._state.snapshot import Snapshot
+from lightning_cmi._state.weights import ChangeLog, WeightWatch
 
 _TRAINER_PARTS = ("Trainer", "loggers.Logger", "strategies.Strategy", "plugins.Precision")
 #: What a module may refer to, but is no part of its state.
 NOT_STATE = (
     *(kind for name in _TRAINER_PARTS for kind in classes(name)),
-    Callback,
-    DataLoader,
-    Dataset,
-    Optimizer,
+    *(Callback, DataLoader, Dataset, Optimizer),
 )
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
     "transfer_batch_to_device",
     "on_after_batch_transfer",
 )
-_COLLECTIVES = [
-    name
-    for name in dir(dist)
-    if name.startswith(("all_", "broadcast", "gather", "scatter", "reduce", "barrier"))
-    and name != "reduce_op"
-]
+_COLLECTIVE_PREFIXES = ("all_", "broadcast", "gather", "scatter", "reduce", "barrier")
+_COLLECTIVES = [x for x in dir(dist) if x.startswith(_COLLECTIVE_PREFIXES) and x != "reduce_op"]
+#: A GradScaler keeps the real pass just below overflow. A twin's gradient may be this much larger.
+_HEADROOM = 16
 
 
 @dataclass(frozen=True)
 class Context:
-    """How a real micro-batch came about: the module's state before it, and the random state at each stage."""
+    """How a real micro-batch came about.
+
+    Attributes:
+        collator: What has made its batch.
+        batch_index: Its index in the epoch.
+        arguments: Those of ``training_step``, after the batch.
+        state: The module's state before it.
+        at_collate: The random state before the ``collate_fn``. Like the next three, it is None
+            where that stage cannot draw, or no side pass will need it.
+        at_transfer: The random state before the transfer hooks.
+        at_start: The random state before ``on_train_batch_start``.
+        at_step: The random state before ``training_step``.
+    """
 
     collator: Collator
     batch_index: int = 0
-    arguments: tuple[Any, ...] = ()  # of ``training_step``, after the batch
+    arguments: tuple[Any, ...] = ()
     state: Snapshot | None = None
     at_collate: list[Any] | None = None
     at_transfer: list[Any] | None = None
@@ -75,79 +88,75 @@ def loss_of(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) else None
 
 
-def moved_since(params: Sequence[Tensor], versions: Sequence[int]) -> list[Tensor]:
-    """The parameters that have been written to since they had these versions."""
-    return [p for p, version in zip(params, versions, strict=True) if p._version != version]
-
-
 class LightningRunner:
-    """The engines' view of a Trainer and its module. Use it only inside ``isolated``."""
+    """The engines' view of a Trainer and its module. ``Runner`` describes the shared methods.
+
+    Attributes:
+        transforms_batches: Whether the module or the data module has a batch-transfer hook.
+        has_start_hook: Whether the module has an ``on_train_batch_start``.
+        collator: That of the present training loader.
+        unoptimized: Watches the trainable parameters that the optimizer does not hold.
+    """
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self.module = trainer, trainer.lightning_module
+        self._trainer = trainer
+        self.module = trainer.lightning_module
+        self.device = self.module.device
+        self.world_size = trainer.world_size
+        self.scale: Tensor | float = 1.0
         plugin = trainer.precision_plugin
-        self._convert_input = partial(
-            type(plugin).convert_input, plugin
-        )  # not the recorder's wrapper
+        self._convert_input = partial(type(plugin).convert_input, plugin)  # not the recorder's
         owners = (self.module, trainer.datamodule)
         self.transforms_batches = any(
-            overrides(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS
+            overrides(x, hook) for x in owners for hook in _TRANSFER_HOOKS
         )
         self.has_start_hook = overrides(self.module, "on_train_batch_start")
-        self.collator = Collator(
-            trainer.train_dataloader.collate_fn, trainer.train_dataloader.dataset
-        )
-        self.streams = Streams(self.snapshot().generators, self.module.device)
-        self._silenced = [
-            (module, _silencers(module, trainer.world_size)) for module in self.module.modules()
-        ]
-        self._silenced = [
-            (module, attributes) for module, attributes in self._silenced if attributes
-        ]
-        self.scale: Tensor | float = 1.0
-        self._frozen_moved: dict[tuple[int, ...], tuple[Sequence[Tensor], Tensor]] = {}
+        loader = trainer.train_dataloader
+        self.collator = Collator(loader.collate_fn, loader.dataset)
+        self.streams = Streams(self.snapshot().generators, self.device)
         self.unoptimized = Unoptimized(self.module, trainer.optimizers[0])
+        silencers = ((layer, _silencers(layer, self.world_size)) for layer in self.module.modules())
+        self._silencers = [(layer, attributes) for layer, attributes in silencers if attributes]
+        self._frozen_changes = ChangeLog()
 
     @property
     def weight(self) -> float:
-        return 1 / (self._trainer.accumulate_grad_batches * self._trainer.world_size)
+        """A micro-batch's weight in the step."""
+        return 1 / (self._trainer.accumulate_grad_batches * self.world_size)
 
     def context(self, batch_index: int) -> Context:
-        """For a batch that is made on the side alone, from the module's current state."""
+        """For a batch that is made on the side alone, from the module's present state."""
         takes_index = len(inspect.signature(self.module.training_step).parameters) > 1
-        return Context(self.collator, batch_index, (batch_index,) * takes_index)
+        return Context(self.collator, batch_index, (batch_index,) if takes_index else ())
 
     def real_scale(self) -> Tensor | float:
         """What a GradScaler multiplies the real loss by."""
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
+        return 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.device))
 
     def snapshot(self) -> Snapshot:
         """The state of the module, and of what else a training step may touch."""
         trainer = self._trainer
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         others = [
             trainer.datamodule if self.transforms_batches else None,
             self.collator.collate_fn,
-            *schedulers,
+            *(config.scheduler for config in trainer.lr_scheduler_configs),
+            *trainer.optimizers[0].param_groups,
         ]
-        return Snapshot([self.module], NOT_STATE).extend(
-            [*others, *trainer.optimizers[0].param_groups]
-        )
+        return Snapshot([self.module], NOT_STATE).extend(others)
 
     @contextmanager
     def isolated(self, *, copy_weights: bool) -> Iterator[None]:
-        """Undo, afterwards, whatever the side passes did. ``copy_weights`` also keeps a copy of the parameters.
+        """Undo, afterwards, whatever the side passes did.
 
         Inside, Ctrl-C waits until the user's ``training_step`` next runs, or else until the end.
         """
-        trainer, params, scale = self._trainer, list(self.module.parameters()), self.real_scale()
-        # A GradScaler keeps the real pass just below overflow. A twin's gradient needs room above it.
-        self.scale = (
-            scale if isinstance(scale, float) else torch.maximum(scale / 16, scale.clamp_max(1))
-        )
+        trainer, params = self._trainer, list(self.module.parameters())
+        self.scale = self.real_scale()
+        if isinstance(self.scale, Tensor):
+            self.scale = torch.maximum(self.scale / _HEADROOM, self.scale.clamp_max(1))
         with interrupts_held(), UndoStack() as undo:
-            undo.callback(TorchModes.current(self.module.device).restore)
+            undo.callback(TorchModes.current(self.device).restore)
             # The training step may call `zero_grad` or `backward` itself.
             undo.enter_context(gradients_replaced(params, [None] * len(params)))
             undo.callback(self.streams.load, self.streams.save())
@@ -157,53 +166,25 @@ class LightningRunner:
             self._silence()
             undo.enter_context(internals.loggers_muted(trainer))
             undo.enter_context(patched(trainer, should_stop=trainer.should_stop))
-            undo.enter_context(patched(sys, stdout=io.StringIO()))
-            if trainer.world_size > 1:
+            undo.enter_context(patched(builtins, print=partial(_quiet_print, print)))
+            if self.world_size > 1:
                 undo.enter_context(patched(dist, **_REFUSED_COLLECTIVES))
             torch.set_grad_enabled(True)
-            with self._weights_watched(params, keep_copy=copy_weights):
+            with self._weights_watched(params, copy_weights=copy_weights):
                 yield
-
-    @contextmanager
-    def _weights_watched(self, params: list[Tensor], *, keep_copy: bool) -> Iterator[None]:
-        """Refuse a step that writes to the parameters. With a copy, they are also put back."""
-        versions = [p._version for p in params]
-        copies = [(p, p.detach().clone()) for p in params if keep_copy]
-        frozen = [p for p in params if not p.requires_grad and p.is_floating_point()]
-        sizes = _sizes(frozen)
-        moved: list[Tensor] = []
-
-        def find_moved() -> None:
-            moved.extend(moved_since(params, versions))
-            for param, saved in copies:
-                if not torch.allclose(param, saved, rtol=0, atol=0, equal_nan=True):
-                    param.data.copy_(saved)
-                    moved.append(param)
-            if frozen and not moved:  # an average kept through `.data` moves no version counter
-                _, earlier = self._frozen_moved.get(key := tuple(map(id, frozen)), (None, False))
-                self._frozen_moved[key] = frozen, ((_sizes(frozen) - sizes).abs() > 0) | earlier
-
-        try:
-            with UndoStack() as undo:
-                undo.callback(find_moved)
-                yield
-        finally:
-            if moved:
-                raise UnsupportedSetupError(moved_weights(self.module, moved))
 
     def problem(self) -> str | None:
         """Wait for the device, and say if a parameter has moved without noise."""
-        moved = [
-            p
-            for params, flags in self._frozen_moved.values()
-            for p in compress(params, flags.tolist())
-        ]
-        return moved_weights(self.module, moved) if moved else self.unoptimized.problem()
+        if moved := self._frozen_changes.moved():
+            return moved_weights(self.module, moved)
+        return self.unoptimized.problem()
 
     def collate(self, micro: MicroBatch, examples: Sequence[Any]) -> Any:
+        """The ``collate_fn``'s batch of some examples, with the random state of ``micro``."""
         return micro.context.collator(examples, micro.context.at_collate)
 
-    def make_batch(self, micro: MicroBatch, examples: Sequence[Any], rewind: bool = True) -> Any:
+    def make_batch(self, micro: MicroBatch, examples: Sequence[Any], *, rewind: bool = True) -> Any:
+        """A batch as ``training_step`` gets it."""
         context: Context = micro.context
         if rewind and context.state is not None:
             context.state.restore()
@@ -219,12 +200,14 @@ class LightningRunner:
         return batch
 
     def loss(self, micro: MicroBatch, batch: Any) -> Tensor | None:
+        """The loss that ``training_step`` returns, times ``weight``."""
         self._load(micro.context.at_step)
         with self._trainer.precision_plugin.train_step_context(), interruptible():
             loss = loss_of(self.module.training_step(batch, *micro.context.arguments))
         return loss if loss is None or self.weight == 1 else loss * self.weight
 
     def edit_gradient(self, params: list[Tensor], raw: list[Tensor]) -> list[Tensor]:
+        """Run the module's gradient hooks and its clipping, in Lightning's order, on a copy."""
         trainer = self._trainer
         with gradients_replaced(params, [grad.clone() for grad in raw]):
             self.module.on_after_backward()
@@ -234,38 +217,74 @@ class LightningRunner:
                 gradient_clip_val=trainer.gradient_clip_val,
                 gradient_clip_algorithm=trainer.gradient_clip_algorithm,
             )
-            return filled(params, [p.grad for p in params])
+            return filled(params, [param.grad for param in params])
 
-    def _load(self, state: list[Any] | None) -> None:
-        if state is not None:
-            self.streams.load(state)
+    @contextmanager
+    def _weights_watched(self, params: list[Tensor], *, copy_weights: bool) -> Iterator[None]:
+        """Refuse a step that writes to the parameters.
+
+        With ``copy_weights`` all are compared by value, at once, and put back. Otherwise only the
+        frozen ones are, where moving averages live, and the result waits for the next report.
+        """
+        frozen = [param for param in params if not param.requires_grad]
+        watch = WeightWatch(params, by_value=params if copy_weights else frozen)
+        copies = {param: param.detach().clone() for param in params if copy_weights}
+        moved: list[Tensor] = []
+
+        def find_moved() -> None:
+            moved.extend(watch.written())
+            if copy_weights:
+                moved.extend(watch.changes().moved())
+                for param in moved:
+                    param.data.copy_(copies[param])
+            else:
+                self._frozen_changes.add(watch.changes())
+
+        try:
+            with UndoStack() as undo:
+                undo.callback(find_moved)
+                yield
+        finally:
+            if moved:
+                raise UnsupportedSetupError(moved_weights(self.module, moved))
+
+    def _load(self, random_state: list[Any] | None) -> None:
+        if random_state is not None:
+            self.streams.load(random_state)
 
     def _silence(self) -> None:
-        """Restoring a snapshot undoes this."""
-        for module, attributes in self._silenced:
-            vars(module).update(attributes)
+        """Keep side passes from logging and synchronising. Restoring a snapshot undoes this."""
+        for layer, attributes in self._silencers:
+            vars(layer).update(attributes)
 
 
-def _sizes(params: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(params)) if params else torch.empty(0)
-
-
-def _silencers(module: Any, world_size: int) -> dict[str, Any]:
-    if hasattr(module, "log_dict"):
-        return {"log": ignore, "log_dict": ignore}
-    if isinstance(module, Metric) and world_size > 1:
+def _silencers(layer: Any, world_size: int) -> dict[str, Any]:
+    """The attributes that keep a LightningModule from logging, or a metric from synchronising."""
+    if hasattr(layer, "log_dict"):
+        return {"log": ignore, "log_dict": ignore, "print": ignore}
+    if isinstance(layer, Metric) and world_size > 1:
         return {"_to_sync": False, "sync_on_compute": False, "dist_sync_on_step": False}
     return {}
 
 
 def ignore(*args: Any, **kwargs: Any) -> None:
-    """Stands in for ``log``."""
+    """Takes the place of ``log``."""
+
+
+def _quiet_print(real_print: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Takes the place of ``print``, so that a step's messages do not come once per side pass.
+
+    What goes to a named file is printed, and so is everything while a debugger traces the code.
+    """
+    if kwargs.get("file") is not None or sys.gettrace() is not None:
+        real_print(*args, **kwargs)
 
 
 def _refuse_collective(name: str, /, *args: Any, **kwargs: Any) -> None:
     raise UnsupportedSetupError(
-        f"The training step exchanges tensors between processes, by `{name}`, so one process cannot repeat it alone. "
-        "Compute the loss from the local batch (`self.log(..., sync_dist=True)` is fine)."
+        f"The training step exchanges tensors between processes, by `{name}`, so one process "
+        "cannot repeat it alone. Compute the loss from the local batch "
+        "(`self.log(..., sync_dist=True)` is fine)."
     )
 
 

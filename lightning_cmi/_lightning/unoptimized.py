@@ -1,50 +1,52 @@
-"""Parameters that require a gradient, but are in no optimizer. They get no noise, so they must never move."""
+"""Parameters that require a gradient, but are in no optimizer.
+
+They get no noise, so they must never move. The pipeline tells this module of every update, and a
+report asks it whether one has.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_cmi._state.weights import ChangeLog, WeightWatch
+
+_MAX_NAMES = 5  # of parameters, in the message
+
 
 def optimized(optimizer: Any) -> list[Tensor]:
     """The parameters of all its groups."""
-    return [p for group in optimizer.param_groups for p in group["params"]]
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 class Unoptimized:
-    """Keeps a copy of each, from when it is first seen until it joins the optimizer or is frozen."""
+    """Watches each of them, from its first sighting until it joins the optimizer or is frozen."""
 
     def __init__(self, module: torch.nn.Module, optimizer: Any) -> None:
-        self._module, self._optimizer = module, optimizer
-        self._copies: dict[str, tuple[Tensor, Tensor]] = {}
-        self._moved: dict[str, Tensor | bool] = {}
-        self._refresh()
+        self._module = module
+        self._optimizer = optimizer
+        self._changes = ChangeLog()
+        self._watch_from_now()
 
     def before_update(self, left_out: int) -> None:
-        """The update leaves out this many trainable parameters. This does not wait for the device."""
-        if left_out != len(self._copies):
-            self._refresh()
+        """Note how many trainable parameters the update leaves out, without waiting."""
+        if left_out != self._count:
+            self._changes.add(self._watch.changes())
+            self._watch_from_now()
 
     def problem(self) -> str | None:
         """Wait for the device, and say if one has moved."""
-        if self._copies:
-            self._refresh()
-        if not (names := [f"`{name}`" for name, moved in self._moved.items() if moved]):
+        moved = {*self._changes.moved(), *self._watch.changes().moved()}
+        if not moved:
             return None
+        names = [f"`{name}`" for name, param in self._module.named_parameters() if param in moved]
         return (
-            f"These parameters move, but are not in the optimizer and get no noise: {', '.join(names[:5])}. "
-            "Add them to the optimizer."
+            "These parameters move, but are not in the optimizer and get no noise: "
+            f"{', '.join(names[:_MAX_NAMES])}. Add them to the optimizer."
         )
 
-    def _refresh(self) -> None:
-        for name, (param, copy) in self._copies.items():
-            self._moved[name] = ~torch.isclose(
-                param.detach(), copy, 0, 0, True
-            ).all() | self._moved.get(name, False)
-        known, copies = set(optimized(self._optimizer)), self._copies
-        outside = [
-            (name, p)
-            for name, p in self._module.named_parameters()
-            if p.requires_grad and p not in known
-        ]
-        self._copies = {name: copies.get(name) or (p, p.detach().clone()) for name, p in outside}
+    def _watch_from_now(self) -> None:
+        known = set(optimized(self._optimizer))
+        outside = [p for p in self._module.parameters() if p.requires_grad and p not in known]
+        self._watch = WeightWatch((), by_value=outside)
+        self._count = len(outside)

@@ -1,18 +1,22 @@
-"""From what each process has measured to the step's terms, which are the same on all of them."""
+"""From what each process has measured to the step's terms, which are the same on all of them.
+
+This is the last stage of ``Engine.measure``. A pair whose member is on several processes needs its
+gradients added up before any norm is taken. All other terms are added up as one table.
+"""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.tensors import filled, subtract, upload, wide_dtype
-from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks.verdict import Flag
 from lightning_cmi._measure.comparisons.comparison import Request
 from lightning_cmi._measure.comparisons.weighting import SUMMED, Clipping
-from lightning_cmi._measure.engines.replay import Replay
 from lightning_cmi._measure.step import Step
-from lightning_cmi._measure.terms import Gradients, Measurement, Pairs, Terms
+from lightning_cmi._measure.terms import Gradients, Measurement, Pairs, Terms, Whole
 from lightning_cmi._per_example.blocks import Dense
 from lightning_cmi._per_example.products import Basis
 from lightning_cmi.metrics._own import TERMS
@@ -21,73 +25,53 @@ from lightning_cmi.metrics._own import TERMS
 def add_up_shared(
     step: Step, request: Request, found: Measurement, ranks: Ranks
 ) -> dict[int, Gradients]:
-    """The written-out pairs whose terms this process gives, with the parts that others hold."""
-    params, whole = (
-        step.update.params,
-        {p: x for p, x in found.written_out.items() if p not in request.shared},
-    )
+    """The pairs whose terms this process makes from whole gradients, with all processes' parts.
+
+    Every process must call this.
+    """
+    params = step.update.params
+    complete = {pair: x for pair, x in found.pair_gradients.items() if pair not in request.shared}
     for pair, owner in request.shared.items():
-        own = found.written_out.get(pair, Gradients([]))
-        sides = [
-            [x.contiguous() for x in filled(params, side or [None] * len(params))]
-            for side in (own.difference, own.member)
-        ]
+        own = found.pair_gradients.get(pair) or Gradients.zero(params)
+        difference = [grad.contiguous() for grad in own.difference]
+        member = [grad.contiguous() for grad in filled(params, own.member or [None] * len(params))]
         weight = upload(0.0, params[0].device) + own.weight
-        ranks.add_up([*sides[0], *sides[1], weight])
+        ranks.add_up([*difference, *member, weight])
         if owner == ranks.rank:
-            whole[pair] = Gradients(sides[0], sides[1], weight)
-    return whole
+            complete[pair] = Gradients(difference, member, weight)
+    return complete
 
 
-def written_out_terms(
-    step: Step, gradients: Gradients, found: Measurement, replay: Replay
-) -> Terms:
-    """The terms of one pair whose gradients are written out."""
-    terms, update = replay.shift(gradients.difference), step.update
-    if found.whole is not None and gradients.member is not None:
-        sides = zip(
-            update.params,
-            gradients.member,
-            subtract(gradients.member, gradients.difference),
-            strict=True,
-        )
-        blocks = ((param, Dense(torch.stack(both).reshape(2, -1))) for param, *both in sides)
-        grams = Basis(update.params, update.gains, [found.whole[0], update.noise], False).grams(
-            blocks, 2, 1
-        )
-        terms |= Pairs(grams, SUMMED, (0.0, 0.0), Clipping()).baselines(
-            gradients.weight, found.whole[1]
-        )
-    return terms
+def baseline_terms(step: Step, gradients: Gradients, whole: Whole | None) -> Terms:
+    """Those of one pair, from its whole gradients. Empty if the step or the engine has none."""
+    if whole is None or gradients.member is None:
+        return {}
+    update = step.update
+    replacement = subtract(gradients.member, gradients.difference)
+    sides = zip(update.params, gradients.member, replacement, strict=True)
+    blocks = ((param, Dense(torch.stack(both).reshape(2, -1))) for param, *both in sides)
+    basis = Basis(update.params, update.gains, [whole.data_gradient, update.noise], complete=False)
+    pairs = Pairs(basis.grams(blocks, 2, 1), SUMMED, (0.0, 0.0), Clipping())
+    return pairs.baselines(gradients.weight, whole.total_weight)
 
 
-def all_terms(
+def table_of_terms(
     request: Request,
-    parts: list[tuple[list[int], Terms]],
-    inseparable: Tensor | bool,
-    checks: Checks,
-    ranks: Ranks,
-) -> Terms:
-    """Every term for every pair. One exchange carries them, and the outcomes of checks that wait on the device."""
-    device, occurrences = checks.failures.device, Counter(swap.pair for swap in request.swaps)
+    parts: Sequence[tuple[list[int], Terms]],
+    is_inseparable: Flag,
+    device: torch.device,
+) -> Tensor:
+    """(terms, pairs), in the order of ``TERMS``: what this process has measured, and else 0.
+
+    Each part has some pairs, and terms with one number for each. Later parts replace earlier ones.
+    """
     table = torch.zeros(len(TERMS), request.num_pairs, dtype=wide_dtype(device), device=device)
-    if inseparable is not False:
-        table[TERMS.index("inseparable")] = inseparable
-    for pairs, terms in [
-        *parts,
-        (list(occurrences), {"occurrences": upload(list(occurrences.values()), device)}),
-    ]:
-        places = [
-            [TERMS.index(name) * request.num_pairs + pair for pair in pairs] for name in terms
-        ]
+    if is_inseparable is not False:
+        table[TERMS.index("inseparable")] = is_inseparable
+    occurrences = Counter(swap.pair for swap in request.swaps)
+    counted = (list(occurrences), {"occurrences": upload(list(occurrences.values()), device)})
+    for pairs, terms in [*parts, counted]:
+        rows = [TERMS.index(name) for name in terms]
+        places = [[row * request.num_pairs + pair for pair in pairs] for row in rows]
         table.view(-1)[upload(places, device, torch.long)] = torch.stack(list(terms.values()))
-    if ranks.world_size > 1:
-        joined: Tensor = torch.cat([table.flatten(), checks.failures.to(table)])
-        ranks.add_up([joined])
-        checks.failures.copy_(joined[table.numel() :].clamp_max(1))
-        table = joined[: table.numel()].view_as(table)
-    if ranks.world_size > 1 or not checks.are_immediate:
-        table = table.masked_fill(
-            checks.failures.any(), torch.nan
-        )  # so that no metric holds a wrong number meanwhile
-    return dict(zip(TERMS, table, strict=True))
+    return table

@@ -1,15 +1,17 @@
-"""From a step to its terms, by the fastest engine that is exact.
+"""From a recorded step to its terms, by the fastest engine that is exact.
 
-This is the one place that reads the checks' verdicts and decides what follows. The rule: a step's
-terms are kept only if a check that could have caught a fault has passed on that step or a later
-one. Otherwise they are measured again by replay, or the run stops.
+The pipeline calls ``Engine.measure`` once per update. Checks only return flags: this is the one
+place that decides when to read them, and what follows. Its rule is that a step's terms are kept
+only if a check that could have caught a fault has passed on that step or a later one. Otherwise
+they are measured again by replay, or the run stops.
+
+A flag is read at once if the step *waits* for the device, which is ``Due.wait``. On the CPU every
+step does. On an accelerator most do not, and the ``Ledger`` keeps their flags until a report.
 """
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,420 +19,415 @@ from torch import Tensor
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._measure.calibration.plan import PendingReading
-from lightning_cmi._measure.checks.audit import Audit
-from lightning_cmi._measure.checks.ledger import (
-    COUPLED,
-    NOT_SEPARABLE,
-    NOT_SEPARABLE_HIDDEN,
-    Checks,
-)
-from lightning_cmi._measure.checks.nested_backward import REENTRANT
+from lightning_cmi._measure.checks import step_checks
+from lightning_cmi._measure.checks.audit import Drift, Shifts, check_shift, replay_floor
+from lightning_cmi._measure.checks.ledger import GRADIENT_EDITED, NOT_REPEATABLE, Ledger
+from lightning_cmi._measure.checks.reentrancy import explaining_reentrancy, unreachable_problem
 from lightning_cmi._measure.checks.rounding import measure_rounding
 from lightning_cmi._measure.checks.schedule import Due, due_at
-from lightning_cmi._measure.checks.step_checks import StepChecks
-from lightning_cmi._measure.checks.verdict import Flag, Verdict, either
-from lightning_cmi._measure.choice import EDITED, Choice
-from lightning_cmi._measure.collect import add_up_shared, all_terms, written_out_terms
-from lightning_cmi._measure.comparisons.comparison import Comparison, Request
+from lightning_cmi._measure.checks.tolerance import Rounding
+from lightning_cmi._measure.checks.verdict import PASSED, Flag, TwiceInARow, Verdict, either
+from lightning_cmi._measure.choice import EDITED, Announce, Choice, OpacusChoice
+from lightning_cmi._measure.collect import add_up_shared, baseline_terms, table_of_terms
+from lightning_cmi._measure.comparisons.comparison import Comparison, Request, outside_examples
+from lightning_cmi._measure.compilation import without_cuda_graphs, without_recompiling
 from lightning_cmi._measure.engines.kept_masks import KeptMasks
+from lightning_cmi._measure.engines.opacus import OpacusRows
 from lightning_cmi._measure.engines.planner import Attempt, Planner
 from lightning_cmi._measure.engines.replay import Replay
-from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, Step
+from lightning_cmi._measure.engines.row_source import NOT_AS_COMPILED, RowSource
+from lightning_cmi._measure.step import (
+    COUPLED,
+    BatchRejected,
+    MicroBatch,
+    NeedsReplay,
+    Runner,
+    Step,
+)
 from lightning_cmi._measure.terms import Measurement, Terms
+from lightning_cmi.metrics._own import TERMS
 
-#: No side pass is as small as such a batch is without its member, so no check would see a training
-#: step that skips it. These batches are replayed, which costs no more than a side pass.
-_TINY = 3
+#: Under mixed precision an audit replays this many pairs, to tell how far the engines drift apart.
+_MIXED_AUDIT_PAIRS = 8
+
+
+@dataclass
+class _Job:
+    """One step while it is being measured. ``due`` and ``replay`` change as checks find things."""
+
+    step: Step
+    requests: Sequence[Request]
+    due: Due
+    replay: Replay
+    has_new_graph: bool
 
 
 class Engine:
-    """The engines of one fit. For ``asked`` and ``announce`` see ``Choice``."""
+    """Measures the steps of one fit.
+
+    Args:
+        runner: Runs the training step on the side.
+        asked: The callbacks' ``engine`` argument.
+        rounding: How far two passes may differ.
+        ranks: The processes of the run.
+        announce: Tells the user which engine is in use.
+        uses_opacus: Whether the optimizer is Opacus's, whose ``grad_sample`` then gives the rows.
+
+    Attributes:
+        choice: Which engine is in use, and why.
+        carries_examples: Whether the training step hands its examples on to later steps.
+    """
 
     def __init__(
         self,
         runner: Runner,
         asked: str,
-        checks: Checks,
+        rounding: Rounding,
         ranks: Ranks,
-        announce: Callable[[str, str, str], None],
+        announce: Announce,
+        *,
+        uses_opacus: bool,
     ) -> None:
-        self._runner, self._checks, self._ranks = runner, checks, ranks
-        self.choice = Choice(runner, asked, checks, announce)
-        self.step_checks = StepChecks(runner, checks)
-        self._planner = Planner(runner, checks, use_rules=asked != "per_example")
-        self._audit = Audit(checks)
-        self._measured = 0
+        self._runner = runner
+        self._rounding = rounding
+        self._ranks = ranks
+        if uses_opacus:
+            self._source: RowSource = OpacusRows(runner, rounding, ranks)
+            self.choice: Choice = OpacusChoice(runner, "per_example", rounding, announce)
+        else:
+            self._source = RowSource(runner, rounding, use_rules=asked != "per_example")
+            self.choice = Choice(runner, asked, rounding, announce)
+        self._planner = Planner(runner, self._source, rounding)
         self._kept_masks = KeptMasks(runner)
-        self._hides_batches = False
-        #: Whether the latest terms come from steps whose checks saw nothing.
-        self._is_unconfirmed: Flag = False
+        self._ledger = Ledger(runner.device)
+        self._drift = Drift(runner.device)
+        self._suspect_rows = TwiceInARow()
+        self._suspect_audits = TwiceInARow()
 
-    def listen(
-        self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool
-    ) -> PendingReading:
-        """What reads the real backward pass that follows."""
-        return self._planner.listen(
-            loss, micro, factor, is_whole=is_whole, reads_rows=not self.choice.obstacle
-        )
+        self._num_measured = 0
+        self._is_chained = False
+        self._hook_writes: tuple[int, ...] = ()
+        self._is_unconfirmed: Flag = False  # whether the latest step's checks saw nothing
+        self.carries_examples = False
+
+    def listen(self, loss: Tensor, micro: MicroBatch, factor: Tensor | float) -> PendingReading:
+        """What reads the real backward pass of ``loss``, whose gradients ``factor`` scales."""
+        return self._planner.listen(loss, micro, factor, reads_rows=not self.choice.obstacle)
 
     def measure(self, step: Step, comparisons: Sequence[Comparison]) -> list[Terms]:
-        """Each comparison's terms, the same on every process. They are empty if no pair had a part in the step."""
-        self._hides_batches = any(comparison.hide_batches for comparison in comparisons)
+        """Each comparison's terms, the same on every process. Empty if no pair was in the step."""
+        step = self._source.prepare(step)
+        is_first = step.number == 1
+        for problem, flag in step.problems.items():
+            self._refuse_if(flag, problem, wait=is_first or self._ledger.is_free_to_read)
+        self.choice.hides_batches = any(comparison.hide_batches for comparison in comparisons)
         requests = [comparison.request(step, self._ranks) for comparison in comparisons]
-        is_trial = step.number == 1 and not any(request.swaps for request in requests)
-        if is_trial and (
-            micro := next((micro for micro in step.micro_batches if micro.size), None)
-        ):
-            # Go through the motions, so that a refusal comes before the first update.
-            self._measure(
-                step,
-                [c.trial(micro, request) for c, request in zip(comparisons, requests, strict=True)],
-            )
-        if not (any(requests) or is_trial or self._ranks.world_size > 1):
+
+        if is_first and not any(request.swaps for request in requests):
+            self._rehearse(step, comparisons, requests)
+        if any(requests):
+            measurements = self._measure(step, requests)
+        elif is_first or self._ranks.world_size > 1:  # other processes may have members
+            measurements = [Measurement() for _ in requests]
+        else:
             return [{} for _ in requests]
-        found, replay = (
-            self._measure(step, requests)
-            if any(requests)
-            else ([Measurement() for _ in requests], None)
-        )
-        return [
-            self._collect(step, request, one, replay)
-            for request, one in zip(requests, found, strict=True)
-        ]
+        return [self._terms(step, *both) for both in zip(requests, measurements, strict=True)]
 
     def review(self) -> None:
         """Before a report: act on what has been left on the device. This waits for it."""
-        self._checks.may_wait = True
-        self.choice.note_drift(self._audit.drift)
-        if self._checks.is_set(self._is_unconfirmed) and not self.choice.obstacle:
+        self._review_drift()
+        if not self.choice.obstacle and self._is_unconfirmed:
+            self._planner.has_blind_rows = True
             self._confirm()
-        self._checks.may_wait = False
 
-    def _measure(self, step: Step, requests: Sequence[Request]) -> tuple[list[Measurement], Replay]:
-        """Measure one step.
+    def problem(self) -> str | None:
+        """Wait for the device, and say if a check has failed there. It changes nothing."""
+        return self._ledger.problem()
 
-        1. Read from the real passes whether the training step has changed, and see what is due.
+    def _rehearse(
+        self, step: Step, comparisons: Sequence[Comparison], requests: Sequence[Request]
+    ) -> None:
+        """Measure the first step as if it held a member, so that a refusal comes before it."""
+        if micro := next((micro for micro in step.micro_batches if micro.size), None):
+            both = zip(comparisons, requests, strict=True)
+            self._measure(step, [comparison.trial(micro, request) for comparison, request in both])
+
+    def _measure(self, step: Step, requests: Sequence[Request]) -> list[Measurement]:
+        """Measure one step on this process.
+
+        1. See from the real passes whether the training step has changed, and what is due.
         2. Check the step as a whole.
         3. Try the layer-wise engine.
         4. Replay, if that engine cannot serve or its checks saw nothing.
         """
-        self._refuse_unreachable(step)
-        self._measured += 1
-        has_new_graph = self._planner.note_graphs(step)
-        due, plan = due_at(self._measured, has_new_graph=has_new_graph), self._planner.plan
-        is_guessing = plan is not None and plan.averaging.is_guess and not self.choice.obstacle
-        self._checks.may_wait = due.wait or is_guessing
-
-        # A second call of a CUDA graph would overwrite what the first has handed to the user.
+        job = self._new_job(step, requests)
         with (
-            self._runner.isolated(copy_weights=due.copy_weights),
-            _uncompiled(_uses_cuda_graphs()),
-            _naming_reentrancy(),
+            self._runner.isolated(copy_weights=job.due.copy_weights),
+            self._source.protected(step.update.params),
+            without_cuda_graphs(),
+            explaining_reentrancy(),
         ):
-            hooks = self.step_checks.check_hooks(step)
-            self._checks.may_wait |= hooks.have_changed
-            replay = (
-                self.step_checks.checked_replay_for(step)
-                if due.audit
-                else self.step_checks.replay_for(step)
-            )
-            swap = next((swap for request in requests for swap in request.swaps), None)
-            if swap is not None and due.carrying_check and self._checks.are_immediate:
-                self.step_checks.check_carrying(
-                    swap.micro, (*swap.stand_ins, swap.micro.examples[swap.row])[0]
-                )
+            hooks_edit_gradient = self._check_whole_step(job)
+            attempt = None if self.choice.obstacle else self._by_layers(job, hooks_edit_gradient)
+            measurements = self._completed(job, attempt)
+            self._refuse_if(job.replay.does_not_repeat, NOT_REPEATABLE, wait=job.due.wait)
+        return measurements
 
-            attempt = None
-            if not self.choice.obstacle:
-                with _uncompiled(
-                    _has_compiled()
-                ):  # other batch sizes would recompile the user's code
-                    attempt = self._by_layers(
-                        step,
-                        requests,
-                        replay,
-                        due,
-                        hooks.edit_gradient,
-                        has_new_graph=has_new_graph,
-                    )
-                if (
-                    self.choice.obstacle and not due.audit
-                ):  # the cause may be that the step does not repeat
-                    replay = self.step_checks.checked_replay_for(step)
-            found = self._completed(step, requests, replay, attempt)
-        self._checks.may_wait = False
-        return found, replay
+    def _new_job(self, step: Step, requests: Sequence[Request]) -> _Job:
+        if problem := unreachable_problem(step, self.choice.names):
+            raise UnsupportedSetupError(problem)
+        self._num_measured += 1
+        has_new_graph = self._planner.note_graphs(step)
+        due = due_at(self._num_measured, has_new_graph=has_new_graph)
+        is_guessing = self._planner.plan.averaging.is_guess and not self.choice.obstacle
+        if self._ledger.is_free_to_read or is_guessing:
+            due = replace(due, wait=True)
+        return _Job(step, requests, due, self._replay_of(step), has_new_graph)
 
-    def _by_layers(
-        self,
-        step: Step,
-        requests: Sequence[Request],
-        replay: Replay,
-        due: Due,
-        is_edited: Flag,
-        *,
-        has_new_graph: bool,
-    ) -> Attempt | None:
-        """None if the layer-wise engine cannot serve the step. Mostly, it then serves no later one."""
-        choice, checks = self.choice, self._checks
+    def _replay_of(self, step: Step) -> Replay:
+        return Replay(self._runner, self._rounding, step, is_chained=self._is_chained)
+
+    def _refuse_if(self, flag: Flag, problem: str, *, wait: bool) -> None:
+        """If the flag is set, raise: now if that may ``wait``, and else before the next report."""
+        if isinstance(flag, Tensor) and not wait:
+            self._ledger.defer(flag, problem)
+        elif flag:
+            raise UnsupportedSetupError(problem)
+
+    # Checks of the whole step
+
+    def _check_whole_step(self, job: _Job) -> Flag:
+        """Check what every engine relies on. Returns whether hooks edit the gradient."""
+        runner, rounding = self._runner, self._rounding
+        hooks = step_checks.check_hooks(runner, job.step, rounding)
+        if hooks.writes != self._hook_writes:  # clipping may have set in
+            job.due = replace(job.due, wait=True)
+            self._hook_writes = hooks.writes
+        self._refuse_if(hooks.cannot_be_repeated, GRADIENT_EDITED, wait=job.due.wait)
+        if job.due.audit:
+            self._check_that_it_repeats(job)
+        swaps = [swap for request in job.requests for swap in request.swaps]
+        if job.due.carrying_check and job.due.wait and swaps:
+            micro = swaps[0].micro
+            other = (*outside_examples(job.requests), micro.examples[swaps[0].row])[0]
+            if step_checks.carries_examples(runner, micro, other, rounding):
+                self.carries_examples = True
+        return hooks.edit_gradient
+
+    def _check_that_it_repeats(self, job: _Job) -> None:
+        """Run the step again. If one micro-batch feeds the next, replay has to know that first."""
+        may_be_chained = job.due.wait and not self._is_chained
+        if may_be_chained and step_checks.is_chained(self._runner, job.step, self._rounding):
+            self._is_chained = True
+            job.replay = self._replay_of(job.step)
+        if self._source.has_replay:
+            job.replay.check_whole_step()
+            self._refuse_if(job.replay.does_not_repeat, NOT_REPEATABLE, wait=job.due.wait)
+
+    # The layer-wise engine
+
+    def _by_layers(self, job: _Job, hooks_edit_gradient: Flag) -> Attempt | None:
+        """None if the layer-wise engine cannot serve this step, and mostly no later one either."""
+        choice = self.choice
         try:
-            choice.check_step(step, replay)
-            if checks.are_immediate and checks.is_set(is_edited):
-                raise NeedsReplay(EDITED)
-            if not (live := self._planner.live_micro_batches(step, requests)):
-                return Attempt([Measurement() for _ in requests])
-            attempt = self._checked_attempt(
-                step, requests, live, replay, due, has_new_graph=has_new_graph
-            )
-            if attempt is None:
-                return None
-            assert self._planner.plan is not None
-            if checks.are_immediate:
-                choice.note_drift(self._audit.drift)
-                if choice.prefers_replay and any(
-                    checks.is_set(one.is_uneven) for one in attempt.measurements
-                ):
+            with without_recompiling():
+                choice.check_step(job.step, is_chained=self._is_chained)
+                if job.due.wait and hooks_edit_gradient:
+                    raise NeedsReplay(EDITED)
+                if not (live := self._planner.live_micro_batches(job.step, job.requests)):
+                    return Attempt([Measurement() for _ in job.requests])
+                if (attempt := self._sound_attempt(job, live)) is None:
+                    return None
+            if job.due.wait:
+                self._review_drift()
+                if choice.prefers_replay and any(one.is_uneven for one in attempt.measurements):
                     raise NeedsReplay(choice.prefers_replay)  # there are no baselines to give
-            else:
-                attempt = replace(attempt, verdict=attempt.verdict | Verdict(failed=is_edited))
-            choice.use_layers(self._planner.plan.written_out)
-            return attempt
+            choice.use_layers(self._planner.plan.materialized)
         except NeedsReplay as reason:
-            choice.note_obstacle(str(reason), step)
+            with without_recompiling():
+                choice.note_obstacle(reason, job.step)
+            if not job.due.audit:  # the true cause may be that the step does not repeat
+                self._check_that_it_repeats(job)
             return None
+        return replace(attempt, verdict=attempt.verdict | Verdict(failed=hooks_edit_gradient))
 
-    def _checked_attempt(
-        self,
-        step: Step,
-        requests: Sequence[Request],
-        live: list[MicroBatch],
-        replay: Replay,
-        due: Due,
-        *,
-        has_new_graph: bool,
-    ) -> Attempt | None:
-        """An attempt that has not failed, or whose verdict is still on the device.
+    def _sound_attempt(self, job: _Job, live: list[MicroBatch]) -> Attempt | None:
+        """An attempt that has not failed, or whose verdict is left on the device.
 
-        A failure of the plan at hand leads to a new plan. A failure of that raises ``NeedsReplay``.
-        The result is None if the new plan has failed only because it was made without any gradient.
+        1. Follow the present plan, unless it is known not to serve.
+        2. If the quick row check does not pass, try again with the full one.
+        3. If that fails, make a new plan.
+
+        Raises:
+            NeedsReplay: If the new plan fails too.
         """
-        planner, checks = self._planner, self._checks
-        earlier, may_be_old = planner.plan, False
-        may_try_layouts = due.audit and checks.are_immediate
-        if not (
-            has_new_graph or planner.needs_calibration(step, live, may_try_layouts=may_try_layouts)
-        ):
-            with suppress(NeedsReplay):
-                if due.audit:
-                    measure_rounding(self._runner, live[0], step.update, checks)
-                attempt = self._attempt(step, requests, live, replay, due)
-                if not checks.are_immediate:
+        planner = self._planner
+        may_be_old = False
+        if not (job.has_new_graph or planner.needs_calibration(job.step, live, job.due)):
+            with suppress(NeedsReplay):  # the host has seen that the plan no longer fits
+                attempt = self._attempt(job, live, measures_rounding=job.due.audit)
+                if not job.due.wait:
                     return attempt
-                is_in_doubt = checks.is_set(
-                    either(attempt.verdict.failed, attempt.verdict.saw_nothing)
-                )
-                if is_in_doubt and not due.full_row_check:
-                    attempt = self._attempt(
-                        step, requests, live, replay, replace(due, full_row_check=True)
-                    )
-                if not checks.is_set(attempt.verdict.failed):
+                has_passed = not (attempt.verdict.failed or attempt.verdict.saw_nothing)
+                has_rows = any(micro.size for micro in live)
+                if has_rows and not (has_passed or job.due.full_row_check):
+                    job.due = replace(job.due, full_row_check=True)
+                    attempt = self._attempt(job, live, measures_rounding=False)
+                if not attempt.verdict.failed:
                     return attempt
-                may_be_old = checks.is_set(either(attempt.verdict.may_be_old, self._is_unconfirmed))
+                may_be_old = bool(attempt.verdict.may_be_old or self._is_unconfirmed)
+        return self._attempt_with_new_plan(job, live, may_be_old=may_be_old)
 
-        checks.may_wait = True
+    def _attempt_with_new_plan(
+        self, job: _Job, live: list[MicroBatch], *, may_be_old: bool
+    ) -> Attempt | None:
+        """Calibrate, which waits for the device, and follow the new plan.
+
+        ``may_be_old`` says that the old plan has failed in a way that earlier checks could have
+        missed. The result is None if the new plan has failed, but was made from examples without a
+        gradient. That proves nothing about later steps, so only this one is replayed.
+        """
+        planner, earlier = self._planner, self._planner.plan
+        job.due = replace(job.due, wait=True, full_row_check=True)
         try:
-            planner.calibrate(step, requests, live)
-            attempt = self._attempt(step, requests, live, replay, replace(due, full_row_check=True))
-            if checks.is_set(attempt.verdict.failed):
-                may_be_old |= not has_new_graph and checks.is_set(attempt.verdict.may_be_old)
+            planner.calibrate(job.step, job.requests, live)
+            attempt = self._attempt(job, live, measures_rounding=False)
+            if attempt.verdict.failed:
+                may_be_old |= bool(attempt.verdict.may_be_old) and not job.has_new_graph
                 raise NeedsReplay(COUPLED)
-        except NeedsReplay:
-            if (
-                planner.plan is not earlier
-                and planner.plan
-                and planner.plan.saw_nothing
-                and not self._hides_batches
-            ):
+        except NeedsReplay as reason:
+            if planner.plan is not earlier and planner.plan.saw_nothing and self._may_replay:
                 return None
-            if may_be_old:
-                self._doubt_earlier_steps(step)
+            # Without replay there has been no audit, so any coupling may have been missed.
+            if may_be_old or (str(reason) == COUPLED and not self._source.has_replay):
+                self._stop_if_terms_were_given(job)
             raise
-        if may_be_old and earlier is not None and not _keeps_layouts(planner.plan, earlier):
-            self._doubt_earlier_steps(step)
+        if may_be_old and not planner.plan.keeps_layouts_of(earlier):
+            self._stop_if_terms_were_given(job)
         return attempt
 
-    def _attempt(
-        self,
-        step: Step,
-        requests: Sequence[Request],
-        live: list[MicroBatch],
-        replay: Replay,
-        due: Due,
-    ) -> Attempt:
+    def _attempt(self, job: _Job, live: list[MicroBatch], *, measures_rounding: bool) -> Attempt:
         """Follow the plan, and audit the result if that is due."""
-        attempt = self._planner.follow(step, requests, live, full_check=due.full_row_check)
-        plan, verdict = self._planner.plan, attempt.verdict
-        assert plan is not None
-        if self._checks.are_immediate and self._checks.is_set(verdict.failed):
-            return attempt
-        # Without a layer rule, no row of the real pass can be checked.
-        if (due.audit or not plan.layouts) and not plan.unfused:
-            for request, one in zip(requests, attempt.measurements, strict=True):
-                if not _has_tiny_batch(request):  # which is replayed anyway
-                    verdict |= self._audit.check(
-                        step, request, one, replay, attempt.draws.get, strict=not plan.layouts
-                    )
+        plan, has_replay = self._planner.plan, self._source.has_replay
+        if measures_rounding and has_replay:
+            measure_rounding(self._runner, live[0], job.step.update, self._rounding)
+        if job.due.wait:
+            self._rounding.read_measurement()
+        attempt = self._planner.follow(job.step, job.requests, live, job.due)
+        if job.due.wait and attempt.does_not_repeat:
+            raise NeedsReplay(NOT_AS_COMPILED)
+        verdict = self._suspect_rows.judge(attempt.verdict, job.step.number)
+        verdict |= Verdict(failed=attempt.does_not_repeat)
+
+        # Without a layer rule no row can be checked, so every step is audited.
+        is_audited = (job.due.audit or not plan.layouts) and has_replay and not plan.unfused
+        if is_audited and not (job.due.wait and verdict.failed):
+            audits = PASSED
+            for request, measurement in zip(job.requests, attempt.measurements, strict=True):
+                audits |= self._audit(job, attempt, request, measurement)
+            verdict |= self._suspect_audits.judge(audits, job.step.number)
         return replace(attempt, verdict=verdict)
 
-    def _completed(
-        self, step: Step, requests: Sequence[Request], replay: Replay, attempt: Attempt | None
-    ) -> list[Measurement]:
-        """The attempt's measurements, with replay's shifts wherever they cannot be kept."""
-        choice, checks = self.choice, self._checks
-        if choice.obstacle or choice.prefers_replay:
-            choice.use_replay(hides_batches=self._hides_batches)
-        if attempt is None:
-            return [
-                replace(self._by_replay(step, request, replay), is_uneven=True)
-                for request in requests
-            ]
-        verdict, results = attempt.verdict, []
-        if (
-            choice.prefers_replay
-        ):  # the attempt gives only the baselines, which a failure leaves out
-            for request, one in zip(requests, attempt.measurements, strict=True):
-                one = replace(one, is_uneven=either(one.is_uneven, verdict.failed))
-                results.append(_with_baselines(self._by_replay(step, request, replay), one))
-            return results
+    def _audit(
+        self, job: _Job, attempt: Attempt, request: Request, measurement: Measurement
+    ) -> Verdict:
+        """Replay one pair of a request, if possible the one with the largest shift."""
+        replay, rounding = job.replay, self._rounding
+        parts = [(pairs, terms) for pairs, terms in measurement.terms if "squared_shift" in terms]
+        parts += [([p], replay.shift(x.difference)) for p, x in measurement.pair_gradients.items()]
+        if not parts or not any(job.step.update.gains) or request.has_tiny_batch:
+            return PASSED  # a tiny batch is replayed anyway
+        fast = Shifts.of(parts)
+        first = int(fast.squared.argmax()) if job.due.wait else 0
+        places = list(dict.fromkeys([first, *range(len(fast.pairs))]))
+        fast = fast.at(places[: _MIXED_AUDIT_PAIRS if rounding.is_mixed else 1])
 
-        checks.refuse_if(verdict.failed, self._late_problem)
-        has_hidden_masks = self._planner.plan is not None and self._planner.plan.unfused is not None
-        may_replay = not (self._hides_batches or has_hidden_masks)
-        replays_all = may_replay and checks.are_immediate and checks.is_set(verdict.saw_nothing)
-        if attempt.draws and not replays_all:
-            self._is_unconfirmed = verdict.saw_nothing
-        for request, one in zip(requests, attempt.measurements, strict=True):
-            if replays_all or (may_replay and _has_tiny_batch(request)):
-                with suppress(
-                    BatchRejected
-                ):  # it would have failed, and the formula is all there is
-                    one = _with_baselines(replay.measure(request, attempt.draws.get), one)
-            results.append(one)
-        return results
+        swaps_of = request.by_pair()
+        differences = (replay.difference(swaps_of[pair], attempt.draws.get) for pair in fast.pairs)
+        shifts = map(replay.shift, differences)
+        replayed = Shifts.of([([pair], x) for pair, x in zip(fast.pairs, shifts, strict=True)])
+        self._drift.add(fast, replayed)
+        floor = replay_floor(job.step, request.num_examples, attempt.weight, rounding)
+        is_only_check = not self._planner.plan.layouts
+        return check_shift(fast, replayed, floor, rounding, is_only_check=is_only_check)
 
-    def _by_replay(self, step: Step, request: Request, replay: Replay) -> Measurement:
-        try:
-            if request.swaps and not request.swaps[0].stand_ins:
-                return self._kept_masks.measure(step, request, replay)
-            return replay.measure(request, lambda micro: None)
-        except BatchRejected as error:
-            raise UnsupportedSetupError(error.advice) from error
+    def _stop_if_terms_were_given(self, job: _Job) -> None:
+        """Stop the run, if earlier steps' shifts have come from the layer-wise engine."""
+        if self.choice.name and job.step.number > 1 and not self.choice.prefers_replay:
+            self._check_that_it_repeats(job)  # if it does not, replay would be no remedy
+            self._ledger.stop(self.choice.late_problem)
+
+    def _review_drift(self) -> None:
+        if self.choice.watches_drift:
+            self.choice.note_drift(float(self._drift.share()))
 
     def _confirm(self) -> None:
-        """Check the latest steps after the event, on examples that have a gradient."""
+        """Check after the event the latest steps, whose own checks saw nothing."""
         with (
-            torch.inference_mode(mode=False),
+            torch.inference_mode(mode=False),  # a report may come at the start of a validation
             self._runner.isolated(copy_weights=False),
-            _uncompiled(_has_compiled()),
+            without_recompiling(),
         ):
             try:
                 verdict = self._planner.recheck()
-            except NeedsReplay:  # the step has changed since, and its next graph will show that
+            except NeedsReplay:  # the step has changed since, which its next graph will show
                 return
-        if self._checks.is_set(verdict.failed):
-            self._checks.stop(self._late_problem)
-        self._is_unconfirmed = self._checks.is_set(verdict.saw_nothing)
+        if verdict.failed:
+            self._ledger.stop(self.choice.late_problem)
+        self._is_unconfirmed = bool(verdict.saw_nothing)
 
-    def _doubt_earlier_steps(self, step: Step) -> None:
-        """Stop, if the layer-wise engine has given shifts for earlier steps."""
-        if self.choice.name is not None and step.number > 1 and not self.choice.prefers_replay:
-            self.step_checks.checked_replay_for(
-                step
-            )  # replay is no remedy if the step does not repeat
-            self._checks.stop(self._late_problem)
+    # Replay
 
     @property
-    def _late_problem(self) -> str:
-        return NOT_SEPARABLE_HIDDEN if self._hides_batches else NOT_SEPARABLE
+    def _may_replay(self) -> bool:
+        """Whether replay can stand in for the layer-wise engine in a single step."""
+        return self._source.has_replay and not self.choice.hides_batches
 
-    def _refuse_unreachable(self, step: Step) -> None:
-        readings = [micro.reading for micro in step.micro_batches if micro.reading is not None]
-        trained = (
-            set(step.update.params) if any(reading.unreachable for reading in readings) else set()
-        )
-        if unreachable := [
-            param for reading in readings for param in reading.unreachable if param in trained
-        ]:
-            raise UnsupportedSetupError(
-                f"{self.choice.names(unreachable)} get a gradient from a backward pass inside the backward pass, "
-                f"which a side pass cannot follow. {REENTRANT}"
-            )
+    def _completed(self, job: _Job, attempt: Attempt | None) -> list[Measurement]:
+        """The attempt's measurements, with replay's shifts wherever its own cannot be kept."""
+        if self.choice.obstacle or self.choice.prefers_replay:
+            self.choice.use_replay()
+        if attempt is None:
+            return [replace(self._by_replay(job, x), is_uneven=True) for x in job.requests]
+        measured = zip(job.requests, attempt.measurements, strict=True)
+        if self.choice.prefers_replay:  # the attempt gives only baselines, which a failure drops
+            return [
+                replace(
+                    one, is_uneven=either(one.is_uneven, attempt.verdict.failed)
+                ).with_shifts_of(self._by_replay(job, request))
+                for request, one in measured
+            ]
 
-    def _collect(
-        self, step: Step, request: Request, found: Measurement, replay: Replay | None
-    ) -> Terms:
-        parts = list(found.terms)
-        for pair, gradients in add_up_shared(step, request, found, self._ranks).items():
-            assert replay is not None
-            with self._runner.isolated(copy_weights=False):
-                parts.append(([pair], written_out_terms(step, gradients, found, replay)))
-        inseparable = bool(self.choice.obstacle or step.clipping) or found.is_uneven
-        return all_terms(request, parts, inseparable, self._checks, self._ranks)
+        self._refuse_if(attempt.verdict.failed, self.choice.late_problem, wait=job.due.wait)
+        # Replay could not give the other rows the dropout masks that a fused kernel has hidden.
+        may_replay = self._may_replay and not self._planner.plan.unfused
+        replays_all = may_replay and job.due.wait and bool(attempt.verdict.saw_nothing)
+        if attempt.draws and not replays_all:
+            self._is_unconfirmed = attempt.verdict.saw_nothing
+        measurements = []
+        for request, one in measured:
+            if replays_all or (may_replay and request.has_tiny_batch):
+                with suppress(BatchRejected):  # training would have failed, so the formula is all
+                    one = one.with_shifts_of(job.replay.measure(request, attempt.draws.get))
+            measurements.append(one)
+        return measurements
 
+    def _by_replay(self, job: _Job, request: Request) -> Measurement:
+        try:
+            if request.swaps and not request.swaps[0].replacements:
+                return self._kept_masks.measure(job.step, request, job.replay)
+            return job.replay.measure(request, lambda micro: None)
+        except BatchRejected as error:
+            raise UnsupportedSetupError(error.advice) from error
 
-def _has_tiny_batch(request: Request) -> bool:
-    """Whether a swap leads to a batch that is smaller than any side pass."""
-    return any(swap.micro.size <= (1 if swap.stand_ins else _TINY) for swap in request.swaps)
-
-
-def _keeps_layouts(plan: Any, earlier: Any) -> bool:
-    """Whether earlier steps were read as they would be now."""
-    tried = {
-        param: layout for param, layout in earlier.layouts.items() if param not in earlier.untried
-    }
-    return all(plan.layouts.get(param) == layout for param, layout in tried.items())
-
-
-@contextmanager
-def _naming_reentrancy() -> Iterator[None]:
-    """Torch refuses a gradient on the side through a reentrant checkpoint, in words about its own API."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "use_reentrant" not in str(error) and "Checkpointing is not compatible" not in str(
-            error
-        ):
-            raise
-        raise UnsupportedSetupError(REENTRANT) from error
-
-
-def _uncompiled(is_wanted: bool) -> AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()
-
-
-def _has_compiled() -> bool:
-    """Whether ``torch.compile`` has compiled anything in this process, as far as that can be told."""
-    return bool(getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", True))
-
-
-def _uses_cuda_graphs() -> bool:
-    trees = (
-        sys.modules.get("torch._inductor.cudagraph_trees") if torch.cuda.is_initialized() else None
-    )
-    return (
-        trees is not None
-        and trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
-    )
-
-
-def _with_baselines(replayed: Measurement, by_layers: Measurement) -> Measurement:
-    """Replay's shifts, beside what only the layer-wise engine gives."""
-    both = {
-        p: replace(x, difference=replayed.written_out.get(p, x).difference)
-        for p, x in by_layers.written_out.items()
-    }
-    return replace(
-        by_layers,
-        terms=[*by_layers.terms, *replayed.terms],
-        written_out=replayed.written_out | both,
-    )
+    def _terms(self, step: Step, request: Request, measurement: Measurement) -> Terms:
+        """Every term for every pair, each of shape (pairs,), over all processes."""
+        parts = []
+        for pair, gradients in add_up_shared(step, request, measurement, self._ranks).items():
+            with self._runner.isolated(copy_weights=False):  # the module's hooks may run
+                shift = self._replay_of(step).shift(gradients.difference)
+            parts.append(([pair], shift | baseline_terms(step, gradients, measurement.whole)))
+        parts += measurement.terms  # last, since they hold replay's shift if a pair has both
+        is_inseparable = bool(self.choice.obstacle or step.clipping) or measurement.is_uneven
+        table = table_of_terms(request, parts, is_inseparable, self._runner.device)
+        return dict(zip(TERMS, self._ledger.combined(table, self._ranks), strict=True))

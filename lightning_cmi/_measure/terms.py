@@ -1,12 +1,19 @@
-"""From inner products to the terms that the metrics add up.
+"""What the engines find, and how inner products become the terms that the metrics add up.
 
-The Gram matrices here are over: the member and its stand-ins; the step's gradient, which is the raw one under clipping
-and otherwise leaves penalties out; perhaps the data gradient of the member's micro-batch; and last, the noise.
+A *term* is one number per pair for one step, such as ‖δ‖². The *shift* δ = (η/σ)(G - G with the
+member replaced) is a linear combination of a few vectors, so every term follows from their Gram
+matrices. Those vectors, the *basis*, are in this order:
+
+1. the member's contribution to the gradient, and its replacement's if it has one;
+2. the step's gradient: the raw one under clipping, and otherwise without penalties;
+3. the gradient of the member's micro-batch without penalties, where that is needed and differs;
+4. the noise ε.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,114 +24,172 @@ from lightning_cmi._measure.comparisons.weighting import (
     Candidate,
     Clipping,
     Counts,
-    member_and_stand_in,
 )
 from lightning_cmi._per_example.products import Grams, product, square
 from lightning_cmi.functional._sums import hidden_log_ratio
 
+#: By each term's name, a tensor of shape (pairs,).
 Terms = dict[str, Tensor]
+#: Below this share of the member's weight, the other examples' weight is only rounding error.
+_NO_OTHERS = 1e-6
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """A pair's effect on the raw gradient, written out, and if it is known the member's own contribution and weight."""
+    """One pair's effect on a step, as whole gradients with one tensor per parameter.
+
+    Attributes:
+        difference: The raw gradient, less the same after the pair's swaps.
+        member: The member's own contribution, if the engine knows it.
+        weight: The member's weight in the step, over all its occurrences.
+    """
 
     difference: list[Tensor]
     member: list[Tensor] | None = None
     weight: float | Tensor = 0.0
+
+    @classmethod
+    def zero(cls, params: Sequence[Tensor]) -> "Gradients":
+        """Those of a pair that has no effect."""
+        difference = [torch.zeros_like(param) for param in params]
+        return cls(difference, member=[torch.zeros_like(param) for param in params])
 
     def __add__(self, other: "Gradients") -> "Gradients":
         member = self.member and other.member and add(self.member, other.member)
         return Gradients(add(self.difference, other.difference), member, self.weight + other.weight)
 
 
+class Whole(NamedTuple):
+    """What the baselines need of a whole step: its gradient without penalties, and its weight."""
+
+    data_gradient: list[Tensor]
+    total_weight: float
+
+
 @dataclass(frozen=True)
 class Measurement:
-    """What an engine found for one request."""
+    """What an engine found for one request, on this process.
 
-    #: Some pairs, and terms with one number for each of them. Later entries replace earlier ones.
+    Attributes:
+        terms: Groups of pairs, each with terms that have one number per pair. Later entries replace
+            earlier ones.
+        pair_gradients: Pairs that have no terms yet. Other processes may hold parts of them, which
+            are added before any norm is taken.
+        whole: For those pairs' baselines, if the step has any.
+        is_uneven: Whether the baselines are undefined after all, as when examples count unequally.
+    """
+
     terms: list[tuple[list[int], Terms]] = field(default_factory=list)
-    #: Pairs that have no terms yet. Other processes may hold parts of them, which are added before any norm is taken.
-    written_out: dict[int, Gradients] = field(default_factory=dict)
-    #: For the baselines, if the step is separable: its gradient without penalties, and its examples' total weight.
-    whole: tuple[list[Tensor], float] | None = None
-    #: Whether that turned out not to hold, since the examples count unequally.
+    pair_gradients: dict[int, Gradients] = field(default_factory=dict)
+    whole: Whole | None = None
     is_uneven: Tensor | bool = False
+
+    def with_shifts_of(self, replayed: "Measurement") -> "Measurement":
+        """Replay's shifts, beside the baselines' terms, which only this measurement has."""
+        gradients = dict(replayed.pair_gradients)
+        terms = [*self.terms, *replayed.terms]
+        for pair, own in self.pair_gradients.items():
+            gradients[pair] = replace(own, difference=gradients.get(pair, own).difference)
+        return replace(self, terms=terms, pair_gradients=gradients)
 
 
 def hidden_terms(evidence: Tensor, rate: float) -> Terms:
-    """From the evidence that each candidate was in the batch: a row for the members, and one for any twins."""
-    member, *others = hidden_log_ratio(evidence, rate)
-    return {"hidden_llr_increment": member - others[0] if others else member}
+    """The llr increment of a test that is not told the batches.
+
+    Args:
+        evidence: (sides, pairs): the log-likelihood ratio of "this candidate was in the batch"
+            against "no candidate was", for the members and for any twins.
+        rate: The chance that an example joins a batch.
+    """
+    members, *twins = hidden_log_ratio(evidence, rate)
+    return {"hidden_llr_increment": members - twins[0] if twins else members}
 
 
 class Pairs:
-    """Some pairs of one micro-batch, whose loss has ``counts``. Each side's examples add ``added`` to its divisor."""
+    """Makes the terms of some pairs of one micro-batch.
+
+    Vectors are held as their coefficients in the basis, of shape (basis,) or (pairs, basis).
+
+    Args:
+        grams: The Gram matrices of each pair's basis.
+        counts: Those of the micro-batch's real pass.
+        added: For the members, and for any replacements, what each adds to the divisor.
+        clipping: That of the step's whole gradient.
+    """
 
     def __init__(
         self, grams: Grams, counts: Counts, added: Sequence[Tensor | float], clipping: Clipping
     ) -> None:
+        self._grams = grams
+        self._counts = counts
+        self._clipping = clipping
+        self._num_sides = len(added)
         units = grams.units
-        self._grams, self._counts, self._clipping = grams, counts, clipping
-        self._member, self._stand_in = member_and_stand_in(units, added)
-        self._sides, self._whole, self._own = len(added), units[len(added)], units[-2]
+        self._member = Candidate(units[0], added[0])
+        self._replacement = Candidate(units[1], added[1]) if self._num_sides > 1 else NOTHING
+        self._step_gradient = units[self._num_sides]
+        self._batch_gradient = units[-2]  # the step's gradient, if the basis has no third kind
 
     def shift(self) -> Terms:
         """‖δ‖² and ⟨ε, δ⟩."""
-        shift = self._change(self._member, self._stand_in)
+        change = self._change(self._member, self._replacement)
         return {
-            "squared_shift": square(self._grams.scaled, shift),
-            "noise_product": self._noise_product(shift),
+            "squared_shift": square(self._grams.scaled, change),
+            "noise_product": self._noise_product(change),
         }
 
     def baselines(self, weight: float | Tensor, total_weight: float) -> Terms:
-        """The terms that need the member's own gradient, which has this weight in the step."""
-        member, others = self._member.gradient, total_weight - weight
-        ratio = (
-            (others > 1e-6 * weight) * weight / (others + 1e-30)
-        )  # the mean of no other examples is 0
-        vectors = [
-            member,
-            member - (self._whole - member) * ratio,
-            member - self._stand_in.gradient,
-        ]
-        stacked = torch.stack(vectors)[:, None]  # type: ignore[arg-type]
-        scaled, plain = (
-            square(self._grams.scaled, stacked),
-            square(self._grams.plain, stacked) / weight**2,
-        )
-        names = ("squared_gradient_norm", "training_set_incoherence", "two_sample_incoherence")
+        """The terms that need the member's own gradient.
+
+        The member has this ``weight`` in the step, and all examples together ``total_weight``.
+        """
+        member = self._member.gradient
+        others_weight = total_weight - weight
+        # The mean of no other examples is 0. This runs on the device, so it cannot branch.
+        has_others = others_weight > _NO_OTHERS * weight
+        ratio = has_others * weight / (others_weight + 1e-30)
+        against_others = member - (self._step_gradient - member) * ratio
+        against_twin = member - self._replacement.gradient
+        vectors = torch.stack([member, against_others, against_twin])[:, None]  # type: ignore[list-item]
+        in_noise_units = square(self._grams.scaled, vectors)  # (3, pairs)
+        unweighted = square(self._grams.plain, vectors) / weight**2
         return {
-            "squared_gradient": scaled[0],
-            "squared_incoherence": scaled[1],
-            **dict(zip(names, plain, strict=True)),
+            "squared_gradient": in_noise_units[0],
+            "squared_incoherence": in_noise_units[1],
+            "squared_gradient_norm": unweighted[0],
+            "training_set_incoherence": unweighted[1],
+            "two_sample_incoherence": unweighted[2],
         }
 
     def hidden(self, rate: float) -> Terms:
-        """The llr increment of a test that is not told the batch. A move goes from no candidate in it to one."""
-        without = self._change(self._member, NOTHING)
-        moves = [-without, self._change(self._member, self._stand_in) - without][: self._sides]
-        evidence = [
-            self._evidence(move) + product(self._grams.scaled, moves[0], move) for move in moves
-        ]
+        """The llr increment of a test that is not told that the batch held the members."""
+        # A move takes the step from having no candidate in its batch to having one.
+        member_move = -self._change(self._member, NOTHING)
+        moves = [member_move]
+        if self._num_sides > 1:
+            moves.append(member_move + self._change(self._member, self._replacement))
+        # Without the member, the test would have seen the noise ε plus the member's move.
+        scaled = self._grams.scaled
+        evidence = [self._evidence(move) + product(scaled, member_move, move) for move in moves]
         return hidden_terms(torch.stack(evidence), rate)
 
     def absent_evidence(self) -> Tensor:
-        """The evidence that the first side's examples were in the batch, which they were not."""
+        """(pairs,): the evidence that the first side's examples, absent in truth, were there."""
         return self._evidence(self._change(NOTHING, self._member))
 
     def _evidence(self, move: Tensor) -> Tensor:
+        """⟨ε, v⟩ - ½‖v‖², where v is a move in units of the noise."""
         return self._noise_product(move) - square(self._grams.scaled, move) / 2
 
     def _change(self, out: Candidate, into: Candidate) -> Tensor:
         """G, less G with one candidate taken out and another put in."""
-        difference = self._counts.difference(out, into, self._own)
+        difference = self._counts.difference(out, into, self._batch_gradient)
         if not self._clipping:
             return difference
-        clipped = partial(
-            self._clipping.of_combination, squared_norm=partial(square, self._grams.plain)
-        )
-        return clipped(self._whole) - clipped(self._whole - difference)
+        squared_norm = partial(square, self._grams.plain)
+        real = self._clipping.of_combination(self._step_gradient, squared_norm)
+        return real - self._clipping.of_combination(self._step_gradient - difference, squared_norm)
 
-    def _noise_product(self, x: Tensor) -> Tensor:
-        return (self._grams.gained[:, -1] * x).sum(-1)
+    def _noise_product(self, change: Tensor) -> Tensor:
+        """⟨ε, gain × change⟩."""
+        return (self._grams.gained[:, -1] * change).sum(-1)

@@ -95,6 +95,7 @@ class Basis:
         params: Sequence[Tensor],
         gains: Sequence[float],
         vectors: Sequence[Sequence[Tensor]],
+        *,
         complete: bool,
     ) -> None:
         self._places = {param: place for place, param in enumerate(params)}

@@ -71,6 +71,11 @@ class RowGradients:
     strengths: Tensor | None = None
     strongest: Tensor | None = None
 
+    @classmethod
+    def of_dense(cls, grads: Mapping[Tensor, Tensor], last: list[Tensor]) -> "RowGradients":
+        """From gradients that are materialized already: for each parameter, (rows, elements)."""
+        return cls({param: [Use(_as_dense, [rows])] for param, rows in grads.items()}, last)
+
     def blocks(self, param: Tensor, pick: Tensor | slice = ALL) -> list[Block]:
         """One block for each use of the parameter. ``pick`` indexes the rows that were read."""
         uses = self.uses.get(param, ())
@@ -147,7 +152,7 @@ class RowReader:
                 self._handles.append(leaf.register_prehook(partial(self._on_leaf, param)))
 
     def run(
-        self, loss: Tensor, totals: Sequence[Tensor] = (), last_only: bool = False
+        self, loss: Tensor, totals: Sequence[Tensor] = (), *, last_only: bool = False
     ) -> RowGradients:
         """Run a backward pass up to the outputs of the sites, and read it.
 

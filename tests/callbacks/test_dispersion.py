@@ -26,11 +26,11 @@ def offsets(setup, steps):
     inputs, labels = oracle.held_out.tensors
     inputs = inputs.to(next(oracle.net.parameters()))
     for step in steps:
-        applied, (window,) = oracle.gradient(step), step[1]
+        applied, (window,) = oracle.gradient(step), step.batches_by_rank
         count = (
             len(window)
             if setup.reduce is torch.mean
-            else sum(len(parcel.indices) for parcel in window)
+            else sum(len(batch.indices) for batch in window)
         )
         mean = torch.autograd.grad(
             cross_entropies(oracle.net, (inputs, labels)).mean(), oracle.net.parameters()
@@ -38,7 +38,7 @@ def offsets(setup, steps):
         yield (
             step,
             {
-                name: g - c * count / step[3]
+                name: g - c * count / step.accumulate_grad_batches
                 for (name, g), c in zip(applied.items(), mean, strict=True)
             },
         )

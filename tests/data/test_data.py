@@ -82,7 +82,7 @@ def test_the_members_own_augmentation_counts_and_twins_are_drawn_afresh():
         trainer={"max_epochs": 30},
     )
     recording, _ = record(setup)
-    real = [step[1][0][0].examples[0][2] for step in recording.steps]
+    real = [step.batches[0].examples[0][2] for step in recording.steps]
     module, train, held_out = setup.build()
     callback = CMIBound(held_out)
     setup.make_trainer([callback]).fit(module, setup.make_loader(train))

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_cmi._measure.checks import ledger
-from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks import ledger, tolerance
 
 
 def tf32(x):
@@ -22,9 +21,10 @@ class _Rounded(torch.autograd.Function):
 
 
 def with_tf32(net):
-    """The factors of every product in a linear or convolutional layer are rounded, and so are the gradients.
+    """Rounds the factors of each linear or convolutional layer's product, and its gradients.
 
-    A GPU also adds in another order for another batch size. A relative error of 1e-7 stands for that.
+    A GPU also adds in another order for another batch size. A relative error of 1e-7 stands for
+    that.
     """
 
     def before(layer, inputs):
@@ -70,7 +70,7 @@ _fused.register_autograd(_differentiate, setup_context=_remember)
 
 @contextmanager
 def fused_attention():
-    """As on CUDA, attention keeps its dropout mask inside one operation, unless the fused kernels are switched off."""
+    """As on CUDA, attention hides its dropout mask, unless the fused kernels are switched off."""
     real = F.scaled_dot_product_attention
 
     def attention(query, key, value, attn_mask=None, dropout_p=0.0, *rest, **options):
@@ -83,14 +83,14 @@ def fused_attention():
 
 
 @contextmanager
-def deferred_checks(declares_tf32=False):
-    """As on an accelerator, the outcomes of checks are not read between logging steps. Torch's flags may allow TF32."""
-    real = Checks.__init__
+def deferred_checks(*, declares_tf32=False):
+    """As on an accelerator, the outcomes of checks are not read between logging steps.
 
-    def init(self, *arguments):
-        real(self, *arguments)
-        self._on_host = False
-
-    products = mock.patch.object(ledger, "product_dtype", lambda *_: torch.float16)
-    with mock.patch.object(Checks, "__init__", init), products if declares_tf32 else nullcontext():
+    With ``declares_tf32``, torch's flags also seem to allow TF32.
+    """
+    products = mock.patch.object(tolerance, "product_dtype", lambda *_: torch.float16)
+    with (
+        mock.patch.object(ledger, "is_free_to_read", lambda device: False),
+        products if declares_tf32 else nullcontext(),
+    ):
         yield

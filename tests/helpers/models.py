@@ -294,6 +294,9 @@ MODELS = {
         lambda: Net(lambda net, x: F.linear(x, net.w) + net.b, w=torch.randn(3, 4), b=torch.ones(3))
     ),
     "weight norm": Setup(lambda: mlp(weight_norm(nn.Linear(6, 6))), engine="per_example"),
+    "custom layer used twice": Setup(
+        lambda: mlp(*[weight_norm(nn.Linear(6, 6)), nn.Tanh()] * 2), engine="per_example"
+    ),
     "spectral norm": Setup(
         lambda: mlp(spectral_norm(nn.Linear(6, 6))), engine="per_example", warns=BUFFERS
     ),

@@ -77,7 +77,7 @@ def test_every_key_has_the_value_of_its_formula():
     llr, kl, posterior = sums["llr"], sums["kl"], torch.sigmoid(sums["llr"])
     steps = record(setup)[0].steps
     oracle, gradients = Oracle(setup, steps), []
-    oracle.net.load_state_dict(steps[-1][0])
+    oracle.net.load_state_dict(steps[-1].state_before)
     for inputs, label in [*oracle.train, *oracle.held_out]:
         loss = nn.functional.cross_entropy(oracle.net(inputs.double()), label)
         gradients.append(

@@ -1,0 +1,1 @@
+"""Tests of the engines and their checks, mostly against the oracle."""

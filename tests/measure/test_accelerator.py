@@ -37,7 +37,7 @@ class Late(Module):
 
 
 def late_coupling(net, batch):
-    """The graph, and every number that the host can see in it, is the same before and after it sets in."""
+    """The graph, and every number that the host sees in it, stays the same when it sets in."""
     losses = cross_entropies(net, batch)
     return (losses * (1 + batch[1] + net.is_late * len(losses) / 4)).mean()
 
@@ -175,7 +175,7 @@ def test_side_passes_never_call_a_cuda_graph():
         return lambda *arguments: (calls.put(1), graph(*arguments))[1]
 
     calls = SimpleQueue()
-    recorded = mock.patch("lightning_cmi._measure.engine._uses_cuda_graphs", lambda: True)
+    recorded = mock.patch("lightning_cmi._measure.compilation._uses_cuda_graphs", lambda: True)
     with recorded:
         setup = Setup(
             lambda: torch.compile(mlp(), backend=backend), loader=lambda data: {"batch_size": 6}

@@ -42,7 +42,8 @@ CASES = {
         HIDDEN, loader=lambda data: {"batch_sampler": PoissonSampler(len(data), 0.03)}
     ),
 }
-#: Past the first steps, which calibrate, and with an audit among them. No epoch ends, and nothing is logged.
+#: Past the first steps, which calibrate, and with an audit among them. No epoch ends, and nothing
+#: is logged.
 FIRST, LAST = 6, 20
 needs_cuda = pytest.mark.skipif(device.chosen != "cuda", reason="needs --device cuda")
 aten = torch.ops.aten
@@ -86,12 +87,15 @@ class OwnKernels(Module):
 
 
 def is_on_host(frame):
-    """These read only what is on the host on any device: examples, and Python numbers in a graph."""
+    """These read only what is always on the host: examples, and Python numbers in a graph."""
     return frame.f_code in (signs_of_being_ignored.__code__, as_number.__code__)
 
 
 class Reads(TorchDispatchMode):
-    """Counts what would make the host wait for an accelerator. A generator's state, in bytes, would not."""
+    """Counts what would make the host wait for an accelerator.
+
+    A generator's state, in bytes, would not.
+    """
 
     WAITS = (
         aten._local_scalar_dense,
@@ -210,7 +214,10 @@ def test_cuda_is_not_synchronised_by_the_callback(name):
     "name", ["dropout", "conv", "transformer", "lstm", "rms norm", "batch norm frozen"]
 )
 def test_the_devices_own_kernels_stop_no_run(name):
-    """The oracle's tests switch fused attention off. Here nothing is, and the members' real gradients must agree."""
+    """The oracle's tests switch fused attention off.
+
+    Here nothing is, and the members' real gradients must agree.
+    """
     setup = replace(device.moved(MODELS[name]), module=OwnKernels)
     found = [CMIBound(engine=engine, seed=1) for engine in ("auto", "replay")]
     for callback in found:

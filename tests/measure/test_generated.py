@@ -1,4 +1,7 @@
-"""Generated trainings are exact, or stop for a coupling. `tests.validation.generated` runs thousands."""
+"""Generated trainings are exact, or stop for a coupling.
+
+`tests.validation.generated` runs thousands.
+"""
 
 import pytest
 
@@ -7,7 +10,7 @@ from tests.helpers.generated.recipe import draw_recipe
 
 pytestmark = pytest.mark.exactness
 #: Each of these has shown a fault.
-ONCE_FAULTY = [110, 163, 416, 433, 491, 508, 523, 865]
+ONCE_FAULTY = [110, 163, 416, 433, 491, 508, 523, 865, 1412, 1777]
 
 
 @pytest.mark.parametrize("seed", [*range(36), *ONCE_FAULTY])

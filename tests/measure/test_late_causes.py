@@ -1,4 +1,4 @@
-"""What sets in late, lasts a few steps or is rare is read from the step, or seen by a check that can see it."""
+"""What sets in late, lasts a few steps or is rare is read from the step, or seen by a check."""
 
 import re
 from contextlib import nullcontext
@@ -147,7 +147,7 @@ def unseen_by_the_host(net, batch):
 
 
 def test_steps_whose_checks_saw_nothing_are_confirmed_before_the_report(monkeypatch):
-    """From the eleventh step on only twins have a gradient, so no row of a real pass shows the coupling."""
+    """From the eleventh step on only twins have a gradient, so no real row shows the coupling."""
 
     def loss(net, batch):
         is_twin = batch[0][:, 0] > 50
@@ -243,7 +243,7 @@ def test_float32_adapters_on_a_bfloat16_base_count_as_mixed_precision(said):
         return net.head(net.base(net.adapter(x).bfloat16()).float())
 
     def net():
-        base = nn.Linear(4, 4).bfloat16().requires_grad_(False)
+        base = nn.Linear(4, 4).bfloat16().requires_grad_(requires_grad=False)
         return Net(forward, adapter=nn.Linear(4, 4), base=base, head=nn.Linear(4, 3))
 
     found = [CMIBound(seed=0, engine=engine) for engine in ("auto", "replay")]

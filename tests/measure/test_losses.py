@@ -1,4 +1,4 @@
-"""Losses and training steps: exact against the literal oracle, on the expected engine, with training untouched."""
+"""Losses and training steps: exact, on the expected engine, and with training untouched."""
 
 from dataclasses import replace
 

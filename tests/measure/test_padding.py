@@ -18,7 +18,7 @@ pytestmark = pytest.mark.exactness
 
 
 def sentences(count):
-    """Twins are no longer than any real batch, so that the oracle can pad to the real length and has all the masks."""
+    """No twin is longer than a real batch, so the oracle pads to that and has all the masks."""
     low, high = (2, 5) if count == 8 else (4, 9)
     return [
         (torch.randint(1, 11, (int(torch.randint(low, high, ())),)), y)
@@ -70,7 +70,7 @@ def next_tokens(net, batch):
 def frozen_below():
     """The masks below the first trainable layer are not in the graph."""
     net = bert()
-    net.bert.bert.embeddings.requires_grad_(False)
+    net.bert.bert.embeddings.requires_grad_(requires_grad=False)
     return net
 
 
@@ -97,7 +97,7 @@ def test_the_others_keep_their_masks(name):
 
 
 def test_a_twin_that_is_longer_than_the_batch_gets_fresh_masks():
-    """With the loss Σ w·mask and a gain of 1, a shift is the twin's kept tokens less the member's one, times 2."""
+    """With the loss Σ w·mask and a gain of 1, a shift is 2 (the twin's kept tokens - 1)."""
 
     def data(count):
         return [(torch.ones(41 if count == 8 else 1), torch.tensor(row)) for row in range(count)]

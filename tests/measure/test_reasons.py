@@ -37,7 +37,7 @@ def test_the_reason_is_named(reason, said):
 
 
 def coarse():
-    """Its examples differ so little that the rounding of the whole gradient is as large as the shift."""
+    """Its examples differ so little that the whole gradient's rounding is as large as the shift."""
     return Setup(
         lambda: nn.Linear(4, 3), lambda count: [(1 + 0.01 * x, 0) for x in torch.randn(count, 4)]
     )

@@ -84,7 +84,10 @@ SETTINGS = {
         "trainer": {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2},
     },
     "repeats": {
-        "loader": lambda data: {"batch_size": 10, "sampler": RandomSampler(data, True, 30)}
+        "loader": lambda data: {
+            "batch_size": 10,
+            "sampler": RandomSampler(data, replacement=True, num_samples=30),
+        }
     },
     "batches of two": {"penalty": l2, "loader": lambda data: {"batch_size": 2}},
     "dropout": {"net": lambda: mlp(nn.Dropout(0.3))},

@@ -8,7 +8,7 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._measure.engines.opacus_rows import grad_samples_kept
+from lightning_cmi._measure.engines.opacus import OpacusRows
 from lightning_cmi._optim.opacus import PrivateOptimizer
 from tests.helpers.private import USUAL_WARNINGS, mlp
 
@@ -64,7 +64,7 @@ def test_the_hooks_keep_on_a_parameter_only_what_a_side_pass_clears():
     net(torch.ones(2, 4)).mean().backward()
     param = next(net.parameters())
     real = param.grad_sample
-    with grad_samples_kept(list(net.parameters())):
+    with OpacusRows(None, None, None).protected(list(net.parameters())):
         assert param.grad_sample is None
         net(torch.ones(3, 4))
         assert vars(param) == {"grad_sample": None, "_forward_counter": 1}

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, PoissonSampler
-from lightning_cmi._measure.engines import opacus_shifts
+from lightning_cmi._measure.engines import batch_rows
 from tests.helpers.private import (
     USUAL_WARNINGS,
     Module,
@@ -45,7 +45,7 @@ def errors(module, batch):
 
 def partly_frozen():
     net = mlp()
-    net[0].weight.requires_grad_(False)
+    net[0].weight.requires_grad_(requires_grad=False)
     return net
 
 
@@ -125,7 +125,7 @@ HIDDEN = {
 
 
 def watch(case, *ours, **options):
-    """The recording of a run without our callbacks, which the run with them must repeat bit for bit."""
+    """A recorded run without our callbacks, which the run with them must repeat bit for bit."""
     runs = []
     for callbacks in ([], ours):
         recording = Recording()
@@ -207,7 +207,7 @@ def test_leaving_one_out_beside_twins(name, rate):
 
 def test_side_passes_in_chunks():
     callback, recording = CMIBound(num_pairs=8, seed=0, hide_batches=True), Recording()
-    with mock.patch.object(opacus_shifts, "_MAX_ELEMENTS", 4 * 51):  # four examples
+    with mock.patch.object(batch_rows, "_MAX_ELEMENTS", 4 * 51):  # four examples
         Private().fit(callback, recording, max_epochs=1)
     compare(Private(), callback, recording, 1 / 3)
 

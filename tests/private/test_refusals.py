@@ -9,7 +9,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from lightning_cmi import CMIBound, GradientDispersion, LangevinDynamics, UnsupportedSetupError
-from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks import ledger
 from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, mlp
 
 pytestmark = pytest.mark.filterwarnings(*USUAL_WARNINGS)
@@ -23,7 +23,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def changed(change):
-    """A module that calls ``change`` with itself and Opacus's optimizer, and uses any optimizer that it returns."""
+    """A module that calls ``change(module, optimizer)``, and uses any optimizer that returns."""
 
     class Changed(Module):
         def configure_optimizers(self):
@@ -159,7 +159,7 @@ def test_refused_before_the_first_update(name):
 @pytest.mark.parametrize("on_host", [True, False])
 def test_a_coupling_that_sets_in_later_spoils_the_sums(on_host, monkeypatch):
     """On an accelerator the verdict waits there until the next report."""
-    monkeypatch.setattr(Checks, "are_immediate", property(lambda self: on_host or self.may_wait))
+    monkeypatch.setattr(ledger, "is_free_to_read", lambda device: on_host)
     case = shuffled(
         loss=lambda net, x, y: F.cross_entropy(net(x), y, WEIGHTS if net.global_step > 3 else None)
     )

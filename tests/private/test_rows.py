@@ -1,4 +1,4 @@
-"""Under Opacus: collators that reorder rows, dropout with hidden batches, and checks that must see."""
+"""Under Opacus: collators that reorder rows, dropout with hidden batches, and blind checks."""
 
 import math
 import random
@@ -14,8 +14,8 @@ from torch.utils.data import default_collate
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, UnsupportedSetupError
 from lightning_cmi._data.row_order import row_order
-from lightning_cmi._measure.checks.ledger import Checks
-from lightning_cmi._measure.engines.opacus_rows import PrivateRows
+from lightning_cmi._measure.checks import ledger
+from lightning_cmi._measure.engines.opacus import OpacusPasses
 from tests.helpers import private
 from tests.helpers.private import USUAL_WARNINGS, Oracle, Private, Recording, compare, mlp
 
@@ -186,7 +186,10 @@ def keeping_masks():
 
 
 class DropoutOracle(Oracle):
-    """A present member's mask is the real pass's. An absent one's is the fresh one that it was given."""
+    """A present member's mask is the real pass's.
+
+    An absent one's is the fresh one that it was given.
+    """
 
     def candidates(self, step, member, twin):
         """The sum without the member, and what each candidate would add to it, under one mask."""
@@ -260,7 +263,7 @@ def over_the_batch(net, x, y):
 def verdicts(request, monkeypatch):
     """On an accelerator a check's verdict waits there until the next report."""
     if request.param == "deferred":
-        monkeypatch.setattr(Checks, "are_immediate", property(lambda self: self.may_wait))
+        monkeypatch.setattr(ledger, "is_free_to_read", lambda device: False)
 
 
 @pytest.fixture
@@ -324,7 +327,8 @@ def test_unmasked_padding_is_seen_though_the_first_rows_are_the_longest(lengths,
 
 
 def test_a_plain_cross_entropy_costs_one_side_pass_a_step(monkeypatch):
-    passes, side_pass = [], PrivateRows._side_pass
-    monkeypatch.setattr(PrivateRows, "_side_pass", lambda *x: passes.append(x) or side_pass(*x))
+    """Calibration adds two."""
+    passes, read = [], OpacusPasses.read
+    monkeypatch.setattr(OpacusPasses, "read", lambda *x, **k: passes.append(x) or read(*x, **k))
     Private(poisson=False).fit(CMIBound(seed=0))
-    assert len(passes) == 6
+    assert len(passes) == 6 + 2

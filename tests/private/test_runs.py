@@ -1,4 +1,4 @@
-"""Whole runs with Opacus: the other way to set one up, its warnings, resuming, and two processes."""
+"""Whole runs with Opacus: the other way to set one up, warnings, resuming, and two processes."""
 
 import os
 import warnings
@@ -17,7 +17,7 @@ from examples import private as example
 from examples.minibatch.command import run_command
 from lightning_cmi import AssumptionWarning, CMIBound, PoissonSampler, UnsupportedSetupError
 from lightning_cmi._callbacks.pipeline import Pipeline
-from lightning_cmi._measure.checks.ledger import Checks
+from lightning_cmi._measure.checks import ledger
 from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, compare, examples, mlp
 from tests.helpers.processes import in_two_processes
 from tests.helpers.setups import QUIET
@@ -155,7 +155,7 @@ def test_the_package_never_imports_opacus():
 
 @pytest.mark.parametrize("hide_batches", [False, True])
 def test_nothing_is_read_from_the_device_between_reports(hide_batches, monkeypatch):
-    monkeypatch.setattr(Checks, "are_immediate", property(lambda self: self.may_wait))
+    monkeypatch.setattr(ledger, "is_free_to_read", lambda device: False)
     real, reads = Pipeline.on_update, Reads()
 
     def on_update(self, update):

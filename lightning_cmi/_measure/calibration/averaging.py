@@ -1,38 +1,34 @@
-"""Part of calibration: from the graphs of a few batches, what a loss is averaged over."""
+"""Part of calibration: from the graphs of a few batches, what a loss is averaged over.
 
-from collections.abc import Iterator, Sequence
+A loss has scalar *factors*, such as a mean's divisor (``loss_factors.py``). Those that differ
+between the probes (``probes.py``) are the *varying* ones. They must all be proportional to one
+total, or to its inverse: the batch's size in a plain mean, or the sum of some tensor in the graph
+in a weighted mean. If no total explains them, the loss is not separable.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from lightning_cmi._measure.calibration.probes import (
+    Probe,
+    count_sources,
+    is_blank,
+    is_normalised,
+    masks,
+    settle_order,
+)
 from lightning_cmi._measure.comparisons.loss_factors import (
-    Factor,
     FactorRules,
     Proportion,
     form_of,
-    loss_factors,
     varying_places,
 )
 from lightning_cmi._measure.comparisons.weighted_mean import CountSource, WeightedMean
 from lightning_cmi._measure.comparisons.weighting import Mean, Weighting
-from lightning_cmi._per_example.graph import Graph
-from lightning_cmi._per_example.rules import saved
 
-
-@dataclass(frozen=True)
-class Probe:
-    """The graph of one batch. ``rows`` says which examples of calibration's pool it holds."""
-
-    graph: Graph
-    rows: Sequence[int]
-
-    @cached_property
-    def factors(self) -> list[Factor]:
-        """The scalars that its loss is multiplied or divided by."""
-        return loss_factors(self.graph)
+_EQUAL = 1e-3  # a divisor within this share of a tensor's sum is taken to be that sum
 
 
 @dataclass(frozen=True)
@@ -56,45 +52,55 @@ class Averaging:
 
     def is_like(self, other: "Averaging") -> bool:
         """Whether the two read every pass in the same way."""
-        kinds = [
-            (type(x.weighting), getattr(x.weighting, "sources", ()), x.blank) for x in (self, other)
-        ]
-        return kinds[0] == kinds[1] and self.rules.are_like(other.rules)
+        sources, other_sources = (getattr(x.weighting, "sources", ()) for x in (self, other))
+        same_weighting = type(self.weighting) is type(other.weighting) and sources == other_sources
+        return same_weighting and self.blank == other.blank and self.rules.are_like(other.rules)
 
 
 def find_averaging(probes: Sequence[Probe], *, is_sum: bool) -> Averaging | None:
     """The averaging that explains the factors of all probes. None if there is none.
 
     Args:
-        probes: Batches of different sizes. The first two hold the same examples, so they are
-            padded alike.
-        is_sum: Whether doubling a batch has doubled its gradient.
+        probes: Batches of different sizes.
+        is_sum: Whether the gradient has been seen to grow with the batch.
     """
-    plain = Weighting() if is_sum else Mean()
-    if len({form_of(probe.factors) for probe in probes}) > 1:
-        return Averaging(plain, is_guess=True)
-    varying = varying_places([probe.factors for probe in probes])
-    if is_sum and varying:  # such as a mean times its divisor
-        return Averaging(plain, is_guess=True)
-    sources = list(_count_sources(probes))
+    varying = _varying(probes)
+    if varying is None or (is_sum and varying):  # a loop over examples, or a mean times its divisor
+        return Averaging(Weighting() if is_sum else Mean(), is_guess=True)
     by_size = _rules(probes, varying, [len(probe.rows) for probe in probes])
-    is_on_host = all(probes[0].factors[place].is_on_host for place in varying)
+    if is_sum:
+        assert by_size is not None  # since nothing varies
+        return Averaging(Weighting(), by_size, is_guess=_has_still_divisor(by_size))
+
     # A divisor on the host shows at no cost when it stops being the batch's size. One on the device
     # was computed from the batch, so a tensor that explains it is the better explanation.
-    if (by_size is None or not is_on_host) and (weighted := _weighted(probes, varying, sources)):
+    is_on_host = all(probes[0].factors[place].is_on_host for place in varying)
+    if (by_size is None or not is_on_host) and (weighted := _weighted_mean(probes, varying)):
         return weighted
-    if by_size is None:
+    # A weighted mean may also be hidden in weights that were divided by their sum beforehand.
+    if by_size is None or any(is_normalised(mask, probes) for mask in masks(probes)):
         return None
-    # A weighted mean may be hidden in weights that were divided by their sum beforehand.
-    masks = (
-        [] if is_sum else [x for x in CountSource.all_in(probes[0].graph) if _is_mask(x, probes)]
-    )
-    blank = tuple(x for x in masks if _is_blank(x, probes))
-    if any(_is_normalised(x, probes) for x in masks):
+    blank = tuple(mask for mask in masks(probes) if is_blank(mask, probes))
+    is_explained = bool(varying) and is_on_host and not _has_still_divisor(by_size)
+    return Averaging(Mean(), by_size, is_guess=bool(blank) or not is_explained, blank=blank)
+
+
+def find_fixed_averaging(probes: Sequence[Probe]) -> Averaging | None:
+    """The rules for a loss whose factors may follow only the batch's size, as Opacus needs it.
+
+    None if a factor depends on the data. The weighting is left as a sum.
+    """
+    if (varying := _varying(probes)) is None:
+        return Averaging(is_guess=True)
+    rules = _rules(probes, varying, [len(probe.rows) for probe in probes])
+    return None if rules is None else Averaging(rules=rules, is_guess=_has_still_divisor(rules))
+
+
+def _varying(probes: Sequence[Probe]) -> list[int] | None:
+    """The places of the varying factors. None if the probes do not even have the same factors."""
+    if len({form_of(probe.factors) for probe in probes}) > 1:
         return None
-    is_unexplained = not (is_sum or varying)
-    is_guess = bool(blank) or is_unexplained or not is_on_host or _has_still_divisor(by_size)
-    return Averaging(plain, by_size, is_guess, blank)
+    return varying_places([probe.factors for probe in probes])
 
 
 def _rules(
@@ -108,146 +114,44 @@ def _rules(
             if proportion is None:
                 return None
             proportions[place] = proportion
-        elif factor.is_divisor and not factor.is_on_host:  # it may count something that is rare
+        elif factor.is_divisor and not factor.is_on_host:
             proportions[place] = Proportion(float(factor.value), power=0)
     return FactorRules(form_of(probes[0].factors), proportions)
 
 
 def _has_still_divisor(rules: FactorRules) -> bool:
+    """Whether the loss is divided by a tensor that has not varied. It may count something rare."""
     return any(proportion.power == 0 for proportion in rules.proportions.values())
 
 
-def _weighted(
-    probes: Sequence[Probe], varying: Sequence[int], sources: Sequence[CountSource]
-) -> Averaging | None:
+def _weighted_mean(probes: Sequence[Probe], varying: Sequence[int]) -> Averaging | None:
     """The weighted mean whose counts explain the varying factors, if there is one."""
-    graph = probes[0].graph
-    totals = {x: [float(_each(x, probe).sum()) for probe in probes] for x in sources}
-    explained = {x: rules for x in sources if (rules := _rules(probes, varying, totals[x]))}
-    if not explained:
+    graph, divisor_place = probes[0].graph, varying[0]
+    totals = {x: [probe.total(x) for probe in probes] for x in count_sources(probes)}
+    rules_of = {x: rules for x in totals if (rules := _rules(probes, varying, totals[x]))}
+    if not rules_of:
         return None
     # While all examples are alike, many tensors are proportional to the divisor. One may equal it.
-    first = min(explained, key=lambda x: abs(explained[x].proportions[varying[0]].unit - 1) > 1e-3)
-    rules = explained[first]
-    fitting = [x for x in explained if totals[x] == totals[first]]
-    has_rival = len(fitting) < len(explained)
-    if first.divides_by_itself(graph):
-        has_rival = False
-        fitting = [
-            x
-            for x in fitting
-            if replace(x, is_batch_first=True) == replace(first, is_batch_first=True)
-        ]
-        own = first.node(graph)._saved_total_weight
-        factors = enumerate(probes[0].factors)
-        places = [k for k, x in factors if isinstance(x.value, Tensor) and x.value.is_set_to(own)]
-        rules = replace(rules, implied=frozenset(places))
-    ordered, unordered = _settle_order(fitting, graph)
-    mean = WeightedMean(tuple(ordered), varying[0], rules.proportions[varying[0]])
-    return Averaging(
-        mean, rules, has_rival or bool(unordered) or _has_still_divisor(rules), tuple(unordered)
+    equal = (x for x in rules_of if abs(rules_of[x].proportions[divisor_place].unit - 1) <= _EQUAL)
+    best = next(equal, next(iter(rules_of)))
+    rules = rules_of[best]
+
+    if best.divides_by_itself(graph):  # no other tensor can be the right one
+        same_node = (best, replace(best, is_batch_first=not best.is_batch_first))
+        sources, has_rival = [x for x in rules_of if x in same_node], False
+        rules = replace(rules, implied=_places_of(best.node(graph)._saved_total_weight, probes[0]))
+    else:
+        sources = [x for x in rules_of if totals[x] == totals[best]]
+        has_rival = len(sources) < len(rules_of)
+    ordered, guessed = settle_order(sources, graph)
+    mean = WeightedMean(tuple(ordered), divisor_place, rules.proportions[divisor_place])
+    is_guess = has_rival or bool(guessed) or _has_still_divisor(rules)
+    return Averaging(mean, rules, is_guess, blank=tuple(guessed))
+
+
+def _places_of(value: Tensor, probe: Probe) -> frozenset[int]:
+    """Where this very tensor is among a probe's factors."""
+    tensors = ((place, factor.value) for place, factor in enumerate(probe.factors))
+    return frozenset(
+        k for k, x in tensors if isinstance(x, Tensor) and x.data_ptr() == value.data_ptr()
     )
-
-
-def _settle_order(
-    sources: Sequence[CountSource], graph: Graph
-) -> tuple[list[CountSource], list[CountSource]]:
-    """One order for each tensor, and the tensors for which that order is only a guess.
-
-    A flattened mask that is all ones fits either order. If it is applied straight to the losses of
-    some labels, it has their order.
-    """
-    is_open = {x: replace(x, is_batch_first=not x.is_batch_first) in sources for x in sources}
-    order_of = {x.node(graph): x.is_batch_first for x in sources if x.is_labels and not is_open[x]}
-    ordered, unordered = [], []
-    for source in sources:
-        inputs = (node for node, _ in source.node(graph).next_functions)
-        inherited = next(
-            (order_of[node] for node in map(_before_views, inputs) if node in order_of), None
-        )
-        if not is_open[source] or source.is_batch_first == inherited:
-            ordered.append(source)
-        elif inherited is None and source.is_batch_first:
-            ordered.append(source)
-            unordered.append(source)
-    return ordered, unordered
-
-
-def _before_views(node: Any) -> Any:
-    """The node whose output has reached this one with its elements in the same order."""
-    while node is not None and node.name() in (
-        "ViewBackward0",
-        "UnsafeViewBackward0",
-        "ToCopyBackward0",
-    ):
-        node = node.next_functions[0][0]
-    return node
-
-
-def _count_sources(probes: Sequence[Probe]) -> Iterator[CountSource]:
-    """The tensors near the loss, in each layout under which an example has one count everywhere."""
-    small, large = probes[:2]
-    for source in CountSource.all_in(small.graph):
-        one, other = source.values(small.graph), source.values(large.graph)
-        if one is None or other is None or one.ndim != other.ndim:
-            continue
-        grown = [dim for dim in range(one.ndim) if one.shape[dim] != other.shape[dim]]
-        if len(grown) != 1:
-            continue
-        is_flattened = one.shape[grown[0]] != len(small.rows)
-        for is_batch_first in (True, False) if is_flattened else (True,):
-            laid_out = replace(source, dim=grown[0], is_batch_first=is_batch_first)
-            if _follows_the_examples(laid_out, probes):
-                yield laid_out
-
-
-def _follows_the_examples(source: CountSource, probes: Sequence[Probe]) -> bool:
-    count_of: dict[int, float] = {}
-    for probe in probes:
-        if source.rows(probe.graph, len(probe.rows)) is None:
-            return False
-        for row, count in zip(probe.rows, _each(source, probe).tolist(), strict=True):
-            if abs(count_of.setdefault(row, count) - count) > 1e-6 * abs(count):
-                return False
-    if not source.is_labels:
-        return True
-    # Labels show the order even while all of them count.
-    small, large = probes[:2]
-    one, other = (
-        source.by_example(saved(source.node(x.graph), "target"), len(x.rows))
-        for x in (small, large)
-    )
-    return one is not None and other is not None and torch.equal(one[list(large.rows)], other)
-
-
-def _each(source: CountSource, probe: Probe) -> Tensor:
-    """(examples,): what each example of a probe counts, on the host."""
-    rows = source.rows(probe.graph, len(probe.rows))
-    assert rows is not None
-    return rows.cpu().double().sum(1)
-
-
-def _is_mask(source: CountSource, probes: Sequence[Probe]) -> bool:
-    """Whether it is a constant factor with a row for each example."""
-    return source.kind == "MulBackward0" and all(
-        source.rows(x.graph, len(x.rows)) is not None for x in probes
-    )
-
-
-def _is_blank(source: CountSource, probes: Sequence[Probe]) -> bool:
-    """Whether it has had one value for all elements of each probe."""
-    tables = (source.values(probe.graph) for probe in probes)
-    return all(x is not None and bool(x.amin() == x.amax()) for x in tables)
-
-
-def _is_normalised(source: CountSource, probes: Sequence[Probe]) -> bool:
-    """Whether it is uneven, and yet adds up to the same in every probe, or to the same per element."""
-    tables = [
-        values.cpu().double()
-        for probe in probes
-        if (values := source.values(probe.graph)) is not None
-    ]
-    if _follows_the_examples(source, probes) or _is_blank(source, probes):
-        return False
-    totals = (torch.stack([reduce(x) for x in tables]) for reduce in (torch.sum, torch.mean))
-    return any(torch.allclose(x, x[0], rtol=1e-5) for x in totals)

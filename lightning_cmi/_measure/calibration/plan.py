@@ -1,4 +1,8 @@
-"""How a separable training step is read example by example, and what is read from a real pass."""
+"""How a separable training step is read example by example, and what is read from a real pass.
+
+Calibration makes the ``Plan``. While a real pass runs, a ``PendingReading`` follows that plan, and
+ends in a ``Reading``, which the recorder keeps with the micro-batch for the engine.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,31 +26,43 @@ CHANGED_DIVISOR = (
 
 @dataclass(frozen=True)
 class Draw:
-    """One random tensor of the training step."""
+    """One random tensor of the training step, such as a dropout mask.
 
-    #: The dimension that runs over the examples, if any.
+    Attributes:
+        dim: The dimension that runs over the examples, if any.
+        saved: Its place among the graph's ``saved_factors``, if the graph keeps it.
+    """
+
     dim: int | None
-    #: Its place among the graph's ``saved_factors``, if the graph keeps it.
     saved: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What calibration found out about a separable training step. The empty plan reads nothing."""
+    """What calibration found out about a separable training step.
+
+    Attributes:
+        averaging: How its loss is averaged.
+        draws: Its random tensors, in the order in which it draws them.
+        num_factors: The length of ``saved_factors`` in the graphs that ``draws`` holds for.
+        layouts: The parameters whose per-example gradients can be read from a pass, each with
+            where the examples lie in its layer's tensors.
+        materialized: The parameters whose gradients take a pass per example instead.
+        untried: Parameters that had no gradient to try their layout on. A step in which one has a
+            gradient gets the full row check.
+        unfused: If fused kernels hide their dropout masks, the plan for the same step without those
+            kernels, which the checks use.
+        saw_nothing: Whether none of calibration's examples had a gradient. Such a plan serves for
+            one step only.
+    """
 
     averaging: Averaging = field(default_factory=Averaging)
     draws: Sequence[Draw] = ()
-    #: The length of ``saved_factors`` in the graphs that ``draws`` holds for.
     num_factors: int = 0
-    #: Parameters that layer rules can read, each with its layout.
     layouts: dict[Tensor, int] = field(default_factory=dict)
-    #: Parameters whose per-example gradients are written out instead.
-    written_out: Sequence[Tensor] = ()
-    #: Parameters that had no gradient to try their layout on. A step that uses one gets the full check.
+    materialized: Sequence[Tensor] = ()
     untried: frozenset[Tensor] = frozenset()
-    #: If fused kernels hide their dropout masks: the plan for the same step without those kernels, for the checks.
     unfused: "Plan | None" = None
-    #: Whether none of calibration's examples had a gradient. Such a plan serves for one step only.
     saw_nothing: bool = False
 
     @property
@@ -56,15 +72,25 @@ class Plan:
 
     def covers(self, params: Sequence[Tensor]) -> bool:
         """Whether the plan was made for exactly these trainable parameters."""
-        return set(params) == {*self.layouts, *self.written_out}
+        return set(params) == {*self.layouts, *self.materialized}
 
     def is_like(self, other: "Plan") -> bool:
-        """Whether the two read every pass in the same way, so that each serves the other's graphs."""
-        same_rules = self.layouts == other.layouts and set(self.written_out) == set(
-            other.written_out
+        """Whether the two read every pass in the same way, so each serves the other's graphs."""
+        return (
+            self.layouts == other.layouts
+            and set(self.materialized) == set(other.materialized)
+            and [draw.dim for draw in self.draws] == [draw.dim for draw in other.draws]
+            and self.averaging.is_like(other.averaging)
         )
-        same_draws = [draw.dim for draw in self.draws] == [draw.dim for draw in other.draws]
-        return same_rules and same_draws and self.averaging.is_like(other.averaging)
+
+    def keeps_layouts_of(self, earlier: "Plan") -> bool:
+        """Whether the parameters that an earlier plan has tried are still read as they were."""
+        tried = earlier.layouts.keys() - earlier.untried
+        return all(self.layouts.get(param) == earlier.layouts[param] for param in tried)
+
+
+#: It reads no gradient. A pass that follows it gives only what its graph shows.
+NO_PLAN = Plan()
 
 
 @dataclass(frozen=True)
@@ -73,11 +99,13 @@ class LossReading:
 
     Attributes:
         counts: What each example adds to the divisor.
+        total: What a divisor must follow: the counts' sum if they vary, and else the batch's size.
         factors: The scalars that the loss is multiplied or divided by.
         is_no_longer_blank: Whether a mask that calibration saw blank now holds different values.
     """
 
     counts: Counts
+    total: Tensor | float
     factors: list[Factor]
     is_no_longer_blank: Flag
 
@@ -90,44 +118,63 @@ class LossReading:
         for source in averaging.blank:
             if (values := source.values(graph)) is not None:
                 is_no_longer_blank = either(is_no_longer_blank, values.amin() != values.amax())
-        return cls(counts, loss_factors(graph), is_no_longer_blank)
+        total = counts.total if isinstance(counts.each, Tensor) else float(size)
+        return cls(counts, total, loss_factors(graph), is_no_longer_blank)
 
     def breaks(self, averaging: Averaging, real: "LossReading") -> Flag:
-        """Whether this pass is averaged otherwise than planned. ``real`` may be this very reading."""
-        are_broken = averaging.rules.are_broken(self.factors, self.counts.total, real.factors)
+        """Whether this pass is averaged otherwise than planned. It may be the ``real`` one."""
+        are_broken = averaging.rules.are_broken(self.factors, self.total, real.factors)
         return either(are_broken, self.is_no_longer_blank)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What was read from one pass over a real micro-batch, following ``plan``."""
+    """What was read from one pass over a real micro-batch.
+
+    Attributes:
+        plan: The plan that it followed.
+        choice: The rows that were read.
+        gradients: Their gradients.
+        loss: How the loss was averaged. None if the graph does not fit the plan.
+        draws: The random tensors that the graph kept, by their place in ``plan.draws``.
+        outline: The graph's outline. It and ``sizes`` show a change of the training step.
+        sizes: The graph's number of nodes of each kind.
+        obstacle: Why the graph shows that the step is not separable, if it does.
+        unreachable: Parameters that got a gradient which no side pass can give them.
+    """
 
     plan: Plan
     choice: RowChoice
     gradients: RowGradients
-    #: None if the graph does not fit the plan.
     loss: LossReading | None
-    #: The random tensors that the graph kept, by their place in ``plan.draws``.
     draws: dict[int, Tensor]
-    #: The graph's ``outline`` and ``sizes``, by which a change of the training step is noticed.
     outline: Hashable
     sizes: Hashable
-    #: Why the graph shows that the step is not separable.
     obstacle: str | None
-    #: Parameters that got a gradient which no side pass can give them.
     unreachable: Sequence[Tensor]
+
+    def with_known_strengths(self) -> "Reading":
+        """Wait for the device, so that checks can take rows that do have a gradient."""
+        strengths, strongest = self.gradients.strengths, self.gradients.strongest
+        if strengths is None or strongest is None:
+            return self
+        return replace(self, choice=self.choice.knowing(strengths.tolist(), int(strongest)))
 
 
 def saved_factors(graph: Graph) -> list[Tensor | None]:
-    """For each product in a graph, in the order of the forward pass, its saved factor. Dropout masks are among them."""
-    nodes = sorted(
-        graph.named("MulBackward0", "NativeDropoutBackward0"), key=lambda node: node._sequence_nr()
-    )
-    return [saved(node, "other" if node.name() == "MulBackward0" else "result1") for node in nodes]
+    """For each product in a graph, in the forward pass's order, the factor that it has saved.
+
+    Dropout masks are among them.
+    """
+    products = graph.named("MulBackward0", "NativeDropoutBackward0")
+    products.sort(key=lambda node: node._sequence_nr())
+    return [saved(x, "other" if x.name() == "MulBackward0" else "result1") for x in products]
 
 
 class PendingReading:
-    """Takes from a pass's graph what the backward pass will free, and has the ``reader`` for the rest.
+    """A reading between a forward pass and its backward pass.
+
+    It takes from the graph what the backward pass will free, and has the ``reader`` for the rest.
 
     Args:
         plan: What to read.

@@ -3,16 +3,22 @@
 A row shows nothing if it has no gradient, as when its label is ignored. And it shows nothing about
 padding unless it is padded in one of the two passes and not in the other: a model that lets padding
 reach the loss, say through a maximum, need not tell one padded position from five.
+
+The rows are chosen twice. ``RowChoice.of`` says which to read from the real pass, before the twins
+are fetched. ``RowChoice.for_pass`` then picks among those, for each side pass.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from lightning_cmi._data.appearance import example_length, has_text, signs_of_being_ignored
+from lightning_cmi._data.appearance import example_length, signs_of_being_ignored
 
 _LOOKED_AT = 16  # rows, at most, in the search for some that count
+#: How many rows a check takes where some have no gradient, and the host cannot tell which.
+MANY_ROWS = 8
 _SPARE = 2  # rows besides the members' that the full row check takes
+_BLIND_SHARE = 1e-4  # of the batch's largest gradient, below which a row shows nothing
 _VISIBLE_SHARE = 0.03  # of the batch's largest gradient, below which a row is a poor witness
 
 
@@ -39,37 +45,45 @@ class RowChoice:
         rows: The members' rows, and then some others for the checks.
         visible: Those of them that are expected to have a gradient.
         lengths: That of every example of the micro-batch, or None if it cannot be padded.
+        has_blind_rows: Whether the host knows that some example has next to no gradient.
     """
 
     rows: list[int]
     visible: frozenset[int]
     lengths: Sequence[int] | None
+    has_blind_rows: bool = False
 
     @classmethod
     def of(
-        cls, examples: Sequence[Any], member_rows: Sequence[int], *, is_plainly_made: bool
+        cls,
+        examples: Sequence[Any],
+        member_rows: Sequence[int],
+        *,
+        may_be_padded: bool,
+        has_blind_rows: bool = False,
     ) -> "RowChoice":
-        """Choose from what the host knows, before the backward pass."""
-        may_be_padded = not is_plainly_made or has_text(examples[0])
+        """Choose from what the host knows, before the backward pass.
+
+        With ``has_blind_rows``, more rows are read, since any of them may lack a gradient.
+        """
+        if not examples:  # Opacus's Poisson sampling gives empty batches
+            return cls([], frozenset(), None)
+        signs, members = _Signs(examples), set(member_rows)
+        first_rows = range(min(len(examples), len(members) + _LOOKED_AT))
+        others = [row for row in first_rows if row not in members]
+        spare = signs.fewest(others, MANY_ROWS if has_blind_rows else _SPARE)
+
         lengths = [example_length(example) for example in examples] if may_be_padded else None
-        signs = _Signs(examples)
-        members = set(member_rows)
-        others = [
-            row
-            for row in range(min(len(examples), len(members) + _LOOKED_AT))
-            if row not in members
-        ]
-        spare = signs.fewest(others, _SPARE)
-        if lengths is not None and min(lengths) < (longest := max(lengths)):
+        if lengths is not None and min(lengths) < (real_length := max(lengths)):
+            # One row without padding, and the longest one that has some.
             by_length = sorted(range(len(examples)), key=lambda row: -lengths[row])
-            shorter = [row for row in by_length if lengths[row] < longest]
-            spare += signs.fewest(by_length[: len(by_length) - len(shorter)], 1) + signs.fewest(
-                shorter, 1
-            )
-        rows = list(dict.fromkeys([*member_rows, *spare]))
+            spare += signs.fewest([row for row in by_length if lengths[row] == real_length], 1)
+            spare += signs.fewest([row for row in by_length if lengths[row] < real_length], 1)
+
         judged = [*member_rows[:_LOOKED_AT], *spare]
-        least = min(map(signs.of, judged))
-        return cls(rows, frozenset(row for row in judged if signs.of(row) == least), lengths)
+        fewest_signs = min(map(signs.of, judged))
+        visible = frozenset(row for row in judged if signs.of(row) == fewest_signs)
+        return cls(list(dict.fromkeys([*member_rows, *spare])), visible, lengths)
 
     @property
     def longest_rows(self) -> list[int]:
@@ -79,32 +93,35 @@ class RowChoice:
         return [row for row, length in enumerate(self.lengths) if length == longest]
 
     def knowing(self, strengths: Sequence[float], strongest: int) -> "RowChoice":
-        """The same, once the host has each row's gradient size, and the row that the device added."""
-        rows, least = [*self.rows, strongest], _VISIBLE_SHARE * max(strengths)
-        return replace(
-            self, rows=rows, visible=frozenset(row for row in rows if strengths[row] > least)
-        )
+        """The same, once the host has every row's gradient norm, and the row read after these."""
+        rows, largest = [*self.rows, strongest], max(strengths)
+        visible = frozenset(row for row in rows if strengths[row] > _VISIBLE_SHARE * largest)
+        return RowChoice(rows, visible, self.lengths, min(strengths) <= _BLIND_SHARE * largest)
 
-    def for_pass(self, member_row: int, stand_ins: Sequence[Any], count: int) -> Checked:
-        """``count`` rows, or fewer, to run beside these stand-ins. The member's is preferred."""
-        preferred = list(dict.fromkeys([member_row, *reversed(self.rows)]))
-        witnesses = [row for row in preferred if row in self.visible] or preferred
+    def for_pass(self, member_row: int | None, replacements: Sequence[Any], count: int) -> Checked:
+        """``count`` rows, or fewer, to run beside these replacements. The member's is preferred."""
+        member = [] if member_row is None else [member_row]
+        preferred = list(dict.fromkeys([*member, *reversed(self.rows)]))
+        visible = [row for row in preferred if row in self.visible] or preferred
         if (lengths := self.lengths) is None:
-            return Checked(_led_by(witnesses[0], preferred, count))
+            return Checked(_led_by(visible[0], preferred, count))
+
         real_length = max(lengths)
-        side_length = max(map(example_length, stand_ins), default=0)
-        if side_length > real_length or min(lengths) == real_length:
-            # Either the side pass pads a row that the real one did not, or no swap changes the padding.
-            return Checked(_led_by(max(witnesses, key=lengths.__getitem__), preferred, count))
-        shorter = [row for row in witnesses if lengths[row] < real_length]
-        if not shorter:
-            return Checked(_led_by(witnesses[0], preferred, count), sees_padding=False)
-        first = max(shorter, key=lengths.__getitem__)
-        if lengths[first] < side_length:
-            return Checked(_led_by(first, preferred, count), alone=first)
-        return Checked(
-            _led_by(first, [row for row in preferred if lengths[row] <= lengths[first]], count)
-        )
+        side_length = max(map(example_length, replacements), default=0)
+        has_no_padding = min(lengths) == real_length
+        if side_length > real_length or has_no_padding:
+            # A long twin pads the longest row. Failing that, no swap changes the padded length.
+            return Checked(_led_by(max(visible, key=lengths.__getitem__), preferred, count))
+
+        padded = [row for row in visible if lengths[row] < real_length]
+        if not padded:
+            return Checked(_led_by(visible[0], preferred, count), sees_padding=False)
+        # This row loses its padding in a side pass in which nothing is longer.
+        witness = max(padded, key=lengths.__getitem__)
+        if lengths[witness] < side_length:
+            return Checked(_led_by(witness, preferred, count), alone=witness)
+        no_longer = [row for row in preferred if lengths[row] <= lengths[witness]]
+        return Checked(_led_by(witness, no_longer, count))
 
 
 class _Signs:
@@ -115,6 +132,7 @@ class _Signs:
         self._known: dict[int, int] = {}
 
     def of(self, row: int) -> int:
+        """The number of signs in one row."""
         if row not in self._known:
             self._known[row] = signs_of_being_ignored(self._examples[row])
         return self._known[row]
@@ -131,4 +149,5 @@ class _Signs:
 
 
 def _led_by(first: int, others: Sequence[int], count: int) -> list[int]:
+    """Up to ``count`` different rows, starting with ``first``."""
     return [first, *(row for row in others if row != first)][:count]

@@ -15,10 +15,6 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_cmi._per_example.graph import Graph
 
-REENTRANT = (
-    "Reentrant activation checkpointing allows no gradient on the side. Pass `use_reentrant=False`."
-)
-
 
 class NestedBackwardWatch:
     """Counts how often each parameter gets a gradient in the backward pass that follows."""
@@ -37,7 +33,7 @@ class NestedBackwardWatch:
         ]
 
     def finish(self) -> list[Tensor]:
-        """After the backward pass: the parameters that got a gradient which the graph does not show."""
+        """After the backward pass: the parameters that got a gradient outside the graph."""
         for handle in self._handles:
             handle.remove()
         return [

@@ -1,44 +1,72 @@
 """Checks that an example's gradient does not depend on the rest of its batch.
 
-Some examples of the real batch join each side pass. In a separable step their gradients do not
-depend on their neighbours, so they must come out the same in both passes. The quick check takes
-the last layers alone: these see all of the forward pass, and all that the loss does with it. The
-full check takes every layer. ``checked_rows.py`` chooses the examples.
+Some examples of the real batch, the *checked rows*, join each side pass. In a separable step their
+gradients do not depend on their neighbours, so they must come out the same in both passes. The
+quick check takes the last layers alone: these see all of the forward pass, and all that the loss
+does with it. The full check takes every layer. ``checked_rows.py`` chooses the rows, and
+``BatchRows`` calls the functions here. None of them raises, or waits for the device.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
-from lightning_cmi._measure.checks.ledger import Checks
-from lightning_cmi._measure.checks.verdict import PASSED, SAW_NOTHING, Verdict
-from lightning_cmi._measure.engines.side_pass import SidePass
+from lightning_cmi._measure.checks.tolerance import Rounding, Tolerance
+from lightning_cmi._measure.checks.verdict import PASSED, SAW_NOTHING, Verdict, both
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
 
-#: In rounding errors of the largest gradient so far: the error that any row may have.
-_FLOOR = 100
-#: A row whose gradient is under so many floors would show only a gross error.
+#: A row whose gradient is under this many rounding floors would show only a gross error.
 _VISIBLE = 10
-#: A row is spared by a coupling if its relative error is this many times below the worst row's.
+#: A coupling has spared a row if the row's relative error is this many times below the worst one.
 _SPARED = 100
 
 
 class Picked(NamedTuple):
-    """The checked rows' gradients in one pass: all that was read, and their places in that."""
+    """Some rows' gradients in one pass: all that was read from it, and their places in that."""
 
     gradients: RowGradients
     places: Tensor | slice
 
 
 class Compared(NamedTuple):
-    """Per row, both of shape (rows,): how far its gradient differs in two passes, and its norm."""
+    """How far each row's gradient differs between two passes, and its norm. Both are (rows,)."""
 
     errors: Tensor
     norms: Tensor
+
+
+@dataclass(frozen=True)
+class TwoPasses:
+    """The checked rows in a real pass and in a side pass.
+
+    The first row is the one that must have a gradient, for a check to have seen something.
+
+    Attributes:
+        real: The rows in the real pass.
+        side: The same rows, in the same order, in the side pass.
+        directions: A standard normal tensor for each parameter, to project gradients on.
+        weight: About what one example weighs in the step, such as 1 / batch size.
+    """
+
+    real: Picked
+    side: Picked
+    directions: Mapping[Tensor, Tensor]
+    weight: float
+
+    def compare(self, params: Sequence[Tensor]) -> Compared | None:
+        """Over some parameters. None if no gradient has reached them in either pass."""
+        parts = []
+        for param in params:
+            one = self.real.gradients.blocks(param, self.real.places)
+            other = self.side.gradients.blocks(param, self.side.places)
+            if one or other:
+                parts.append((one, other, self.directions[param]))
+        return compare_rows(parts) if parts else None
 
 
 def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]]) -> Compared:
@@ -46,137 +74,113 @@ def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]
 
     Each part has a parameter's blocks in both passes, and a standard normal tensor of its shape.
     The gradients' norms are compared, and their products with that tensor. The norm of their
-    difference would lose half of the digits, since it comes from squared norms.
+    difference would lose half of the digits, since it would have to come from squared norms.
     """
     per_parameter = []
     for one, other, direction in parts:
         block = join(one, other)
         per_parameter.append(torch.stack([block.gram(1).view(-1), block.project(direction)]))
-    squares, projections = sum(per_parameter[1:], per_parameter[0]).view(2, 2, -1)  # (passes, rows)
+    # Each is (2 passes, rows).
+    squares, projections = sum(per_parameter[1:], per_parameter[0]).view(2, 2, -1)
     norms = squares.clamp_min(0).sqrt()
     errors = torch.maximum(norms.diff(dim=0).abs(), projections.diff(dim=0).abs())[0]
     return Compared(errors, norms.amax(0))
 
 
-class RowCheck:
-    """The row checks of one fit. It remembers the scale of the gradients, and the last outcome.
+def check_last_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
+    """The quick check. ``rounding`` also takes note of the gradients' scale."""
+    last_layers = passes.real.gradients.last
+    if (nearest := passes.compare(last_layers[:1])) is None:
+        return SAW_NOTHING
+    rounding.note_gradients(nearest.norms, passes.weight)
+    tolerance, floor = rounding.tolerance, rounding.floor(passes.weight)
+    is_wrong = nearest.errors > tolerance.rtol * nearest.norms + floor
+    norms = nearest.norms
+    if (others := passes.compare(last_layers[1:])) is not None:
+        # These may lie behind a ReLU. Coarse rounding flips its units too often to judge once.
+        others_are_wrong = others.errors > tolerance.relu_rtol * others.norms + floor
+        is_wrong |= others_are_wrong & tolerance.is_precise
+        norms = torch.maximum(norms, others.norms)
+    return Verdict(failed=is_wrong.any(), saw_nothing=_is_invisible(norms[0], floor, tolerance))
 
-    In every method, ``directions`` holds a standard normal tensor for each parameter, and
-    ``weight`` is about that of one example in the step. The first row is the one that must have a
-    gradient, for the check to have seen something.
+
+def check_all_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
+    """The full check: strictly in the layer nearest to the loss, and more loosely in all layers."""
+    real, side = passes.real.gradients, passes.side.gradients
+    if (whole := passes.compare(list(dict.fromkeys([*real.uses, *side.uses])))) is None:
+        return SAW_NOTHING
+    nearest = passes.compare(real.last[:1]) or whole
+    rounding.note_gradients(whole.norms, passes.weight)
+    tolerance, floor = rounding.tolerance, rounding.floor(passes.weight)
+
+    # The nearest layer's gradient is continuous in the input, so one wrong row is enough.
+    nearest_is_wrong = (nearest.errors > tolerance.rtol * nearest.norms + floor).any()
+
+    # Further back, rounding may have flipped a ReLU in one row. So every row that has a gradient
+    # must be wrong, and under coarse rounding even that is only a suspicion.
+    is_wrong = whole.errors > tolerance.relu_rtol * whole.norms + floor
+    has_no_gradient = whole.norms <= floor
+    all_are_wrong = is_wrong.any() & (is_wrong | has_no_gradient).all()
+    earlier_layers_are_wrong = both(all_are_wrong, tolerance.is_precise)
+    # Some wrong rows may be flips or a weak coupling, so the check has shown nothing.
+    is_inconclusive = both(is_wrong.any(), tolerance.is_precise)
+
+    # A divisor or a batch statistic moves every row, so earlier checks would have seen it. They
+    # may have missed a coupling that spares some rows, or one that spares the nearest layer.
+    relative_errors = nearest.errors / (nearest.norms + floor)
+    worst = relative_errors.max()
+    would_show_it = nearest.norms * worst > _SPARED * floor
+    is_spared = would_show_it & (relative_errors < worst / _SPARED)
+    spares_rows = nearest_is_wrong & is_spared.any() & (worst > tolerance.relu_rtol)
+    spares_nearest_layer = ~nearest_is_wrong & earlier_layers_are_wrong
+
+    return Verdict(
+        failed=nearest_is_wrong | earlier_layers_are_wrong,
+        saw_nothing=_is_invisible(whole.norms[0], floor, tolerance) | is_inconclusive,
+        may_be_old=spares_rows | spares_nearest_layer,
+        is_suspect=all_are_wrong,
+    )
+
+
+def check_penalties(
+    real: RowGradients, side: RowGradients, rescaling: Tensor | float, tolerance: Tolerance
+) -> Verdict:
+    """Uses of a parameter that no layer rule reads must ignore the data, as a penalty does.
+
+    The side pass's gradients have been multiplied by ``rescaling``, and the real ones have not.
     """
-
-    def __init__(self, checks: Checks) -> None:
-        self._checks = checks
-        self._largest_norm: Tensor | None = None
-        self._has_run_quickly = False
-        self._was_wrong_behind_kinks: Tensor | bool = False
-
-    def quick(
-        self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float
-    ) -> Verdict:
-        """Compare the rows in the last layers."""
-        tolerance, last_layers = self._checks.tolerance, real.gradients.last
-        nearest = _compare(real, side, last_layers[:1], directions)
-        if nearest is None:
-            return SAW_NOTHING
-        self._has_run_quickly = True
-        floor = self._floor(nearest.norms, weight)
-        failed = nearest.errors > tolerance.smooth * nearest.norms + floor
-        norms = nearest.norms
-        if (others := _compare(real, side, last_layers[1:], directions)) is not None:
-            # These may lie behind a ReLU. Coarse rounding flips its units too often to judge once.
-            failed |= (others.errors > tolerance.kinked * others.norms + floor) & tolerance.is_fine
-            norms = torch.maximum(norms, others.norms)
-        return Verdict(failed=failed.any(), saw_nothing=self._is_invisible(norms[0], floor))
-
-    def full(
-        self, real: Picked, side: Picked, directions: Mapping[Tensor, Tensor], weight: float
-    ) -> Verdict:
-        """Compare the rows in the layer nearest to the loss, and more loosely in all layers."""
-        params = list(dict.fromkeys([*real.gradients.uses, *side.gradients.uses]))
-        if (whole := _compare(real, side, params, directions)) is None:
-            return SAW_NOTHING
-        nearest = _compare(real, side, real.gradients.last[:1], directions) or whole
-        tolerance, floor = self._checks.tolerance, self._floor(whole.norms, weight)
-
-        # The nearest layer's gradient is continuous in the input, so one wrong row is enough.
-        nearest_is_wrong = (nearest.errors > tolerance.smooth * nearest.norms + floor).any()
-
-        # Further back one row may sit on a kink, so all rows that have a gradient must be wrong.
-        is_wrong = whole.errors > tolerance.kinked * whole.norms + floor
-        all_are_wrong = is_wrong.any() & (is_wrong | (whole.norms <= floor)).all()
-        # With coarse rounding even that happens now and then, but not twice in a row.
-        is_wrong_behind_kinks = all_are_wrong & (self._was_wrong_behind_kinks | tolerance.is_fine)
-        self._was_wrong_behind_kinks = all_are_wrong
-
-        # A divisor or a batch statistic moves every row, so earlier checks would have seen it. They
-        # may have missed a coupling that spares some rows, or one that spares the nearest layer.
-        relative = nearest.errors / (nearest.norms + floor)
-        worst = relative.max()
-        is_spared = (relative < worst / _SPARED) & (nearest.norms * worst > _SPARED * floor)
-        is_sparse = nearest_is_wrong & is_spared.any() & (worst > tolerance.kinked)
-        was_overlooked = ~nearest_is_wrong & is_wrong_behind_kinks
-        if not self._has_run_quickly:
-            was_overlooked &= tolerance.is_coarse
-        return Verdict(
-            failed=nearest_is_wrong | is_wrong_behind_kinks,
-            saw_nothing=self._is_invisible(whole.norms[0], floor),
-            may_be_old=is_sparse | was_overlooked,
-        )
-
-    def penalties(self, real: RowGradients, side_pass: SidePass) -> Verdict:
-        """Uses of a parameter that have no layer rule must ignore the data, as a penalty does."""
-        side = side_pass.gradients
-        if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
-            return Verdict(failed=True)
-        if not real.unmatched:
-            return PASSED
-        expected = list(real.unmatched.values())
-        found = [side.unmatched[param] / side_pass.rescaling for param in real.unmatched]
-        return Verdict(
-            failed=norm(subtract(expected, found)) > self._checks.tolerance.smooth * norm(expected)
-        )
-
-    def sums(self, each: list[Tensor], together: list[Tensor], weight: float) -> Verdict:
-        """Gradients that were taken one example at a time must add up to that of their batch.
-
-        Args:
-            each: Per parameter, (examples, elements).
-            together: Per parameter, the gradient of the same examples in one batch.
-            weight: About that of one example in the step.
-        """
-        error = norm(
-            subtract([rows.sum(0) for rows in each], [total.reshape(-1) for total in together])
-        )
-        size = norm(each)
-        allowed = self._checks.tolerance.likely * size + self._floor(size, weight)
-        return Verdict(failed=error / len(each[0]) ** 0.5 > allowed)
-
-    def _floor(self, norms: Tensor, weight: float) -> Tensor:
-        """The absolute error that any row may have.
-
-        A well-fitted example's gradient is mostly rounding error, on the scale of the ill-fitted ones.
-        """
-        largest = norms.amax().nan_to_num(0, 0) / weight
-        self._largest_norm = (
-            largest if self._largest_norm is None else torch.fmax(self._largest_norm, largest)
-        )
-        return self._largest_norm * (_FLOOR * self._checks.tolerance.unit * weight)
-
-    def _is_invisible(self, gradient_norm: Tensor, floor: Tensor) -> Tensor:
-        """Under coarse rounding the floor is so high that any row above it has to do."""
-        is_fine = self._checks.tolerance.is_fine
-        return gradient_norm <= floor * (1 + (_VISIBLE - 1) * is_fine)
+    if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
+        return Verdict(failed=True)
+    if not real.unmatched:
+        return PASSED
+    expected = list(real.unmatched.values())
+    found = [side.unmatched[param] / rescaling for param in real.unmatched]
+    return Verdict(failed=norm(subtract(expected, found)) > tolerance.rtol * norm(expected))
 
 
-def _compare(
-    real: Picked, side: Picked, params: Sequence[Tensor], directions: Mapping[Tensor, Tensor]
-) -> Compared | None:
-    """None if no gradient has reached these parameters in either pass."""
-    parts = []
-    for param in params:
-        one, other = (picked.gradients.blocks(param, picked.places) for picked in (real, side))
-        if one or other:
-            parts.append((one, other, directions[param]))
-    return compare_rows(parts) if parts else None
+def check_sum_of_examples(
+    each: list[Tensor], together: list[Tensor], weight: float, rounding: Rounding
+) -> Verdict:
+    """Gradients that were taken one example at a time must add up to that of their batch.
+
+    Args:
+        each: Per parameter, (examples, elements).
+        together: Per parameter, the gradient of the same examples in one batch.
+        weight: About what one example weighs in the step.
+        rounding: It also takes note of the gradients' scale.
+    """
+    sums = [rows.sum(0) for rows in each]
+    error = norm(subtract(sums, [total.reshape(-1) for total in together]))
+    size = norm(each)
+    rounding.note_gradients(size, weight)
+    allowed = rounding.tolerance.typical_rtol * size + rounding.floor(weight)
+    return Verdict(failed=error / len(each[0]) ** 0.5 > allowed)
+
+
+def _is_invisible(gradient_norm: Tensor, floor: Tensor, tolerance: Tolerance) -> Tensor:
+    """Whether a row's gradient is too small to show a fault.
+
+    Under coarse rounding the floor is so high that any row above it has to do.
+    """
+    is_faint = both(tolerance.is_precise, gradient_norm <= _VISIBLE * floor)
+    return (gradient_norm <= floor) | is_faint

@@ -1,98 +1,88 @@
-"""Checks on a whole step, which every engine relies on: it repeats, and what is done to its gradient is known."""
+"""Checks on a step as a whole, which every engine relies on.
 
+They see whether the step can be repeated, whether it hands state on, and what hooks do to its
+gradient. Each returns flags, and leaves it to the engine to read them.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, subtract
-from lightning_cmi._measure.checks.ledger import GRADIENT_EDITED, NOT_REPEATABLE, Checks
+from lightning_cmi._measure.checks.tolerance import Rounding
 from lightning_cmi._measure.checks.verdict import Flag
-from lightning_cmi._measure.engines.replay import Replay, losses_differ
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, Runner, Step, side_loss
 
 _HUGE = 1e6  # times a real gradient: enough for any clipping to act
 
 
+def losses_differ(loss: Tensor | None, real: Tensor | None, rounding: Rounding) -> Flag:
+    """Whether a pass that was run again has another loss than the real one. NaN equals anything."""
+    if loss is None or real is None:
+        return (loss is None) != (real is None)
+    loss, real = loss.detach(), real.detach()
+    return ((loss - real).abs() > rounding.error_of(real.abs())).any()
+
+
+def gradients_differ(grads: Sequence[Tensor], real: Sequence[Tensor], rtol: Any) -> Tensor:
+    """Whether two gradients, each with one tensor per parameter, differ by more than a share."""
+    return norm(subtract(grads, real)) > rtol * norm(real)
+
+
+def is_chained(runner: Runner, step: Step, rounding: Rounding) -> Flag:
+    """Whether the first micro-batch of a step leaves state that the second one reads."""
+    if len(step.micro_batches) < 2:
+        return False
+    first, second = step.micro_batches[:2]
+    runner.make_batch(first, first.examples)  # this goes back to the state before the first
+    loss = runner.loss(second, runner.make_batch(second, second.examples, rewind=False))
+    return losses_differ(loss, second.loss, rounding)
+
+
+def carries_examples(runner: Runner, micro: MicroBatch, other: Any, rounding: Rounding) -> Flag:
+    """Whether a batch's loss depends on which examples the step before it saw.
+
+    The batch is run after itself, and after a batch that repeats the example ``other``.
+    """
+    losses = []
+    for before in (micro.examples, [other] * micro.size):
+        try:
+            side_loss(runner, micro, before)
+            losses.append(side_loss(runner, micro, micro.examples, rewind=False))
+        except BatchRejected:  # a step that cannot take these batches is judged by the other checks
+            return False
+    return losses_differ(losses[0], losses[1], rounding)
+
+
 class HookFindings(NamedTuple):
-    """What the module's gradient hooks do in one step.
+    """What the code between the backward pass and the update does in one step.
 
     Attributes:
-        edit_gradient: Whether they change the gradient, other than by the Trainer's clipping by norm.
-        have_changed: Whether they write to the gradients more or less often than in the last step.
-            The host knows that, and it shows clipping that sets in late.
+        edit_gradient: Whether it changes the gradient, apart from the Trainer's norm clipping.
+        cannot_be_repeated: Whether the module's hooks do not give the gradient that the optimizer
+            got, as when a callback has changed it.
+        writes: How often the hooks write to each parameter's gradient. The host knows that, and it
+            changes when clipping sets in.
     """
 
-    edit_gradient: Flag
-    have_changed: bool
+    edit_gradient: Flag = False
+    cannot_be_repeated: Flag = False
+    writes: tuple[int, ...] = ()
 
 
-class StepChecks:
-    """Remembers what it has found out about the training step."""
-
-    def __init__(self, runner: Runner, checks: Checks) -> None:
-        self._runner, self._checks = runner, checks
-        self._is_chained = False
-        self._writes: list[int] | None = None
-        #: Whether the training step hands something of its examples on to later steps.
-        self.carries_examples = False
-
-    def replay_for(self, step: Step) -> Replay:
-        """What can replay a step."""
-        return Replay(self._runner, self._checks, step, is_chained=self._is_chained)
-
-    def checked_replay_for(self, step: Step) -> Replay:
-        """The same, after running the whole step again to see that it repeats."""
-        checks, window = self._checks, step.micro_batches
-        if len(window) > 1 and not self._is_chained and checks.are_immediate:
-            # Run the second micro-batch from the state that the first one started with.
-            self._runner.make_batch(window[0], window[0].examples)
-            loss = self._runner.loss(
-                window[1], self._runner.make_batch(window[1], window[1].examples, rewind=False)
-            )
-            self._is_chained = checks.is_set(losses_differ(loss, window[1].loss, checks))
-        replay = self.replay_for(step)
-        again = replay.rerun(window)
-        if step.world_size == 1:
-            checks.refuse_if(_differ(again, step.raw, checks.tolerance.kinked), NOT_REPEATABLE)
-        return replay
-
-    def check_carrying(self, micro: MicroBatch, stranger: Any) -> None:
-        """Notice if the loss of a batch depends on which examples the step before it saw."""
-        losses = []
-        for before in (micro.examples, [stranger] * micro.size):
-            try:
-                side_loss(self._runner, micro, before)
-                losses.append(side_loss(self._runner, micro, micro.examples, rewind=False))
-            except (
-                BatchRejected
-            ):  # a step that cannot take these batches is judged by the other checks
-                return
-        self.carries_examples |= bool(losses_differ(losses[0], losses[1], self._checks))
-
-    def check_hooks(self, step: Step) -> HookFindings:
-        """See whether user code changes the gradient, and refuse if that cannot be repeated."""
-        if not step.has_hooks:
-            return HookFindings(edit_gradient=False, have_changed=False)
-        params, rtol, clip = (
-            step.update.params,
-            self._checks.tolerance.smooth,
-            step.clipping.of_gradient,
-        )
-        again = self._runner.edit_gradient(params, step.raw)
-        if step.is_edited:
-            self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
-            return HookFindings(edit_gradient=True, have_changed=False)
-        # Clipping may be idle on this gradient and yet act on a twin's, so try a huge one as well.
-        huge = [grad * _HUGE for grad in step.raw]
-        edited_huge = self._runner.edit_gradient(params, huge)
-        writes, earlier = [grad._version for grad in edited_huge], self._writes
-        self._writes = writes
-        self._checks.refuse_if(_differ(again, step.final, rtol), GRADIENT_EDITED)
-        edit_gradient = _differ(clip(step.raw), step.final, rtol) | _differ(
-            clip(huge), edited_huge, rtol
-        )
-        return HookFindings(edit_gradient, have_changed=writes != earlier)
-
-
-def _differ(xs: list[Tensor], ys: list[Tensor], tolerance: float) -> Tensor:
-    return norm(subtract(xs, ys)) > tolerance * norm(ys)
+def check_hooks(runner: Runner, step: Step, rounding: Rounding) -> HookFindings:
+    """Run the module's gradient hooks again, and compare with what happened in training."""
+    if not step.has_hooks:
+        return HookFindings()
+    params, rtol, clip = step.update.params, rounding.tolerance.rtol, step.clipping.of_gradient
+    cannot_be_repeated = gradients_differ(runner.edit_gradient(params, step.raw), step.final, rtol)
+    if step.is_edited:
+        return HookFindings(edit_gradient=True, cannot_be_repeated=cannot_be_repeated)
+    # Clipping may be idle on this gradient and yet act on a twin's, so try a huge one as well.
+    huge = [grad * _HUGE for grad in step.raw]
+    edited_huge = runner.edit_gradient(params, huge)
+    edits_real = gradients_differ(clip(step.raw), step.final, rtol)
+    edits_huge = gradients_differ(clip(huge), edited_huge, rtol)
+    writes = tuple(grad._version for grad in edited_huge)
+    return HookFindings(edits_real | edits_huge, cannot_be_repeated, writes)

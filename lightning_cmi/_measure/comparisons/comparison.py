@@ -1,4 +1,9 @@
-"""What the real run is compared with: who stands in a member's place, and whether the test knows the batches."""
+"""What the real run is compared with: who replaces a member, and whether batches are known.
+
+Each callback gives the pipeline one ``Comparison``. At every update the engine asks it for a
+``Request``, which says what to measure in that step. A *pair* is a member with its *replacement*,
+which is its twin, or nothing if the member is left out. Pairs are numbered from 0.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,33 +18,63 @@ from lightning_cmi._measure.step import MicroBatch, Step
 
 @dataclass(frozen=True)
 class Swap:
-    """One occurrence of a pair's member, and the examples that take its place: a fresh draw of its twin, or none."""
+    """One occurrence of a member in a micro-batch, and what takes its place.
+
+    Attributes:
+        pair: The number of its pair.
+        micro: The micro-batch.
+        row: Its row there.
+        replacements: A fresh draw of its twin, or nothing.
+    """
 
     pair: int
     micro: MicroBatch
     row: int
-    stand_ins: tuple[Any, ...]
+    replacements: tuple[Any, ...]
+
+    @property
+    def size_afterwards(self) -> int:
+        """The number of examples in the micro-batch after this swap."""
+        return self.micro.size - 1 + len(self.replacements)
 
 
 @dataclass(frozen=True)
 class Request:
-    """What one comparison needs an engine to measure in one step, on this process."""
+    """What one comparison needs measured in one step, on this process. False if that is nothing.
+
+    Attributes:
+        num_pairs: How many pairs the comparison has.
+        swaps: One for each occurrence of a member.
+        seed: For any random draws that the measuring needs.
+        num_examples: Those of the step, over all processes.
+        changes_size: Whether batches are compared with ones of another size.
+        shared: Pairs that several processes hold, each with the process that gives its terms.
+        rate: That of Poisson sampling, if the batches are hidden.
+        absent: If they are: for each pair whose member was not drawn, its *candidates*, which are
+            fresh draws of the member and of any twin.
+        kept: Those candidates and the present pairs', if they can be read straight from tensors.
+    """
 
     num_pairs: int
     swaps: list[Swap]
     seed: int
-    num_examples: int  # of the step, over all processes
-    changes_size: bool  # whether batches are compared with ones of another size
-    #: Pairs that several processes hold, each with the process that gives its terms.
+    num_examples: int
+    changes_size: bool
     shared: dict[int, int] = field(default_factory=dict)
-    #: If the batches are hidden: their rate, and for each absent pair fresh draws of its member and stand-ins.
     rate: float | None = None
     absent: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    #: Those candidates and the present pairs', if they can be read straight from tensors.
     kept: KeptCandidates | None = None
 
     def __bool__(self) -> bool:
         return bool(self.swaps or self.absent)
+
+    @property
+    def has_tiny_batch(self) -> bool:
+        """Whether a swap leads to a batch that is smaller than the side passes are.
+
+        No check would see a training step that skips such a batch, so these are replayed.
+        """
+        return any(swap.size_afterwards <= (1 if swap.replacements else 2) for swap in self.swaps)
 
     def by_pair(self) -> dict[int, list[Swap]]:
         """The swaps of each pair that is present."""
@@ -49,95 +84,108 @@ class Request:
         return found
 
 
+def outside_examples(requests: Sequence[Request]) -> list[Any]:
+    """The examples that some requests bring to a step: replacements, and absent candidates."""
+    swaps = (swap for request in requests for swap in request.swaps)
+    absent = (candidates for request in requests for candidates in request.absent.values())
+    replacements = [example for swap in swaps for example in swap.replacements]
+    return replacements + [example for candidates in absent for example in candidates]
+
+
 def swapped(micro: MicroBatch, swaps: Sequence[Swap]) -> tuple[list[Any], list[int]]:
-    """The micro-batch's examples after those of the swaps that are in it, and the row that each stands for."""
-    changed = {swap.row: swap.stand_ins for swap in swaps if swap.micro is micro}
-    kept = [
-        (x, row) for row, example in enumerate(micro.examples) for x in changed.get(row, (example,))
-    ]
-    return [example for example, _ in kept], [row for _, row in kept]
+    """A micro-batch's examples after those of the swaps that are in it, and each one's real row."""
+    replaced = {swap.row: swap.replacements for swap in swaps if swap.micro is micro}
+    examples, rows = [], []
+    for row, own in enumerate(micro.examples):
+        for example in replaced.get(row, (own,)):
+            examples.append(example)
+            rows.append(row)
+    return examples, rows
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
-    """The run against the one in which each member is replaced by its entry in each of ``stand_ins``.
+    """The real run against the one in which a member is replaced, for each member in turn.
 
-    With the twins as the only such sample that is ``CMIBound``'s comparison. With none, the member is left out.
+    Attributes:
+        members: The training examples that are followed.
+        replacements: The twins, as the only sample here, or no sample to leave members out.
+        hide_batches: Whether the test is not told which batches held the member.
+        seed: That of the run.
+        earlier_updates: How many updates the run had made before this fit.
     """
 
     members: Sample
-    stand_ins: tuple[Sample, ...]
+    replacements: tuple[Sample, ...]
     hide_batches: bool
     seed: int
     earlier_updates: int
-    _kept: list[KeptCandidates] = field(default_factory=list, init=False)  # made at the first step
+    _kept: KeptCandidates | None = field(default=None, init=False)  # made at the first step
 
     def request(self, step: Step, ranks: Ranks) -> Request:
-        """Find the members of a step, and fetch what stands in for them. Every process must call this."""
-        place_of, count = self.members.place_of, len(self.members.indices)
-        found = [
-            (m, row)
-            for m in step.micro_batches
-            for row in m.member_rows
-            if m.indices[row] in place_of
-        ]
-        pairs = [place_of[micro.indices[row]] for micro, row in found]
+        """Find a step's members, and fetch their replacements. All processes must call this."""
         seed = self._seed("twins", step, ranks)
-        swaps = [
-            Swap(pair, *at, new)
-            for pair, at, new in zip(pairs, found, self._draw(pairs, seed), strict=True)
-        ]
-        size, present = sum(micro.size for micro in step.micro_batches), set(pairs)
         request = Request(
-            count, swaps, seed, size, changes_size=self.hide_batches or not self.stand_ins
+            num_pairs=len(self.members.indices),
+            swaps=self._swaps(step, seed),
+            seed=seed,
+            num_examples=sum(micro.size for micro in step.micro_batches),
+            changes_size=self.hide_batches or not self.replacements,
         )
         if ranks.world_size > 1:
-            table = ranks.gather(
-                [*(pair in present for pair in range(count)), request.num_examples]
-            )
-            several = (table[:, :-1].sum(0) > 1).nonzero()[:, 0].tolist()
-            shared = {pair: int(table[:, pair].argmax()) for pair in several}
-            request = replace(request, shared=shared, num_examples=int(table[:, -1].sum()))
-        return self._with_absent(request, present, step, ranks) if self.hide_batches else request
+            request = _over_all_processes(request, ranks)
+        return self._with_absent(request, step, ranks) if self.hide_batches else request
 
     def trial(self, micro: MicroBatch, request: Request) -> Request:
-        """A request as if the first row held a member."""
-        return replace(
-            request,
-            swaps=[Swap(0, micro, 0, self._draw([0], request.seed)[0])],
-            shared={},
-            absent={},
-        )
+        """A request as if one row of the micro-batch held a member."""
+        row = micro.reading.choice.rows[0] if micro.reading else 0
+        (replacements,) = self._draw_replacements([0], request.seed)
+        return replace(request, swaps=[Swap(0, micro, row, replacements)], shared={}, absent={})
 
-    def _with_absent(
-        self, request: Request, present: set[int], step: Step, ranks: Ranks
-    ) -> Request:
-        own = [
-            pair
-            for pair, index in enumerate(self.members.indices)
-            if index % ranks.world_size == ranks.rank
-        ]
-        if own and not self._kept:
-            self._kept.append(KeptCandidates([self.members, *self.stand_ins], own))
-        for kept in self._kept:
+    def _swaps(self, step: Step, seed: int) -> list[Swap]:
+        pair_of = self.members.place_of
+        # The recorder has found the members of all comparisons together.
+        rows = ((micro, row) for micro in step.micro_batches for row in micro.member_rows)
+        own = [(micro, row) for micro, row in rows if micro.indices[row] in pair_of]
+        pairs = [pair_of[micro.indices[row]] for micro, row in own]
+        drawn = zip(pairs, own, self._draw_replacements(pairs, seed), strict=True)
+        return [Swap(pair, micro, row, replacements) for pair, (micro, row), replacements in drawn]
+
+    def _with_absent(self, request: Request, step: Step, ranks: Ranks) -> Request:
+        """The request with the absent pairs that this process's sampler could have drawn."""
+        members = enumerate(self.members.indices)
+        own = [pair for pair, index in members if index % ranks.world_size == ranks.rank]
+        present = {swap.pair for swap in request.swaps}
+        pairs = [pair for pair in own if pair not in present]
+        if own and self._kept is None:
+            self._kept = KeptCandidates([self.members, *self.replacements], own)
+        if (kept := self._kept) is not None:
             kept.refresh()
             if kept.by_pair:
-                absent = {
-                    pair: examples for pair, examples in kept.by_pair.items() if pair not in present
-                }
+                absent = {pair: kept.by_pair[pair] for pair in pairs}
                 return replace(request, rate=step.rate, absent=absent, kept=kept)
-        pairs, seed = (
-            [pair for pair in own if pair not in present],
-            self._seed("absent", step, ranks),
+        seed = self._seed("absent", step, ranks)
+        drawn = zip(
+            self.members.draw(pairs, seed), self._draw_replacements(pairs, seed + 1), strict=True
         )
-        drawn = zip(pairs, self.members.draw(pairs, seed), self._draw(pairs, seed + 1), strict=True)
-        return replace(
-            request, rate=step.rate, absent={pair: (x, *others) for pair, x, others in drawn}
-        )
+        candidates = [(member, *replacements) for member, replacements in drawn]
+        return replace(request, rate=step.rate, absent=dict(zip(pairs, candidates, strict=True)))
 
-    def _draw(self, pairs: list[int], seed: int) -> list[tuple[Any, ...]]:
-        drawn = [sample.draw(pairs, seed) for sample in self.stand_ins]
-        return [tuple(examples[k] for examples in drawn) for k in range(len(pairs))]
+    def _draw_replacements(self, pairs: list[int], seed: int) -> list[tuple[Any, ...]]:
+        """For each of some pairs, its replacements, with augmentation drawn from ``seed``."""
+        by_sample = [sample.draw(pairs, seed) for sample in self.replacements]
+        return [tuple(examples[place] for examples in by_sample) for place in range(len(pairs))]
 
     def _seed(self, role: str, step: Step, ranks: Ranks) -> int:
         return derive_seed(role, self.seed, self.earlier_updates + step.number, ranks.rank)
+
+
+def _over_all_processes(request: Request, ranks: Ranks) -> Request:
+    """The request with the step's total size, and the pairs that other processes hold too."""
+    present = {swap.pair for swap in request.swaps}
+    own = [*(pair in present for pair in range(request.num_pairs)), request.num_examples]
+    table = ranks.gather(own)
+    is_present, sizes = table[:, :-1], table[:, -1]  # (processes, pairs) and (processes,)
+    several = (is_present.sum(0) > 1).nonzero()[:, 0].tolist()
+    shared = {pair: int(is_present[:, pair].argmax()) for pair in several}
+    return replace(request, shared=shared, num_examples=int(sizes.sum()))

@@ -2,7 +2,7 @@
 
 The graph of such a loss keeps the tensor that says how much each element counts, such as the
 labels of ``cross_entropy`` with their ``ignore_index``. This module reads each example's count
-from that tensor, on the device. ``find_weighting.py`` decides which tensor it is.
+from that tensor, on the device. Calibration decides which tensor it is.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,33 +1,42 @@
-"""How examples make up the gradient G: as a sum or a mean, which may then be clipped."""
+"""How examples make up the gradient G: as a sum, a mean or a sum of clipped examples.
 
-from collections.abc import Callable, Sequence
+A micro-batch's gradient is Σ uᵢ / M. Here uᵢ is example i's own gradient, and the divisor M = Σ mᵢ
+adds up what the examples *count*: 1 each in a plain mean, and their tokens in a mean over tokens.
+In a sum they count nothing, and M is 1. An example's *contribution* is uᵢ / M.
+
+Calibration finds the weighting, and the layer-wise engine uses it to turn contributions into the
+effect of a swap. ``weighted_mean.py`` has the one whose counts depend on the data.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import norm, upload
+from lightning_cmi._per_example.blocks import Block, Dense
 from lightning_cmi._per_example.graph import Graph
+
+#: Each parameter with a block that holds some examples' gradients. It may be read only once.
+Blocks = Iterable[tuple[Tensor, Block]]
+_CLIP_EPS = 1e-6  # what torch and Opacus add to a norm before they divide by it
 
 
 class Candidate(NamedTuple):
-    """An example's contribution to a micro-batch's gradient, and what it adds to the divisor of the loss."""
+    """An example that is taken out of a micro-batch, or put into it.
+
+    Attributes:
+        gradient: Its contribution, as a tensor or as coefficients of a basis, (pairs, basis).
+        adds: What it adds to the divisor: a number, or (pairs, 1).
+    """
 
     gradient: Tensor | float
     adds: Tensor | float
 
 
 NOTHING = Candidate(0.0, 0.0)
-
-
-def member_and_stand_in(
-    gradients: Sequence[Tensor], added: Sequence[Tensor | float]
-) -> tuple[Candidate, Candidate]:
-    """From one entry of ``added`` for each side. With a single side, nothing stands in."""
-    return Candidate(gradients[0], added[0]), Candidate(gradients[1], added[1]) if added[
-        1:
-    ] else NOTHING
 
 
 @dataclass(frozen=True)
@@ -53,33 +62,30 @@ class Counts:
         return cls(each, total, total + (total == 0), is_binary)
 
     def of(self, rows: Sequence[int] | slice) -> Tensor | float:
-        """What some rows add, as a column."""
+        """What some rows count: one number for all, or (rows, 1)."""
         if not isinstance(self.each, Tensor):
             return self.each
-        return self.each[
-            rows if isinstance(rows, slice) else upload(rows, self.each.device, torch.long), None
-        ]
+        index = rows if isinstance(rows, slice) else upload(rows, self.each.device, torch.long)
+        return self.each[index, None]
 
     def difference(self, out: Candidate, into: Candidate, own: Tensor) -> Tensor:
-        """The pass's data gradient ``own``, less the same with one candidate taken out and another put in.
+        """The pass's gradient, less the same with one candidate taken out and another put in.
 
-        The gradients may be tensors, or coefficients of a basis. A mean over nothing has no gradient.
+        That is (u_out - u_into - (m_out - m_into) G) / (M - m_out + m_into), where G is ``own``,
+        the pass's gradient without penalties. A mean over nothing has no gradient.
         """
-        change, lost = out.gradient - into.gradient, out.adds - into.adds
+        change = out.gradient - into.gradient
+        lost = out.adds - into.adds
         if isinstance(lost, Tensor):
-            left = torch.as_tensor(
-                self.total - out.adds + into.adds
-            )  # exactly 0 if no other example counts
-            return torch.where(left == 0, own, (self.divisor * change - lost * own) / left).to(
-                own.dtype
-            )
+            # In this order it is exactly 0 if no other example counts.
+            remaining = torch.as_tensor(self.total - out.adds + into.adds)
+            difference = (self.divisor * change - lost * own) / remaining
+            return torch.where(remaining == 0, own, difference).to(own.dtype)
         if lost == 0:
             return torch.as_tensor(change)
-        return (
-            own
-            if lost == self.divisor
-            else (self.divisor * change - lost * own) / (self.divisor - lost)
-        )
+        if lost == self.divisor:
+            return own
+        return (self.divisor * change - lost * own) / (self.divisor - lost)
 
 
 SUMMED = Counts(each=0.0, total=1.0, divisor=1.0)
@@ -87,7 +93,10 @@ SUMMED = Counts(each=0.0, total=1.0, divisor=1.0)
 
 @dataclass(frozen=True)
 class Weighting:
-    """A sum over the examples."""
+    """A sum over the examples, and the base of the other weightings."""
+
+    #: Whether terms of the loss that depend on no example, such as weight decay, reach G.
+    has_penalties: ClassVar[bool] = True
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
         """Those of a pass over ``size`` examples. None if its graph does not show them."""
@@ -96,25 +105,83 @@ class Weighting:
     def guard(self, graph: Graph, counts: Counts) -> None:
         """Prepare the graph of a side pass for its backward pass."""
 
-    def total_weight(self, micro_batches: int, examples: int) -> int:
-        """What the weights of all examples of a step add up to, if each micro-batch has the weight 1."""
-        return examples
+    def contributions(self, blocks: Blocks) -> Blocks:
+        """What some examples add to G, from their gradients as a pass gives them."""
+        return blocks
+
+    def example_weight(self, size: int, batch_weight: float) -> float:
+        """An example's weight in G, in a micro-batch of this size and weight."""
+        return batch_weight
+
+    def total_weight(self, num_batches: int, num_examples: int, batch_weight: float) -> float:
+        """What the weights of all examples of a step add up to."""
+        return num_examples * batch_weight
 
 
 @dataclass(frozen=True)
 class Mean(Weighting):
-    """A mean over the examples."""
+    """A plain mean over the examples."""
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
+        """Each example counts 1."""
         return Counts(each=1.0, total=float(size), divisor=float(size))
 
-    def total_weight(self, micro_batches: int, examples: int) -> int:
-        return micro_batches
+    def example_weight(self, size: int, batch_weight: float) -> float:
+        """The examples share their micro-batch's weight."""
+        return batch_weight / size
+
+    def total_weight(self, num_batches: int, num_examples: int, batch_weight: float) -> float:
+        """That of the micro-batches."""
+        return num_batches * batch_weight
+
+
+@dataclass(frozen=True)
+class ClippedExamples(Weighting):
+    """The weighting of DP-SGD: a sum of examples, each clipped to a norm.
+
+    Attributes:
+        max_norm: One norm for an example's whole gradient, or one for each parameter.
+    """
+
+    has_penalties: ClassVar[bool] = False
+    max_norm: float | Mapping[Tensor, float]
+
+    @classmethod
+    def of(cls, params: Sequence[Tensor], max_norm: float | list[float]) -> "ClippedExamples":
+        """From Opacus's setting, which is a list if it clips parameter by parameter."""
+        if isinstance(max_norm, list):
+            return cls(dict(zip(params, max_norm, strict=False)))
+        return cls(max_norm)
+
+    def factors(self, grads: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """Per parameter, (examples,): what clipping multiplies its (examples, elements) by."""
+        norms = [torch.linalg.vector_norm(rows, dim=1) for rows in grads.values()]
+        if isinstance(self.max_norm, Mapping):
+            limits = [self.max_norm[param] for param in grads]
+            return [_clip_factor(*both) for both in zip(limits, norms, strict=True)]
+        return [_clip_factor(self.max_norm, torch.stack(norms).norm(dim=0))] * len(norms)
+
+    def contributions(self, blocks: Blocks) -> Blocks:
+        """The clipped gradients."""
+        grads = {param: block.dense() for param, block in blocks}
+        for (param, rows), factor in zip(grads.items(), self.factors(grads), strict=True):
+            yield param, Dense(rows * factor[:, None])
+
+    def example_weight(self, size: int, batch_weight: float) -> float:
+        """Each clipped example is added as it is."""
+        return 1.0
+
+    def total_weight(self, num_batches: int, num_examples: int, batch_weight: float) -> float:
+        """Their number."""
+        return num_examples
 
 
 @dataclass(frozen=True)
 class Clipping:
-    """Clipping of the total by its norm, as ``torch.nn.utils.clip_grad_norm_`` does it. None leaves it alone."""
+    """Clipping of a step's whole gradient by its norm, as ``clip_grad_norm_`` does it.
+
+    Without a ``max_norm`` it does nothing, and is false.
+    """
 
     max_norm: float | None = None
 
@@ -122,17 +189,21 @@ class Clipping:
         return self.max_norm is not None
 
     def of_gradient(self, grads: list[Tensor]) -> list[Tensor]:
-        """A gradient, clipped."""
-        return (
-            list(torch._foreach_mul(grads, self._factor(norm(grads)).to(grads[0].dtype)))
-            if self
-            else grads
-        )
+        """A gradient with one tensor per parameter, clipped."""
+        if self.max_norm is None:
+            return grads
+        factor = _clip_factor(self.max_norm, norm(grads)).to(grads[0].dtype)
+        return list(torch._foreach_mul(grads, factor))
 
-    def of_combination(self, x: Tensor, squared_norm: Callable[[Tensor], Tensor]) -> Tensor:
-        """The coefficients of a combination for each pair, clipped."""
-        return x * self._factor(squared_norm(x).sqrt())[:, None] if self else x
+    def of_combination(
+        self, coefficients: Tensor, squared_norm: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """(pairs, basis): each pair's combination of some vectors, clipped."""
+        if self.max_norm is None:
+            return coefficients
+        factors = _clip_factor(self.max_norm, squared_norm(coefficients).sqrt())
+        return coefficients * factors[:, None]
 
-    def _factor(self, size: Tensor) -> Tensor:
-        assert self.max_norm is not None
-        return (self.max_norm / (size + 1e-6)).clamp_max(1)
+
+def _clip_factor(max_norm: float, norms: Tensor) -> Tensor:
+    return (max_norm / (norms + _CLIP_EPS)).clamp_max(1)

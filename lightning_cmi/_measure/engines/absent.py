@@ -1,40 +1,52 @@
-"""With hidden batches: the evidence that examples were in a batch, which they were not."""
+"""With hidden batches: the evidence that examples were in a batch, which they were not.
+
+Every followed example needs that at every step, so it is most of the cost of hiding the batches.
+``Pairs.absent_evidence`` gives it in general. This is the cheaper way for the usual case.
+"""
 
 import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import inner
-from lightning_cmi._measure.comparisons.weighting import SUMMED, Counts
-from lightning_cmi._measure.engines.batch_rows import Blocks
+from lightning_cmi._measure.comparisons.weighting import SUMMED, Blocks, Counts
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.products import Basis
 
 
 class EqualAbsent:
-    """For an unclipped sum or mean, where all candidates that count share their scale and one product each is enough.
+    """The evidence for an unclipped sum or mean in which every example counts 1 or 0.
 
-    A candidate with the contribution c moves the step by v = -gain (s c - a D), where D is the micro-batch's data
-    gradient, a the share that one more example would have of it, and s = 1 - a. So its evidence ⟨ε, v⟩ - ½‖v‖² is
-    -s gain ⟨c, ε - a gain D⟩ - ½ s² gain² ‖c‖², plus a part that is the same for all.
+    Let D be the micro-batch's gradient without penalties, and a the share that one more example
+    would have in it: 1 / (count + 1) in a mean, and 0 in a sum. A candidate whose contribution is c
+    would have moved the step by v = -gain (s c - a D), where s rescales c to the new divisor. So
+
+        evidence = ⟨ε, v⟩ - ½‖v‖² = common - s gain ⟨c, ε - a gain D⟩ - ½ s² gain² ‖c‖².
+
+    The common part is the same for all candidates, and each needs only one product and its norm.
+
+    Args:
+        update: Gives the noise ε and the gains.
+        data_gradient: D, with one tensor per parameter.
+        counts: Those of the real pass.
     """
 
-    def __init__(self, update: Update, own: list[Tensor], counts: Counts) -> None:
+    def __init__(self, update: Update, data_gradient: list[Tensor], counts: Counts) -> None:
         assert counts.is_binary
         direction = update.noise
-        self._scale: Tensor | float = 1.0
-        self._common = torch.zeros((), device=own[0].device)
+        self._rescaling: Tensor | float = 1.0
+        self._common = torch.zeros((), device=data_gradient[0].device)
         if counts is not SUMMED:
             share = 1 / (counts.total + 1)
-            self._scale = counts.divisor * share
-            moved = [x * (share * gain) for x, gain in zip(own, update.gains, strict=True)]
-            self._common = (inner(update.noise, moved) - inner(moved, moved) / 2).sum()
-            direction = list(torch._foreach_sub(update.noise, moved))
+            self._rescaling = counts.divisor * share
+            per_param = zip(data_gradient, update.gains, strict=True)
+            diluted = [grad * (share * gain) for grad, gain in per_param]  # a gain D
+            self._common = (inner(update.noise, diluted) - inner(diluted, diluted) / 2).sum()
+            direction = list(torch._foreach_sub(update.noise, diluted))
         self._basis = Basis(update.params, update.gains, [direction], complete=True)
 
-    def evidence(self, blocks: Blocks, count: int, added: Tensor | float) -> Tensor:
-        """(count,): that of each candidate. One that ``added`` nothing to a mean's divisor moves nothing."""
-        grams = self._basis.grams(blocks, 1, count)
-        evidence = self._common - self._scale * (
-            grams.gained[:, 0, 1] + self._scale / 2 * grams.scaled[:, 0, 0]
-        )
-        return evidence * added[:, 0] if isinstance(added, Tensor) else evidence
+    def evidence(self, blocks: Blocks, num_candidates: int, counts: Tensor | float) -> Tensor:
+        """(candidates,). One with a 0 in ``counts``, (candidates, 1), would move nothing."""
+        grams = self._basis.grams(blocks, 1, num_candidates)
+        products, squared_norms = grams.gained[:, 0, 1], grams.scaled[:, 0, 0]
+        evidence = self._common - self._rescaling * (products + self._rescaling / 2 * squared_norms)
+        return evidence * counts[:, 0] if isinstance(counts, Tensor) else evidence

@@ -24,7 +24,7 @@ class KeptMasks:
         self._plans: dict[Hashable, Plan | None] = {}  # None where the draws cannot be kept
 
     def measure(self, step: Step, request: Request, replay: Replay) -> Measurement:
-        """The shifts of a request that has swaps, none of them with a stand-in."""
+        """The shifts of a request that has swaps, none of them with a replacement."""
         touched = list(dict.fromkeys(swap.micro for swap in request.swaps))
         key = tuple(
             {(micro.reading and micro.reading.outline, micro.has_drawn) for micro in touched}

@@ -1,185 +1,244 @@
-"""The engine for DP-SGD, whose G is a sum of clipped examples. It takes the place of ``Engine``."""
+"""Opacus as a source of per-example gradients for the layer-wise engine.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import reduce
-from itertools import chain
+Opacus's hooks leave each example's gradient in ``grad_sample``, after a real pass and after a side
+pass alike. So a twin gets the gradient that Opacus would have given it, also where that is not the
+loss's own, as with a penalty. The weighting ``ClippedExamples`` then clips them. There is no replay
+here: Opacus too needs every example to have a gradient of its own, so anything else is refused.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
-from lightning_cmi._base.tensors import add, norm, subtract, upload
+from lightning_cmi._base.tensors import add, norm, scaled, subtract, upload
+from lightning_cmi._base.undo import UndoStack
+from lightning_cmi._data.contents import is_on_host
+from lightning_cmi._data.row_order import row_order
+from lightning_cmi._measure.calibration.averaging import find_fixed_averaging
 from lightning_cmi._measure.calibration.experiments import Calibration
-from lightning_cmi._measure.calibration.plan import Plan
-from lightning_cmi._measure.checks.ledger import NOT_PER_EXAMPLE, Checks
-from lightning_cmi._measure.checks.step_checks import StepChecks
-from lightning_cmi._measure.collect import all_terms
-from lightning_cmi._measure.comparisons.comparison import Comparison, Request
+from lightning_cmi._measure.calibration.plan import NO_PLAN, LossReading, PendingReading, Plan
+from lightning_cmi._measure.checks.checked_rows import RowChoice
+from lightning_cmi._measure.checks.ledger import SUM_EDITED
+from lightning_cmi._measure.checks.schedule import FIRST_STEPS
+from lightning_cmi._measure.checks.tolerance import Rounding
+from lightning_cmi._measure.comparisons.comparison import Request, outside_examples
+from lightning_cmi._measure.comparisons.weighting import SUMMED, ClippedExamples
 from lightning_cmi._measure.engines.draws import BatchDraws
-from lightning_cmi._measure.engines.opacus_rows import (
-    ClippedExamples,
-    ExampleCheck,
-    NotPerExample,
-    PrivateRows,
-    Rows,
-    as_rows,
-    grad_samples_kept,
-)
-from lightning_cmi._measure.engines.opacus_shifts import ClippedShifts
-from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, Step
-from lightning_cmi._measure.terms import Terms
+from lightning_cmi._measure.engines.row_source import RealPass, RowSource
+from lightning_cmi._measure.engines.side_pass import SidePass, SidePasses
+from lightning_cmi._measure.step import COUPLED, MicroBatch, NeedsReplay, Runner, Step, side_loss
 from lightning_cmi._optim.opacus import PrivateUpdate
+from lightning_cmi._per_example.graph import walk
+from lightning_cmi._per_example.reader import BATCH_FIRST, RowGradients
 
-_FIRST_STEPS = 3  # that may wait for the device
-_ANY_BATCH = " Let it take batches of any size, and give any twins the form of training examples."
+_MIN_PAIRS = 16  # that a side pass may have, however small the real batches are
+_WRONG_REDUCTION = (
+    "An example's `grad_sample` changes with the size of its batch. Pass `loss_reduction='mean'` "
+    "to `make_private` if the loss is a mean over the batch, and 'sum' if it is a sum."
+)
+#: A wrong ``loss_reduction`` doubles or halves the gradients when a batch is doubled.
+_REDUCTION_RTOL = 0.3
 
 
-class PrivateEngine:
-    """Refuses where ``Engine`` would replay: Opacus too needs every example to have a gradient of its own."""
+@dataclass(frozen=True)
+class OpacusPasses(SidePasses):
+    """Side passes with Opacus's hooks on. Their gradients are not clipped yet."""
 
-    def __init__(
-        self, runner: Runner, checks: Checks, ranks: Ranks, announce: Callable[[str, str], None]
-    ) -> None:
-        self._runner, self._checks, self._ranks, self._announce = runner, checks, ranks, announce
-        self._check, self.step_checks = ExampleCheck(checks), StepChecks(runner, checks)
-        self._plan: Plan | None = None
-        self._measured = 0
+    @property
+    def max_pairs(self) -> int:
+        """So many that a side pass needs about as much memory as the real one at most."""
+        return max(_MIN_PAIRS, self.micro.size // 2)
+
+    def read(
+        self, examples: Sequence[Any], rows: Sequence[int], *, last_only: bool = False
+    ) -> SidePass:
+        """Run a pass, and take all its rows from ``grad_sample``, in the order of ``examples``."""
+        params, size = list(self.plan.layouts), len(examples)
+        places = _batch_rows(self.runner, self.micro, examples)
+        draw_rows = [row for _, row in sorted(zip(places, rows, strict=True))]
+        _take_grad_samples(params)
+        loss = side_loss(self.runner, self.micro, examples, self.draws.mode(draw_rows))
+        if loss is None or not loss.requires_grad:
+            raise NeedsReplay(_no_rows(size))
+        graph = walk(loss, ())
+        reading = cast(LossReading, LossReading.of(self.plan.averaging, graph, size))
+        # Asking for every leaf runs the whole backward pass, and so every hook, but sets no `grad`.
+        # The runner's loss is divided by the number of processes, and the real one is not.
+        leaves: list[Any] = [GradientEdge(node, 0) for node in graph.leaves.values()]
+        torch.autograd.grad(scaled(loss, self.runner.world_size), leaves, allow_unused=True)
+        grads = _as_rows(_take_grad_samples(params), size)
+        if places != sorted(places):
+            index = upload(places, grads[0].device, torch.long)
+            grads = [rows_of_param.index_select(0, index) for rows_of_param in grads]
+        return SidePass(_row_gradients(self.plan, grads), reading, rescaling=1.0)
+
+
+class OpacusRows(RowSource):
+    """Takes per-example gradients from Opacus. See ``RowSource`` for what each method is for."""
+
+    has_replay = False
+    passes_type = OpacusPasses
+
+    def __init__(self, runner: Runner, rounding: Rounding, ranks: Ranks) -> None:
+        super().__init__(runner, rounding)
+        self._ranks = ranks
+
+    def prepare(self, step: Step) -> Step:
+        """G is the sum of the clipped examples. Opacus ignores whatever is done to ``grad``."""
+        total = _update(step).clipped_sum
+        problems = dict(step.problems)
+        if step.number <= FIRST_STEPS and len(_update(step).examples) == len(step.micro_batches):
+            problems[SUM_EDITED] = self._sum_differs(step)
+        if self._ranks.world_size > 1:
+            total = [part.contiguous().clone() for part in total]
+            self._ranks.add_up(total)
+        return step.with_gradient(total, problems)
+
+    @contextmanager
+    def protected(self, params: Sequence[Tensor]) -> Iterator[None]:
+        """Put back what Opacus keeps on the parameters. What it keeps on layers is module state."""
+        saved = [dict(vars(param)) for param in params]
+
+        def restore() -> None:
+            for param, attributes in zip(params, saved, strict=True):
+                vars(param).clear()
+                vars(param).update(attributes)
+
+        with UndoStack() as undo:
+            undo.callback(restore)
+            _take_grad_samples(params)
+            yield
 
     def listen(
-        self, loss: Tensor, micro: MicroBatch, factor: Tensor | float, is_whole: bool
-    ) -> None:
-        """Opacus's own hooks read the real backward pass. Only the loss's divisor is read here."""
-        if micro.size and loss.requires_grad:
-            self._check.read_loss(loss, micro.size, self._runner.weight)
-
-    def measure(self, step: Step, comparisons: Sequence[Comparison]) -> list[Terms]:
-        """Each comparison's terms, the same on every process. They are empty if no pair had a part in the step."""
-        requests = [comparison.request(step, self._ranks) for comparison in comparisons]
-        if step.number == 1 and not any(requests) and (micro := step.micro_batches[0]).size:
-            # Go through the motions, so that a refusal comes before the first update.
-            trials = [
-                c.trial(micro, request) for c, request in zip(comparisons, requests, strict=True)
-            ]
-            self._measure(step, trials, _update(step).clipped_sum)
-        if not (any(requests) or self._ranks.world_size > 1):
-            return [{} for _ in requests]
-        total = _update(step).clipped_sum
-        if self._ranks.world_size > 1:
-            self._ranks.add_up(total := [x.contiguous().clone() for x in total])
-        found = self._measure(step, requests, total)
-        return [
-            all_terms(x.request, x.parts(self._ranks), False, self._checks, self._ranks)
-            for x in found
-        ]
-
-    def review(self) -> None:
-        """No verdict here can change the engine."""
-
-    def _measure(
-        self, step: Step, requests: Sequence[Request], total: list[Tensor]
-    ) -> list[ClippedShifts]:
-        if not any(requests):  # only other processes have members
-            return [ClippedShifts(step, request, total) for request in requests]
-        self._measured += 1
-        checks = self._checks
-        checks.may_wait = self._measured <= _FIRST_STEPS
-        with (
-            self._runner.isolated(copy_weights=checks.may_wait),
-            grad_samples_kept(step.update.params),
-            torch.compiler.set_stance(
-                "force_eager"
-            ),  # other batch sizes would recompile the user's code
-        ):
-            try:
-                found = self._follow_or_calibrate(step, requests, total)
-            except NotPerExample as reason:
-                if self._measured > 1:
-                    checks.stop(NOT_PER_EXAMPLE)  # earlier steps may have passed by chance
-                raise UnsupportedSetupError(str(reason)) from None
-            except NeedsReplay as reason:
-                remedy = _ANY_BATCH if isinstance(reason, BatchRejected) else ""
-                raise UnsupportedSetupError(
-                    f"This Opacus run cannot be measured: {reason}.{remedy}"
-                ) from reason
-        checks.may_wait = False
-        self._announce("per_example", "Opacus clips each example's gradient")
-        return found
-
-    def _follow_or_calibrate(
-        self, step: Step, requests: Sequence[Request], total: list[Tensor]
-    ) -> list[ClippedShifts]:
-        """A check also fails when the random draws of the training step have changed, as when dropout sets in."""
-        real, stranger = self._real_rows(step), _any_example(next(filter(None, requests)))
-        if self._plan is not None:
-            try:
-                return self._follow(self._plan, step, requests, total, real, stranger)
-            except NeedsReplay:
-                pass
-        micro = next((m for m in step.micro_batches if m.examples), step.micro_batches[0])
-        self._plan = Calibration(self._runner, micro, [stranger], ()).draws_only
-        return self._follow(self._plan, step, requests, total, real, stranger)
-
-    def _follow(
         self,
         plan: Plan,
-        step: Step,
-        requests: Sequence[Request],
-        total: list[Tensor],
-        real: list[Rows],
-        stranger: Any,
-    ) -> list[ClippedShifts]:
-        rows, used = {}, {swap.micro for request in requests for swap in request.swaps}
-        for micro, grads in zip(step.micro_batches, real, strict=True):
-            if micro in used or any(request.absent for request in requests):
-                drawn = (
-                    micro if micro.size else replace(micro, indices=[0], examples=[stranger])
-                )  # for the shapes
-                draws = BatchDraws.of(self._runner, plan, drawn, {}, requests[0].seed)
-                rows[micro] = PrivateRows(self._runner, step, micro, grads, draws, self._check)
-        if self._measured in (1, 16) and self._checks.are_immediate:
-            self._check_carrying(step, next(iter(rows)), stranger)
-        return [ClippedShifts(step, request, total).measure(rows) for request in requests]
+        loss: Tensor,
+        choice: RowChoice,
+        size: int,
+        factor: Tensor | float,
+        *,
+        totals: bool,
+    ) -> PendingReading:
+        """Opacus's own hooks read the real backward pass, so only the graph is read here."""
+        return super().listen(NO_PLAN, loss, choice, size, factor, totals=False)
 
-    def _real_rows(self, step: Step) -> list[Rows]:
-        """Each micro-batch's gradients. At first, clipping them here must give the sum that Opacus has."""
-        update = _update(step)
-        if len(update.examples) != len(step.micro_batches):
+    def plan(self, calibration: Calibration, step: Step, earlier: Plan) -> Plan:
+        """Find the step's random draws, and see that its divisor follows the batch's size alone."""
+        params = step.update.params
+        if (averaging := find_fixed_averaging(calibration.probes())) is None:
+            raise NeedsReplay(COUPLED)
+        # The row checks take the last parameter for the one nearest to the loss.
+        nearest = calibration.nearest_parameter
+        ordered = sorted(params, key=lambda param: param is nearest)
+        layouts = dict.fromkeys(ordered, BATCH_FIRST)
+        plan = replace(calibration.draws_only, averaging=averaging, layouts=layouts)
+        once, twice = (calibration.row_norms(plan, copies) for copies in (1, 2))
+        if any(torch.allclose(twice, once * ratio, rtol=_REDUCTION_RTOL) for ratio in (0.5, 2)):
+            if once.any():
+                raise UnsupportedSetupError(_WRONG_REDUCTION)
+            return replace(plan, saw_nothing=True)
+        return plan
+
+    def real_pass(
+        self, plan: Plan, step: Step, requests: Sequence[Request], micro: MicroBatch
+    ) -> RealPass:
+        """Take the chosen rows from the real pass's ``grad_sample``."""
+        update, runner = _update(step), self._runner
+        if len(update.examples) != len(step.micro_batches) or micro.reading is None:
             raise NeedsReplay(
                 "not every batch has exactly one backward pass. Let `training_step` return a loss"
             )
-        real = [
-            as_rows(x, micro.size)
-            for x, micro in zip(update.examples, step.micro_batches, strict=True)
-        ]
-        if self._checks.may_wait:
-            ours = reduce(add, map(ClippedExamples(update.max_norm).total, real))
-            theirs = [x.flatten() for x in update.clipped_sum]
-            limit = upload(update.max_norm, theirs[0].device).norm()
-            if norm(subtract(theirs, ours)) > self._checks.tolerance.smooth * (
-                norm(theirs) + limit
-            ):
-                raise NeedsReplay(
-                    "`summed_grad` is not the sum of the clipped `grad_sample`. Change neither"
-                )
-        return real
-
-    def _check_carrying(self, step: Step, micro: MicroBatch, stranger: Any) -> None:
+        grads = _as_rows(update.examples[step.micro_batches.index(micro)], micro.size)
+        by_param = dict(zip(update.params, grads, strict=True))
+        grads = [by_param[param] for param in plan.layouts]
+        choice, batch_rows = micro.reading.choice, _batch_rows(runner, micro, micro.examples)
+        gradients = _row_gradients(plan, grads)
         if micro.size:
-            self.step_checks.check_carrying(micro, stranger)
-        if self.step_checks.carries_examples and len(step.micro_batches) > 1:
-            raise NeedsReplay(
-                "one micro-batch leaves state that the next one reads. Set `accumulate_grad_batches=1`"
+            row_of = upload(batch_rows, grads[0].device, torch.long)  # (examples,)
+            strengths = torch.linalg.vector_norm(grads[-1], dim=1)[row_of]
+            longest = upload(choice.longest_rows, row_of.device, torch.long)
+            strongest = strengths.index_fill(0, longest, -1).argmax(0, keepdim=True)
+            index = row_of[torch.cat([upload(choice.rows, row_of.device, torch.long), strongest])]
+            chosen = _row_gradients(plan, [rows.index_select(0, index) for rows in grads])
+            gradients = replace(chosen, strengths=strengths, strongest=strongest)
+        else:  # a row of zeros says how large a row is
+            gradients = _row_gradients(plan, [rows.new_zeros(1, rows.shape[1]) for rows in grads])
+        reading = replace(micro.reading, plan=plan, choice=choice, gradients=gradients)
+
+        # An empty batch has no draws, so another example shows their shapes.
+        drawn = micro if micro.size else micro.holding(outside_examples(requests)[:1])
+        seed = requests[0].seed
+        draws = BatchDraws.of(runner, plan, drawn, {}, seed).only(batch_rows or [0], seed)
+        weighting = ClippedExamples.of(update.params, update.max_norm)
+        return RealPass(reading, OpacusPasses(runner, plan, micro, SUMMED, draws, weighting))
+
+    def _sum_differs(self, step: Step) -> Tensor:
+        """Whether clipping the examples here gives another sum than Opacus has."""
+        update = _update(step)
+        weighting = ClippedExamples.of(update.params, update.max_norm)
+        ours = [torch.zeros_like(total).flatten() for total in update.clipped_sum]
+        for grad_samples in update.examples:
+            grads = _as_rows(grad_samples, len(grad_samples[0]))
+            factors = weighting.factors(dict(zip(update.params, grads, strict=True)))
+            ours = add(
+                ours, [x.to(rows.dtype) @ rows for x, rows in zip(factors, grads, strict=True)]
             )
+        theirs = [total.flatten() for total in update.clipped_sum]
+        one_example = upload(update.max_norm, theirs[0].device).norm()
+        allowed = self._rounding.tolerance.rtol * (norm(theirs) + one_example)
+        return norm(subtract(theirs, ours)) > allowed
 
 
 def _update(step: Step) -> PrivateUpdate:
     return cast(PrivateUpdate, step.update)
 
 
-def _any_example(request: Request) -> Any:
-    """If possible one from outside the step."""
-    present = ((*swap.stand_ins, swap.micro.examples[swap.row]) for swap in request.swaps)
-    return next(chain(request.absent.values(), present))[0]
+def _take_grad_samples(params: Sequence[Tensor]) -> list[Any]:
+    """What is in ``grad_sample``. The parameters are then ready for another pass."""
+    found = [vars(param).get("grad_sample") for param in params]
+    for param in params:
+        vars(param).update(grad_sample=None, _forward_counter=0)
+    return found
+
+
+def _as_rows(grad_samples: Sequence[Any], size: int) -> list[Tensor]:
+    """Per parameter, (size, elements): the ``grad_sample`` of a pass over ``size`` examples."""
+    if not all(isinstance(grads, Tensor) and len(grads) == size for grads in grad_samples):
+        raise NeedsReplay(_no_rows(size))
+    return [grads.reshape(size, grads.shape[1:].numel()) for grads in grad_samples]
+
+
+def _no_rows(size: int) -> str:
+    return (
+        f"a training step on {size} examples does not leave {size} gradients in `grad_sample`. Let "
+        "it return a loss for every batch, with one row per example in every layer's input, and "
+        "check `batch_first`"
+    )
+
+
+def _row_gradients(plan: Plan, grads: Sequence[Tensor]) -> RowGradients:
+    """Some rows' gradients, which follow ``plan.layouts``, in the form that a layer rule gives."""
+    params = list(plan.layouts)
+    return RowGradients.of_dense(
+        {param: rows.to(param.dtype) for param, rows in zip(params, grads, strict=True)},
+        last=params[-1:],
+    )
+
+
+def _batch_rows(runner: Runner, micro: MicroBatch, examples: Sequence[Any]) -> list[int]:
+    """Each example's row in their batch, since the ``collate_fn`` may sort them.
+
+    Where that cannot be found it is the usual order, which the row checks then test.
+    """
+    usual = list(range(len(examples)))
+    if len(examples) < 2 or micro.is_plainly_made or not is_on_host(examples[0]):
+        return usual
+    return row_order(partial(runner.collate, micro), examples) or usual

@@ -1,119 +1,143 @@
-"""The replay engine: the definition of the shift, carried out as it is written."""
+"""The replay engine: the definition of the shift, carried out as it is written.
+
+The micro-batches that hold a member are run again with its replacement in its place, from the same
+module state and random state. That is exact for any step that can be repeated, at the cost of one
+pass per pair. The audit uses it too, and so do pairs that several processes hold.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add, gradient, inner, subtract, upload
-from lightning_cmi._measure.checks.ledger import NOT_REPEATABLE, Checks
+from lightning_cmi._measure.checks.step_checks import gradients_differ, losses_differ
+from lightning_cmi._measure.checks.tolerance import Rounding
+from lightning_cmi._measure.checks.verdict import Flag, either
 from lightning_cmi._measure.comparisons.comparison import Request, Swap, swapped
 from lightning_cmi._measure.engines.draws import BatchDraws
 from lightning_cmi._measure.step import MicroBatch, Runner, Step, side_loss
 from lightning_cmi._measure.terms import Gradients, Measurement, Terms
 
+#: Gives the random draws that a micro-batch's rows are to keep. With None, the step draws anew
+#: from the real pass's random state.
 DrawsOf = Callable[[MicroBatch], BatchDraws | None]
 
 
 class Replay:
-    """Runs one step's micro-batches again, with the same state and draws, and with one pair swapped.
+    """Replays one step. Gradients here are lists with one tensor per parameter.
 
     Args:
-        is_chained: A micro-batch leaves state that the next one reads, so a swap reaches to the end of the step.
+        runner: Runs the training step.
+        rounding: For the check that the step repeats.
+        step: The update as it was recorded.
+        is_chained: A micro-batch leaves state that the next one reads, so a swap has an effect
+            until the end of the step.
+
+    Attributes:
+        does_not_repeat: Whether an unchanged batch has given another result than in training. No
+            shift from this object can be trusted then.
     """
 
-    def __init__(self, runner: Runner, checks: Checks, step: Step, *, is_chained: bool) -> None:
-        self._runner, self._checks, self._step = runner, checks, step
-        self.is_chained = is_chained
-        self._last_rerun: tuple[list[MicroBatch], list[Tensor]] = ([], [])
-        self._has_repeated = False
+    def __init__(self, runner: Runner, rounding: Rounding, step: Step, *, is_chained: bool) -> None:
+        self._runner = runner
+        self._rounding = rounding
+        self._step = step
+        self._is_chained = is_chained
+        self.does_not_repeat: Flag = False
+        self._has_checked_losses = False
+        self._rerun_batches: list[MicroBatch] = []
+        self._rerun_gradient: list[Tensor] = []
 
     def measure(self, request: Request, draws_of: DrawsOf) -> Measurement:
         """The shift of every pair that is present."""
-        result, pairs = Measurement(), request.by_pair()
-        for pair, swaps in pairs.items():
+        result = Measurement()
+        for pair, swaps in request.by_pair().items():
             difference = self.difference(swaps, draws_of)
             if pair in request.shared:
-                result.written_out[pair] = Gradients(difference)
+                result.pair_gradients[pair] = Gradients(difference)
             else:
                 result.terms.append(([pair], self.shift(difference)))
         return result
 
     def difference(self, swaps: Sequence[Swap], draws_of: DrawsOf) -> list[Tensor]:
         """This process's part of the raw gradient, less the same after one pair's swaps."""
-        step = self._step
-        touched = [
-            m
-            for m in step.micro_batches
-            if self.is_chained or any(swap.micro is m for swap in swaps)
-        ]
-        is_raw = (
-            step.world_size == 1
-            and touched == step.micro_batches
-            and not isinstance(self._runner.scale, Tensor)
-        )
-        if is_raw and self._last_rerun[0] != touched:
-            self._check_losses(touched)
-            real = step.raw
-        else:
-            real = self.rerun(touched)
-        total: list[Tensor] = []
-        for micro in touched:
-            (examples, rows), draws = swapped(micro, swaps), draws_of(micro)
-            mode, rewind = draws and draws.mode(rows), not (self.is_chained and total)
-            loss = side_loss(self._runner, micro, examples, mode, rewind) if examples else None
-            total = self._add_gradient(total, loss)
-        return subtract(real, total)
+        with_member = {swap.micro for swap in swaps}
+        touched = [x for x in self._step.micro_batches if self._is_chained or x in with_member]
+        real = self._real_gradient(touched)
+        return subtract(real, self._gradient(self._swapped_losses(touched, swaps, draws_of)))
 
     def shift(self, difference: list[Tensor]) -> Terms:
-        """‖δ‖² and ⟨ε, δ⟩, from the difference of the raw gradients."""
+        """‖δ‖² and ⟨ε, δ⟩ of one pair, each of shape (1,), from its effect on the raw gradient."""
         step, clip = self._step, self._step.clipping.of_gradient
-        if (
-            step.has_hooks or step.is_edited
-        ):  # they may act on a twin's gradient, and not on the real one
-            other = self._runner.edit_gradient(step.update.params, subtract(step.raw, difference))
-            difference = subtract(step.final, other)
+        if step.has_hooks or step.is_edited:  # they may act on a twin's gradient alone
+            edited = self._runner.edit_gradient(step.update.params, subtract(step.raw, difference))
+            difference = subtract(step.final, edited)
         elif step.clipping:
             difference = subtract(clip(step.raw), clip(subtract(step.raw, difference)))
-        gains = upload(step.update.gains, difference[0].device)
-        squared, product = (
-            gains.square() @ inner(difference, difference),
-            gains @ inner(step.update.noise, difference),
-        )
-        return {"squared_shift": squared[None], "noise_product": product[None]}
+        gains = upload(step.update.gains, difference[0].device)  # (parameters,)
+        squared = gains.square() @ inner(difference, difference)
+        noise_product = gains @ inner(step.update.noise, difference)
+        return {"squared_shift": squared[None], "noise_product": noise_product[None]}
 
-    def rerun(self, micro_batches: list[MicroBatch]) -> list[Tensor]:
-        """The gradient of some micro-batches, unchanged. Their losses must be those of the real passes."""
-        if self._last_rerun[0] != micro_batches:
-            total: list[Tensor] = []
-            for loss in self._checked_losses(micro_batches):
-                total = self._add_gradient(total, loss)
-            self._last_rerun = (micro_batches, total)
-        return self._last_rerun[1]
+    def check_whole_step(self) -> None:
+        """Run all of the step again, and note whether its losses and its gradient are the same."""
+        step = self._step
+        again = self._rerun(step.micro_batches)
+        if step.world_size == 1:  # otherwise the raw gradient holds other processes' parts
+            differs = gradients_differ(again, step.raw, self._rounding.tolerance.relu_rtol)
+            self.does_not_repeat = either(self.does_not_repeat, differs)
 
-    def _check_losses(self, micro_batches: list[MicroBatch]) -> None:
-        """A swap is compared with the real pass, so the step must repeat. Forward passes show that."""
-        if not self._has_repeated:
-            self._has_repeated = True
+    def _real_gradient(self, micro_batches: list[MicroBatch]) -> list[Tensor]:
+        """The gradient of some micro-batches as they were."""
+        step = self._step
+        is_whole_step = step.world_size == 1 and micro_batches == step.micro_batches
+        # Under a GradScaler side passes have another scale, and so round otherwise.
+        rounds_alike = not isinstance(self._runner.scale, Tensor)
+        if not (is_whole_step and rounds_alike) or micro_batches == self._rerun_batches:
+            return self._rerun(micro_batches)
+        if not self._has_checked_losses:  # forward passes are enough to see that the step repeats
             for _ in self._checked_losses(micro_batches):
                 pass
+        return step.raw
+
+    def _rerun(self, micro_batches: list[MicroBatch]) -> list[Tensor]:
+        """The gradient of some unchanged micro-batches. The last one is kept for other pairs."""
+        if micro_batches != self._rerun_batches:
+            self._rerun_gradient = self._gradient(self._checked_losses(micro_batches))
+            self._rerun_batches = micro_batches
+        return self._rerun_gradient
 
     def _checked_losses(self, micro_batches: list[MicroBatch]) -> Iterator[Tensor | None]:
         """The loss of each micro-batch, run again and compared with the real one."""
+        self._has_checked_losses = True
         for number, micro in enumerate(micro_batches):
-            batch = self._runner.make_batch(micro, micro.examples, not (self.is_chained and number))
+            batch = self._runner.make_batch(micro, micro.examples, rewind=self._rewinds(number))
             loss = self._runner.loss(micro, batch)
-            self._checks.refuse_if(losses_differ(loss, micro.loss, self._checks), NOT_REPEATABLE)
+            differs = losses_differ(loss, micro.loss, self._rounding)
+            self.does_not_repeat = either(self.does_not_repeat, differs)
             yield loss
 
-    def _add_gradient(self, total: list[Tensor], loss: Tensor | None) -> list[Tensor]:
-        grads = gradient(loss, self._step.update.params, self._runner.scale)
-        return add(total, grads) if total else grads
+    def _swapped_losses(
+        self, micro_batches: list[MicroBatch], swaps: Sequence[Swap], draws_of: DrawsOf
+    ) -> Iterator[Tensor | None]:
+        """The loss of each micro-batch after the swaps. One that is left empty has none."""
+        for number, micro in enumerate(micro_batches):
+            examples, rows = swapped(micro, swaps)
+            if not examples:
+                yield None
+                continue
+            draws = draws_of(micro)
+            mode = None if draws is None else draws.mode(rows)
+            yield side_loss(self._runner, micro, examples, mode, rewind=self._rewinds(number))
 
+    def _rewinds(self, number: int) -> bool:
+        """Whether a micro-batch starts from its recorded state, not where the last one ended."""
+        return number == 0 or not self._is_chained
 
-def losses_differ(loss: Tensor | None, real: Tensor | None, checks: Checks) -> Tensor:
-    """Whether a rerun gave another loss than the real pass."""
-    if loss is None or real is None:
-        return upload((loss is None) != (real is None), checks.failures.device).bool()
-    return (
-        (loss.detach() - real.detach()).abs() > 100 * checks.tolerance.unit * real.detach().abs()
-    ).any()
+    def _gradient(self, losses: Iterator[Tensor | None]) -> list[Tensor]:
+        """That of the sum of some losses, of which only one has its graph in memory at a time."""
+        total: list[Tensor] = []
+        for loss in losses:
+            grads = gradient(loss, self._step.update.params, self._runner.scale)
+            total = add(total, grads) if total else grads
+        return total

@@ -261,7 +261,8 @@ def _average_over_examples(name, losses, weights):
 def total_loss(recipe, clock, net, batch):
     """What the training step returns: a scalar, or None to skip the batch."""
     inputs, labels, weights = batch.values() if isinstance(batch, dict) else batch
-    if clock.is_on("skips a batch of one") and len(labels) == 1:
+    may_skip = "clips by value" not in recipe.habits  # torch cannot clip a step without gradients
+    if may_skip and clock.is_on("skips a batch of one") and len(labels) == 1:
         return None
     if clock.is_on("ignored class"):
         labels = labels.masked_fill(labels == 2, -100)
