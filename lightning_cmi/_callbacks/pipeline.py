@@ -112,6 +112,8 @@ class Pipeline:
         1. The recorder gives the step: its micro-batches, and its gradient.
         2. The engine gives each comparison's terms, a few numbers per pair.
         3. Each comparison's metrics add them to their sums.
+
+        Nothing is logged here. That follows at a report: see ``_report`` in ``base.py``.
         """
         refuse(self._owner, self._update_problems(update))
         step = self.recorder.finish(update)

@@ -51,7 +51,7 @@ class Choice:
     Attributes:
         name: The engine in use. None until a step has been measured.
         obstacle: Why the step is not separable, once that is known. It is then always replayed.
-        prefers_replay: Why a separable step is replayed all the same. The layer-wise engine then
+        replay_reason: Why a separable step is replayed all the same. The layer-wise engine then
             gives the baselines alone.
         hides_batches: Whether a comparison hides the batches, which replay cannot serve.
     """
@@ -63,7 +63,7 @@ class Choice:
         self._announce = announce
         self.name: str | None = None
         self.obstacle: str | None = None
-        self.prefers_replay = "it was asked for" if asked == "replay" else None
+        self.replay_reason = "it was asked for" if asked == "replay" else None
         self.hides_batches = False
 
     @property
@@ -74,7 +74,7 @@ class Choice:
     @property
     def watches_drift(self) -> bool:
         """Whether rounding can still make ``auto`` move on to replay."""
-        return self._rounding.is_mixed and self._asked == "auto" and not self.prefers_replay
+        return self._rounding.is_mixed and self._asked == "auto" and not self.replay_reason
 
     def check_step(self, step: Step, *, is_chained: bool) -> None:
         """Raise ``NeedsReplay`` for what is known to need replay without trying."""
@@ -85,8 +85,8 @@ class Choice:
         if hooked := [param for param in step.update.params if param._backward_hooks]:
             names = self.names(hooked)
             raise NeedsReplay(f"{names} has a gradient hook (without it the step is fast)")
-        if self.prefers_replay and step.clipping:  # there are no baselines to give
-            raise NeedsReplay(self.prefers_replay)
+        if self.replay_reason and step.clipping:  # there are no baselines to give
+            raise NeedsReplay(self.replay_reason)
 
     def note_obstacle(self, reason: NeedsReplay, step: Step) -> None:
         """From now on, replay. Find the layer or the operation that the reason is about."""
@@ -102,7 +102,7 @@ class Choice:
     def note_drift(self, share: float) -> None:
         """Prefer replay if mixed precision has taken the two engines this far apart."""
         if share > _MAX_DRIFT:
-            self.prefers_replay = (
+            self.replay_reason = (
                 f"mixed precision changes the summed ‖δ‖² by {share:.1%} against replay "
                 "(`precision='32-true'` is fast, and so is `engine='layerwise'`, "
                 "which accepts that)"
@@ -113,7 +113,7 @@ class Choice:
         names = self.names(materialized)
         if names and self._asked == "layerwise":
             raise NeedsReplay(f"no layer rule covers {names}")
-        if self.prefers_replay:
+        if self.replay_reason:
             return
         because = ""
         if names and self._asked == "auto":
@@ -122,7 +122,7 @@ class Choice:
 
     def use_replay(self) -> None:
         """Replay is about to serve a step. Refuse if it will not do."""
-        because = self.obstacle or self.prefers_replay or ""
+        because = self.obstacle or self.replay_reason or ""
         if self.hides_batches:
             raise UnsupportedSetupError(
                 f"`hide_batches=True` needs a separable training step, but {because}. Change that, "

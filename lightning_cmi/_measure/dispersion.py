@@ -20,7 +20,7 @@ from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.tensors import filled, gradient, inner, subtract, upload
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
-from lightning_cmi._measure.calibration.experiments import TRIED, Calibration
+from lightning_cmi._measure.calibration.experiments import NUM_TRIED, Calibration
 from lightning_cmi._measure.calibration.sum_or_mean import is_sum
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, NeedsReplay, Runner, side_loss
 from lightning_cmi.functional._dispersion import hessian_probe
@@ -132,7 +132,7 @@ class DispersionEngine:
         sums = 0
         for trial in range(_TRIALS):
             self._runner.streams.seed(self._seed_for(f"trial {trial}", updates))
-            pool = [twins[(TRIED * trial + k) % len(twins)] for k in range(TRIED)]
+            pool = [twins[(NUM_TRIED * trial + k) % len(twins)] for k in range(NUM_TRIED)]
             with self._refusing_odd_batches():
                 try:  # if possible, the copies of an example share its dropout masks
                     calibration = Calibration(self._runner, self._micro, pool, params)

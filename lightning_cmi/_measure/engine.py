@@ -1,12 +1,21 @@
 """From a recorded step to its terms, by the fastest engine that is exact.
 
-The pipeline calls ``Engine.measure`` once per update. Checks only return flags: this is the one
-place that decides when to read them, and what follows. Its rule is that a step's terms are kept
-only if a check that could have caught a fault has passed on that step or a later one. Otherwise
-they are measured again by replay, or the run stops.
+The pipeline calls ``Engine.measure`` once per update. A *member* is a training example that is
+followed, and a *swap* replaces it in its batch by its twin, or by nothing. The *shift* is how far
+that would have moved the update. *Terms* are the few numbers per member that the metrics add up.
+The glossary in ``docs/contributing.md`` has the other words.
 
-A flag is read at once if the step *waits* for the device, which is ``Due.wait``. On the CPU every
-step does. On an accelerator most do not, and the ``Ledger`` keeps their flags until a report.
+There are two ways to the terms. The *layer-wise* engine is fast, but needs a *separable* step, in
+which each example has a gradient of its own. *Replay* runs the step again after each swap, which is
+slow but general. Checks watch over the first. They only return flags (a bool, or a boolean tensor),
+and this is the one place that decides when to read them, and what follows.
+
+A check passes, fails, or *sees nothing*, which means that it could not have shown a fault. A step's
+terms are kept only if a check has passed on that step, or on a later one with the same autograd
+graph, which is taken to run the same code. Otherwise they are measured by replay, or the run stops.
+
+A flag is read at once if the step may *wait* for the device, which is ``Due.wait``. On the CPU each
+step may. On an accelerator most may not, and the ``Ledger`` keeps their flags until a report.
 """
 
 from collections.abc import Sequence
@@ -104,9 +113,9 @@ class Engine:
         self._suspect_rows = TwiceInARow()
         self._suspect_audits = TwiceInARow()
 
-        self._num_measured = 0
-        self._is_chained = False
-        self._hook_writes: tuple[int, ...] = ()
+        self._num_measured = 0  # the schedule counts these: steps with something to measure
+        self._is_chained = False  # whether a micro-batch leaves state that the next one reads
+        self._hook_writes: tuple[int, ...] = ()  # the latest `HookFindings.writes`
         self._is_unconfirmed: Flag = False  # whether the latest step's checks saw nothing
         self.carries_examples = False
 
@@ -125,7 +134,7 @@ class Engine:
 
         if is_first and not any(request.swaps for request in requests):
             self._rehearse(step, comparisons, requests)
-        if any(requests):
+        if any(requests):  # a request is true if it has swaps, or absent members to measure
             measurements = self._measure(step, requests)
         elif is_first or self._ranks.world_size > 1:  # other processes may have members
             measurements = [Measurement() for _ in requests]
@@ -147,7 +156,7 @@ class Engine:
     def _rehearse(
         self, step: Step, comparisons: Sequence[Comparison], requests: Sequence[Request]
     ) -> None:
-        """Measure the first step as if it held a member, so that a refusal comes before it."""
+        """Measure the first step as if it held a member, so that a refusal precedes any update."""
         if micro := next((micro for micro in step.micro_batches if micro.size), None):
             both = zip(comparisons, requests, strict=True)
             self._measure(step, [comparison.trial(micro, request) for comparison, request in both])
@@ -179,6 +188,7 @@ class Engine:
         self._num_measured += 1
         has_new_graph = self._planner.note_graphs(step)
         due = due_at(self._num_measured, has_new_graph=has_new_graph)
+        # While it is open how the loss is averaged, any step may have to be calibrated again.
         is_guessing = self._planner.plan.averaging.is_guess and not self.choice.obstacle
         if self._ledger.is_free_to_read or is_guessing:
             due = replace(due, wait=True)
@@ -188,7 +198,11 @@ class Engine:
         return Replay(self._runner, self._rounding, step, is_chained=self._is_chained)
 
     def _refuse_if(self, flag: Flag, problem: str, *, wait: bool) -> None:
-        """If the flag is set, raise: now if that may ``wait``, and else before the next report."""
+        """If the flag is set, raise: now if that may ``wait``, and else before the next report.
+
+        This is how a check stops a run. Only one that puts earlier steps' terms in doubt calls
+        ``Ledger.stop`` instead, which also keeps the sums from being read.
+        """
         if isinstance(flag, Tensor) and not wait:
             self._ledger.defer(flag, problem)
         elif flag:
@@ -209,7 +223,8 @@ class Engine:
         swaps = [swap for request in job.requests for swap in request.swaps]
         if job.due.carrying_check and job.due.wait and swaps:
             micro = swaps[0].micro
-            other = (*outside_examples(job.requests), micro.examples[swaps[0].row])[0]
+            outside = outside_examples(job.requests)
+            other = outside[0] if outside else micro.examples[swaps[0].row]
             if step_checks.carries_examples(runner, micro, other, rounding):
                 self.carries_examples = True
         return hooks.edit_gradient
@@ -227,7 +242,7 @@ class Engine:
     # The layer-wise engine
 
     def _by_layers(self, job: _Job, hooks_edit_gradient: Flag) -> Attempt | None:
-        """None if the layer-wise engine cannot serve this step, and mostly no later one either."""
+        """The layer-wise attempt. If it is None, the run usually stays on replay."""
         choice = self.choice
         try:
             with without_recompiling():
@@ -240,8 +255,10 @@ class Engine:
                     return None
             if job.due.wait:
                 self._review_drift()
-                if choice.prefers_replay and any(one.is_uneven for one in attempt.measurements):
-                    raise NeedsReplay(choice.prefers_replay)  # there are no baselines to give
+                # Beside replay this engine runs only for the baselines, so it stops without them.
+                lacks_baselines = (one.lacks_baselines for one in attempt.measurements)
+                if choice.replay_reason and any(lacks_baselines):
+                    raise NeedsReplay(choice.replay_reason)
             choice.use_layers(self._planner.plan.materialized)
         except NeedsReplay as reason:
             with without_recompiling():
@@ -262,9 +279,9 @@ class Engine:
             NeedsReplay: If the new plan fails too.
         """
         planner = self._planner
-        may_be_old = False
+        doubts_earlier_steps = False
         if not (job.has_new_graph or planner.needs_calibration(job.step, live, job.due)):
-            with suppress(NeedsReplay):  # the host has seen that the plan no longer fits
+            with suppress(NeedsReplay):  # the plan no longer fits, so a new one is made
                 attempt = self._attempt(job, live, measures_rounding=job.due.audit)
                 if not job.due.wait:
                     return attempt
@@ -275,17 +292,26 @@ class Engine:
                     attempt = self._attempt(job, live, measures_rounding=False)
                 if not attempt.verdict.failed:
                     return attempt
-                may_be_old = bool(attempt.verdict.may_be_old or self._is_unconfirmed)
-        return self._attempt_with_new_plan(job, live, may_be_old=may_be_old)
+                doubts_earlier_steps = bool(
+                    attempt.verdict.doubts_earlier_steps or self._is_unconfirmed
+                )
+        return self._attempt_with_new_plan(job, live, doubts_earlier_steps=doubts_earlier_steps)
 
     def _attempt_with_new_plan(
-        self, job: _Job, live: list[MicroBatch], *, may_be_old: bool
+        self, job: _Job, live: list[MicroBatch], *, doubts_earlier_steps: bool
     ) -> Attempt | None:
         """Calibrate, which waits for the device, and follow the new plan.
 
-        ``may_be_old`` says that the old plan has failed in a way that earlier checks could have
-        missed. The result is None if the new plan has failed, but was made from examples without a
-        gradient. That proves nothing about later steps, so only this one is replayed.
+        ``doubts_earlier_steps`` says that the old plan has failed in a way that earlier checks
+        could have missed. The run then stops, unless the new plan works and reads each layer as the
+        old one did. In that case only the averaging has changed, which is read at every step.
+
+        Returns:
+            None if the new plan has failed, but was made from examples without a gradient. That
+            proves nothing about other steps, so only this one is replayed.
+
+        Raises:
+            NeedsReplay: If the step is not separable.
         """
         planner, earlier = self._planner, self._planner.plan
         job.due = replace(job.due, wait=True, full_row_check=True)
@@ -293,17 +319,21 @@ class Engine:
             planner.calibrate(job.step, job.requests, live)
             attempt = self._attempt(job, live, measures_rounding=False)
             if attempt.verdict.failed:
-                may_be_old |= bool(attempt.verdict.may_be_old) and not job.has_new_graph
+                doubts_earlier_steps |= (
+                    bool(attempt.verdict.doubts_earlier_steps) and not job.has_new_graph
+                )
                 raise NeedsReplay(COUPLED)
         except NeedsReplay as reason:
             if planner.plan is not earlier and planner.plan.saw_nothing and self._may_replay:
+                # Any doubt is left for a later check to settle.
+                self._is_unconfirmed = either(self._is_unconfirmed, doubts_earlier_steps)
                 return None
             # Without replay there has been no audit, so any coupling may have been missed.
-            if may_be_old or (str(reason) == COUPLED and not self._source.has_replay):
-                self._stop_if_terms_were_given(job)
+            if doubts_earlier_steps or (str(reason) == COUPLED and not self._source.has_replay):
+                self._stop_for_earlier_steps(job)
             raise
-        if may_be_old and not planner.plan.keeps_layouts_of(earlier):
-            self._stop_if_terms_were_given(job)
+        if doubts_earlier_steps and not planner.plan.keeps_layouts_of(earlier):
+            self._stop_for_earlier_steps(job)
         return attempt
 
     def _attempt(self, job: _Job, live: list[MicroBatch], *, measures_rounding: bool) -> Attempt:
@@ -319,9 +349,10 @@ class Engine:
         verdict = self._suspect_rows.judge(attempt.verdict, job.step.number)
         verdict |= Verdict(failed=attempt.does_not_repeat)
 
-        # Without a layer rule no row can be checked, so every step is audited.
-        is_audited = (job.due.audit or not plan.layouts) and has_replay and not plan.unfused
-        if is_audited and not (job.due.wait and verdict.failed):
+        # Without a layer rule no row can be checked, so every step is audited. Replay cannot repeat
+        # the dropout masks of fused attention, so no such step is.
+        is_audited = (job.due.audit or not plan.layouts) and has_replay
+        if is_audited and not plan.unfused and not (job.due.wait and verdict.failed):
             audits = PASSED
             for request, measurement in zip(job.requests, attempt.measurements, strict=True):
                 audits |= self._audit(job, attempt, request, measurement)
@@ -351,9 +382,10 @@ class Engine:
         is_only_check = not self._planner.plan.layouts
         return check_shift(fast, replayed, floor, rounding, is_only_check=is_only_check)
 
-    def _stop_if_terms_were_given(self, job: _Job) -> None:
+    def _stop_for_earlier_steps(self, job: _Job) -> None:
         """Stop the run, if earlier steps' shifts have come from the layer-wise engine."""
-        if self.choice.name and job.step.number > 1 and not self.choice.prefers_replay:
+        has_measured_before = self.choice.name is not None and job.step.number > 1
+        if has_measured_before and not self.choice.replay_reason:
             self._check_that_it_repeats(job)  # if it does not, replay would be no remedy
             self._ledger.stop(self.choice.late_problem)
 
@@ -385,16 +417,16 @@ class Engine:
 
     def _completed(self, job: _Job, attempt: Attempt | None) -> list[Measurement]:
         """The attempt's measurements, with replay's shifts wherever its own cannot be kept."""
-        if self.choice.obstacle or self.choice.prefers_replay:
+        if self.choice.obstacle or self.choice.replay_reason:
             self.choice.use_replay()
         if attempt is None:
-            return [replace(self._by_replay(job, x), is_uneven=True) for x in job.requests]
+            return [replace(self._by_replay(job, x), lacks_baselines=True) for x in job.requests]
         measured = zip(job.requests, attempt.measurements, strict=True)
-        if self.choice.prefers_replay:  # the attempt gives only baselines, which a failure drops
+        if self.choice.replay_reason:
+            # Only the baselines come from the attempt, so a failed check costs no more than those.
+            failed = attempt.verdict.failed
             return [
-                replace(
-                    one, is_uneven=either(one.is_uneven, attempt.verdict.failed)
-                ).with_shifts_of(self._by_replay(job, request))
+                one.without_baselines_if(failed).with_shifts_of(self._by_replay(job, request))
                 for request, one in measured
             ]
 
@@ -407,7 +439,8 @@ class Engine:
         measurements = []
         for request, one in measured:
             if replays_all or (may_replay and request.has_tiny_batch):
-                with suppress(BatchRejected):  # training would have failed, so the formula is all
+                # If the step cannot take the batch that a swap leaves, the attempt's shift stays.
+                with suppress(BatchRejected):
                     one = one.with_shifts_of(job.replay.measure(request, attempt.draws.get))
             measurements.append(one)
         return measurements
@@ -428,6 +461,7 @@ class Engine:
                 shift = self._replay_of(step).shift(gradients.difference)
             parts.append(([pair], shift | baseline_terms(step, gradients, measurement.whole)))
         parts += measurement.terms  # last, since they hold replay's shift if a pair has both
-        is_inseparable = bool(self.choice.obstacle or step.clipping) or measurement.is_uneven
-        table = table_of_terms(request, parts, is_inseparable, self._runner.device)
+        lacks_baselines = bool(self.choice.obstacle or step.clipping) or measurement.lacks_baselines
+        # (terms, pairs)
+        table = table_of_terms(request, parts, lacks_baselines, self._runner.device)
         return dict(zip(TERMS, self._ledger.combined(table, self._ranks), strict=True))

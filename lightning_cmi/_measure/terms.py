@@ -1,13 +1,22 @@
 """What the engines find, and how inner products become the terms that the metrics add up.
 
-A *term* is one number per pair for one step, such as ‖δ‖². The *shift* δ = (η/σ)(G - G with the
-member replaced) is a linear combination of a few vectors, so every term follows from their Gram
-matrices. Those vectors, the *basis*, are in this order:
+A *pair* is a followed training example, the *member*, with its *replacement*: a held-out twin, or
+nothing if the member is left out. Either of the two is a *candidate* for a place in the batch. A
+*term* is one number per pair for one step, such as ‖δ‖². ``metrics/_own.py`` lists them in
+``TERMS``. ``layerwise.py`` calls the methods of ``Pairs``, and so does ``collect.py`` for pairs
+that have whole ``Gradients``.
 
-1. the member's contribution to the gradient, and its replacement's if it has one;
-2. the step's gradient: the raw one under clipping, and otherwise without penalties;
-3. the gradient of the member's micro-batch without penalties, where that is needed and differs;
-4. the noise ε.
+Let G be the step's gradient, and a parameter's *gain* its step size over its noise's standard
+deviation. The *shift* δ = gain × (G - G with the member replaced) is a linear combination of a few
+vectors, so every term follows from their Gram matrices. Those vectors, the *basis*, are in order:
+
+1. the member's contribution to G, and its replacement's if it has one. These are the *sides*;
+2. G: before clipping if the step clips, and otherwise without penalties such as weight decay;
+3. the gradient of the member's micro-batch without penalties, if a swap changes that batch's
+   divisor and item 2 is not that gradient already;
+4. the standard normal noise ε.
+
+The *baselines* are the bounds of Li et al. and Negrea et al., which need the member's own gradient.
 """
 
 from collections.abc import Sequence
@@ -19,6 +28,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.tensors import add
+from lightning_cmi._measure.checks.verdict import Flag, either
 from lightning_cmi._measure.comparisons.weighting import (
     NOTHING,
     Candidate,
@@ -39,7 +49,7 @@ class Gradients:
     """One pair's effect on a step, as whole gradients with one tensor per parameter.
 
     Attributes:
-        difference: The raw gradient, less the same after the pair's swaps.
+        difference: The gradient before clipping, minus what it is with the member replaced.
         member: The member's own contribution, if the engine knows it.
         weight: The member's weight in the step, over all its occurrences.
     """
@@ -71,21 +81,24 @@ class Measurement:
     """What an engine found for one request, on this process.
 
     Attributes:
-        terms: Groups of pairs, each with terms that have one number per pair. Later entries replace
-            earlier ones.
+        terms: Entries of (some pairs' indices, their terms). Later entries replace earlier ones.
         pair_gradients: Pairs that have no terms yet. Other processes may hold parts of them, which
             are added before any norm is taken.
         whole: For those pairs' baselines, if the step has any.
-        is_uneven: Whether the baselines are undefined after all, as when examples count unequally.
+        lacks_baselines: Whether the baselines are undefined, as when examples count unequally.
     """
 
     terms: list[tuple[list[int], Terms]] = field(default_factory=list)
     pair_gradients: dict[int, Gradients] = field(default_factory=dict)
     whole: Whole | None = None
-    is_uneven: Tensor | bool = False
+    lacks_baselines: Flag = False
+
+    def without_baselines_if(self, flag: Flag) -> "Measurement":
+        """The same, with the baselines marked as undefined if the flag is set."""
+        return replace(self, lacks_baselines=either(self.lacks_baselines, flag))
 
     def with_shifts_of(self, replayed: "Measurement") -> "Measurement":
-        """Replay's shifts, beside the baselines' terms, which only this measurement has."""
+        """A measurement with the shifts of ``replayed``, and the baselines' terms of this one."""
         gradients = dict(replayed.pair_gradients)
         terms = [*self.terms, *replayed.terms]
         for pair, own in self.pair_gradients.items():
@@ -94,7 +107,7 @@ class Measurement:
 
 
 def hidden_terms(evidence: Tensor, rate: float) -> Terms:
-    """The llr increment of a test that is not told the batches.
+    """What a step adds to the log-likelihood ratio (llr) for membership, with hidden batches.
 
     Args:
         evidence: (sides, pairs): the log-likelihood ratio of "this candidate was in the batch"
@@ -111,10 +124,12 @@ class Pairs:
     Vectors are held as their coefficients in the basis, of shape (basis,) or (pairs, basis).
 
     Args:
-        grams: The Gram matrices of each pair's basis.
-        counts: Those of the micro-batch's real pass.
-        added: For the members, and for any replacements, what each adds to the divisor.
-        clipping: That of the step's whole gradient.
+        grams: The Gram matrices of each pair's basis, (pairs, basis, basis). They come ``plain``,
+            ``gained`` (times the gain) and ``scaled`` (times its square, so in units of the noise).
+        counts: What the micro-batch's examples add to the divisor of its loss, such as 1 each in a
+            plain mean, or their numbers of tokens.
+        added: The same for the members, and for any replacements: a number, or (pairs, 1).
+        clipping: How the step's whole gradient is clipped.
     """
 
     def __init__(
@@ -124,11 +139,11 @@ class Pairs:
         self._counts = counts
         self._clipping = clipping
         self._num_sides = len(added)
-        units = grams.units
+        units = grams.units  # the coefficients of each basis vector by itself
         self._member = Candidate(units[0], added[0])
         self._replacement = Candidate(units[1], added[1]) if self._num_sides > 1 else NOTHING
         self._step_gradient = units[self._num_sides]
-        self._batch_gradient = units[-2]  # the step's gradient, if the basis has no third kind
+        self._batch_gradient = units[-2]  # item 3 of the basis, or item 2 if there is none
 
     def shift(self) -> Terms:
         """‖δ‖² and ⟨ε, δ⟩."""
@@ -139,9 +154,12 @@ class Pairs:
         }
 
     def baselines(self, weight: float | Tensor, total_weight: float) -> Terms:
-        """The terms that need the member's own gradient.
+        """The terms that need the member's own gradient, for pairs that have a twin.
 
-        The member has this ``weight`` in the step, and all examples together ``total_weight``.
+        The member has this scalar ``weight`` in the step, which is positive, and all examples
+        together ``total_weight``. An *incoherence* is the squared distance between the member's
+        gradient and either the mean of the other examples' or its twin's. The first two terms are
+        weighted and in units of the noise, for the bounds. The others are plain, for diagnostics.
         """
         member = self._member.gradient
         others_weight = total_weight - weight
@@ -174,7 +192,10 @@ class Pairs:
         return hidden_terms(torch.stack(evidence), rate)
 
     def absent_evidence(self) -> Tensor:
-        """(pairs,): the evidence that the first side's examples, absent in truth, were there."""
+        """(pairs,): the log-likelihood ratio that each of some absent candidates was in the batch.
+
+        The basis then has one side, which holds those candidates in the members' place.
+        """
         return self._evidence(self._change(NOTHING, self._member))
 
     def _evidence(self, move: Tensor) -> Tensor:

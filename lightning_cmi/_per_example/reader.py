@@ -1,12 +1,13 @@
 """Reads the gradients of some examples out of a backward pass.
 
 The engine makes a ``RowReader`` from the ``Graph`` of a loss (``graph.py``). The reader listens to
-the real backward pass, or runs that of a side pass. It returns ``RowGradients``, whose blocks
-(``blocks.py``) go on to ``products.py``.
+training's real backward pass, or runs that of a *side pass*, which is an extra pass on a few
+examples. It returns ``RowGradients``, whose blocks (``blocks.py``) go on to ``products.py``.
 
 - A *row* is one of the examples that are read.
 - A *position* is one of the places where a layer applies its weight to one example: a token of a
   sequence, for instance. A plain linear layer has one.
+- A *layer rule* (``rules.py``) is a formula for the per-example gradients of one operation.
 - A *site* is a use of a parameter that a layer rule covers. Its *recipe* names the tensors that the
   per-example gradients are made from: the layer's output gradient, and some that autograd saved.
 - A *piece* is such a tensor, cut to (rows, positions, *features). Only the pieces outlive the pass.
@@ -52,13 +53,14 @@ class RowGradients:
 
     Attributes:
         uses: For each parameter, what was read at each of its sites.
-        last: One parameter of each of the last layers, from the one nearest to the loss.
+        last: For the checks, one parameter of each layer that has no trained layer between it and
+            the loss. The nearest to the loss comes first.
         unmatched: The whole pass's gradient through the uses that have no rule, in the parameter's
             shape.
         totals: The whole pass's gradient, in the parameter's shape, where it was asked for.
         undivided: The parameters of layers whose tensors do not divide into examples.
-        strengths: (examples,), the norm of every example's output gradient in a last layer. None
-            if all rows were read.
+        strengths: (examples,), the norm of every example's output gradient in the layer that the
+            backward pass reached first, without ``factor``. None if all rows were read.
         strongest: (1,), the example with the largest such norm, which was read as one more row
             after the chosen ones. None if all rows were read.
     """
@@ -85,13 +87,13 @@ class RowGradients:
 
     @property
     def elements_per_row(self) -> int:
-        """Roughly the memory of one example: its pieces, and its largest materialized gradient."""
+        """Roughly one example's memory: each use's largest piece, and its largest gradient."""
         in_pieces = 0
         materialized = 0
         for param, uses in self.uses.items():
             for use in uses:
                 in_pieces += max(piece.numel() // len(piece) for piece in use.pieces)
-                if use.has_many_positions:  # with one position, a gradient stays factored
+                if use.has_many_positions:  # with one, it stays two vectors of an outer product
                     materialized = max(materialized, param.numel())
         return in_pieces + materialized
 
@@ -107,10 +109,11 @@ class RowReader:
         layouts: Each parameter's layout, ``BATCH_FIRST`` or ``BATCH_LAST``.
         size: The number of examples in the pass.
         rows: The examples to read, or None for all of them. After these, one more is read: the one
-            with the largest gradient. The device chooses it, since only the backward pass shows
-            which that is.
+            with the largest gradient. Only the backward pass shows which that is, so an argmax on
+            the device picks it, without a wait.
         factor: A scalar that every gradient is multiplied by, such as to undo a loss scale.
-        passed_over: The examples that are not to be chosen as the one with the largest gradient.
+        passed_over: The examples that are not to be chosen as the one with the largest gradient,
+            since they have no padding and so could not show what padding does.
     """
 
     def __init__(
@@ -172,7 +175,8 @@ class RowReader:
         inputs: list[Any] = [*(GradientEdge(node, 0) for node in nodes), *params]
         if not inputs:
             return self.finish()
-        needs_graph = not all(site.builder() for site in sites)  # for `Site.through_chain`
+        # A site without a builder gets its rows by further backward passes, in `through_chain`.
+        needs_graph = not all(site.builder() for site in sites)
         grads = torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=needs_graph)
         output_grads = dict(zip(nodes, grads[: len(nodes)], strict=True))
         for site in sites:
@@ -305,6 +309,6 @@ def _last_layers(graph: Graph) -> list[Tensor]:
 
 
 def _as_dense(pieces: list[Tensor]) -> Block:
-    """The block of a site whose only piece is the materialized gradients, (rows, width)."""
+    """The block of a site whose only piece is the materialized gradients, (rows, elements)."""
     (gradients,) = pieces
     return Dense(gradients)

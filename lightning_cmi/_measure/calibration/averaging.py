@@ -136,7 +136,7 @@ def _weighted_mean(probes: Sequence[Probe], varying: Sequence[int]) -> Averaging
     best = next(equal, next(iter(rules_of)))
     rules = rules_of[best]
 
-    if best.divides_by_itself(graph):  # no other tensor can be the right one
+    if best.is_own_divisor(graph):  # no other tensor can be the right one
         same_node = (best, replace(best, is_batch_first=not best.is_batch_first))
         sources, has_rival = [x for x in rules_of if x in same_node], False
         rules = replace(rules, implied=_places_of(best.node(graph)._saved_total_weight, probes[0]))

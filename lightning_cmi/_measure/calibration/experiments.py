@@ -1,8 +1,10 @@
 """Works out, by experiment, how a training step can be read example by example.
 
 Three examples are run in several batches. From those passes come the step's random draws, how its
-loss is averaged (``averaging.py``), and each parameter's layout (``layouts.py``). Together they are
-a ``Plan``. It is only a guess: every step that follows it is checked against its real pass.
+loss is averaged (``averaging.py``), and each parameter's *layout*, which is whether its layer has
+the batch dimension first or second (``layouts.py``). Together they are a ``Plan``. It is only a
+guess: every step that follows it is checked against its real pass. An experiment that finds the
+examples coupled raises ``NeedsReplay``, and the engine then replays the step, or refuses it.
 Calibration waits for the device freely, since it runs only when a training step is new.
 """
 
@@ -40,14 +42,15 @@ from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.graph import Graph, walk
 from lightning_cmi._per_example.reader import BATCH_FIRST, BATCH_LAST
 
-# Batches, as places in the pool: three examples, then five drawn from them. The two differ in size,
-# and in each example's place and share.
+# Batches, as places in the pool: three examples, then five copies of them. The two differ in size,
+# in their order, and in how often they hold each example.
 _SMALL = [0, 1, 2]
 _LARGE = [1, 2, 0, 0, 1]
-_SMALL_IN_LARGE = [2, 0, 1]
+_SMALL_IN_LARGE = [2, 0, 1]  # where examples 0, 1 and 2 are in `_LARGE`
 #: How many examples of the pool are tried.
-TRIED = len(_SMALL)
-#: The pool has as many real examples as a micro-batch, within these limits, and as many others.
+NUM_TRIED = len(_SMALL)
+#: The pool takes as many of the step's examples as a micro-batch has, within these limits, and as
+#: many from outside the step: twins, or absent members.
 _MIN_POOL, _MAX_POOL = 32, 256
 #: How often the three examples are repeated to tell a sum from a mean. More would cost memory.
 _COPIES = 3
@@ -56,7 +59,7 @@ _COPIES = 3
 def calibration_pool(requests: Sequence[Request], micro_batches: Sequence[MicroBatch]) -> list[Any]:
     """Examples to calibrate on: one from outside the step, its own, and then more from outside.
 
-    Those that look ignored come last, since the first three should have a gradient.
+    Those that look ignored, as by a label of -100, come last: the first three need a gradient.
     """
     limit = min(_MAX_POOL, max(_MIN_POOL, *(micro.size for micro in micro_batches)))
     per_batch = math.ceil(limit / len(micro_batches))
@@ -71,8 +74,7 @@ class Calibration:
     Args:
         runner: Runs the training step.
         micro: The micro-batch whose module state and random state the passes get.
-        pool: The three examples to try, and further ones, among which any that count unequally
-            in a weighted mean may be.
+        pool: The three examples to try, and more, which may show that a mean has unequal weights.
         params: The trained parameters.
         passes_type: The class that runs side passes, and reads their rows.
 
@@ -90,13 +92,13 @@ class Calibration:
     ) -> None:
         self._runner = runner
         self._micro = micro
-        self._pool = list(pool) if len(pool) >= TRIED else (list(pool) * TRIED)[:TRIED]
+        self._pool = list(pool) if len(pool) >= NUM_TRIED else (list(pool) * NUM_TRIED)[:NUM_TRIED]
         self._params = params
         self._passes_type = passes_type
         self._small_trace, self._large_trace = DrawRecorder(), DrawRecorder()
         self._small_graph = self._graph(_SMALL, self._small_trace)
         self._graph(_LARGE, self._large_trace)
-        factors = saved_factors(self._small_graph)
+        factors = saved_factors(self._small_graph)  # of products, among which dropout's masks are
         draws = self._small_trace.layout(self._large_trace, factors)
         self.draws_only = Plan(draws=draws, num_factors=len(factors))
 
@@ -118,6 +120,8 @@ class Calibration:
         2. Measure the rounding.
         3. Find how the loss is averaged, and try that on each example without the others.
         4. Find each parameter's layout. Without ``use_rules``, it serves the checks alone.
+
+        Parameters without a gradient here keep the layout that the ``earlier`` plan has for them.
 
         Raises:
             NeedsReplay: If the step is not separable.
@@ -149,7 +153,7 @@ class Calibration:
         )
 
     def probes(self) -> list[Probe]:
-        """The graphs of four batches of different sizes, in which an example keeps its draws."""
+        """The graphs of four batches of several sizes, in which an example keeps its draws."""
         everything = list(range(len(self._pool)))
         draws = self._draws(self.draws_only)
         batches = (_SMALL, _LARGE, everything, everything[1:])
@@ -164,7 +168,7 @@ class Calibration:
         rows = _SMALL * copies
         gradients = self._passes(plan).read(self._batch(rows), rows).gradients
         blocks = (
-            block for param in plan.layouts for block in gradients.blocks(param, slice(TRIED))
+            block for param in plan.layouts for block in gradients.blocks(param, slice(NUM_TRIED))
         )
         return torch.stack([block.gram(1).view(-1) for block in blocks]).sum(0).sqrt()
 
@@ -177,8 +181,8 @@ class Calibration:
             raise NeedsReplay(CHANGED_DIVISOR)
         generator = torch.Generator(self._runner.device).manual_seed(0)
         directions = {p: torch.empty_like(p).normal_(generator=generator) for p in plan.layouts}
-        one, other = (Picked(each.gradients, slice(TRIED)) for each in (alone, together))
-        weight = plan.weighting.example_weight(TRIED, self._runner.weight)
+        one, other = (Picked(each.gradients, slice(NUM_TRIED)) for each in (alone, together))
+        weight = plan.weighting.example_weight(NUM_TRIED, self._runner.weight)
         return check_all_layers(TwoPasses(one, other, directions, weight), rounding)
 
     def _plan_for_fused_attention(
@@ -189,7 +193,8 @@ class Calibration:
             unfused = Calibration(self._runner, self._micro, self._pool, self._params)
             if unfused._small_trace.has_hidden_masks:
                 raise NeedsReplay(
-                    "a fused kernel hides its dropout mask (`scaled_dot_product_attention` is fast)"
+                    "a fused kernel hides its dropout mask (calling `scaled_dot_product_attention` "
+                    "in its place is fast)"
                 )
             plan = unfused.plan(update, rounding, earlier, use_rules=use_rules)
         if plan.materialized:
@@ -209,23 +214,23 @@ class Calibration:
         return averaging
 
     def _is_mean_of_its_examples(self, plan: Plan, rounding: Rounding) -> bool:
-        """Whether the three examples' gradient is a mean of those of batches that repeat one.
+        """Whether the gradient of [a, b, c] is a mean of those of [a, a, a], [b, b, b] and so on.
 
         That holds for a sum as well. Such a batch has no padding, so this sees padding that reaches
         the loss, which the other experiments cannot: all their batches hold the longest example.
         """
         counts, scale = self._passes(plan).counts, self._runner.scale
-        shares = [1 / TRIED] * TRIED
+        shares = [1 / NUM_TRIED] * NUM_TRIED
         if isinstance(counts.each, Tensor):
             shares = (counts.each / counts.divisor).tolist()
         if not any(shares):
             return True
-        repeated = [self._gradient([row] * TRIED, scale) for row in _SMALL]
+        repeated = [self._gradient([row] * NUM_TRIED, scale) for row in _SMALL]
         by_param = (torch.stack(grads, -1) for grads in zip(*repeated, strict=True))
         mean = [grads @ grads.new_tensor(shares) for grads in by_param]
         error = norm(subtract(mean, self._gradient(_SMALL, scale)))
         # A flipped ReLU is in one example, which is a third of the batch. NaN shows nothing.
-        return not error > rounding.tolerance.relu_rtol / TRIED * max(map(norm, repeated))
+        return not error > rounding.tolerance.relu_rtol / NUM_TRIED * max(map(norm, repeated))
 
     def _errors(self, plan: Plan, layout: int, update: Update, rounding: Rounding) -> list[Error]:
         """Each parameter's error, if all are read in this layout."""
@@ -233,7 +238,8 @@ class Calibration:
         small, large = (passes.read(self._batch(rows), rows) for rows in (_SMALL, _LARGE))
         all_passes = [small, large]
         if small.gradients.unmatched:
-            # A mean in which one example alone counts is the same in both, as a penalty is.
+            # If only one of the three counts in a mean, both batches give its gradient, which would
+            # pass for a penalty. Batches that repeat one example tell the two apart.
             all_passes += [passes.read(self._batch([row] * 2), [row] * 2) for row in _SMALL]
         in_small = Picked(small.gradients, slice(None))
         in_large = Picked(large.gradients, upload(_SMALL_IN_LARGE, self._runner.device, torch.long))
@@ -261,11 +267,11 @@ class Calibration:
         return [grad.nan_to_num(0) for grad in gradient(loss, self._params, scale)]
 
     def _draws(self, plan: Plan) -> BatchDraws:
-        return BatchDraws(self._runner, plan, self._small_trace.drawn, TRIED, seed=0)
+        return BatchDraws(self._runner, plan, self._small_trace.drawn, NUM_TRIED, seed=0)
 
     def _passes(self, plan: Plan) -> SidePasses:
         """Side passes in which each example weighs what it does among the three."""
-        if (counts := plan.weighting.counts(self._small_graph, TRIED)) is None:
+        if (counts := plan.weighting.counts(self._small_graph, NUM_TRIED)) is None:
             raise NeedsReplay(CHANGED_DIVISOR)
         draws = self._draws(plan)
         return self._passes_type(self._runner, plan, self._micro, counts, draws, plan.weighting)

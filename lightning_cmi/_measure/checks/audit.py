@@ -65,7 +65,7 @@ def check_shift(
     is_far_off = error > tolerance.relu_rtol * size
     failed = both(is_off if is_only_check else is_far_off, tolerance.is_precise)
     # The row checks have passed, so they may have missed the cause in earlier steps too.
-    return Verdict(failed=failed, may_be_old=failed, is_suspect=is_off)
+    return Verdict(failed=failed, doubts_earlier_steps=failed, is_suspect=is_off)
 
 
 def replay_floor(step: Step, num_examples: int, weight: float, rounding: Rounding) -> Tensor:

@@ -1,9 +1,13 @@
 """Checks that an example's gradient does not depend on the rest of its batch.
 
-Some examples of the real batch, the *checked rows*, join each side pass. In a separable step their
-gradients do not depend on their neighbours, so they must come out the same in both passes. The
-quick check takes the last layers alone: these see all of the forward pass, and all that the loss
-does with it. The full check takes every layer. ``checked_rows.py`` chooses the rows, and
+A *side pass* is a forward and backward pass on a batch that we build, beside training's *real*
+pass. Some examples of the real batch, the *checked rows*, join each side pass. Unless something
+*couples* the examples, as BatchNorm does, their gradients must come out the same in both.
+
+The quick check takes the *last layers* alone, which are those with no other trained layer between
+them and the loss. They see all of the forward pass, and all that the loss does with it. The full
+check takes every layer. Two more checks cover parameters, or uses of them, that no layer rule
+reads. ``checked_rows.py`` chooses the rows, ``tolerance.py`` explains each allowed error, and
 ``BatchRows`` calls the functions here. None of them raises, or waits for the device.
 """
 
@@ -20,21 +24,21 @@ from lightning_cmi._measure.checks.verdict import PASSED, SAW_NOTHING, Verdict, 
 from lightning_cmi._per_example.blocks import Block, join
 from lightning_cmi._per_example.reader import RowGradients
 
-#: A row whose gradient is under this many rounding floors would show only a gross error.
+#: A gradient under this many times the error that rounding alone can cause shows only gross faults.
 _VISIBLE = 10
 #: A coupling has spared a row if the row's relative error is this many times below the worst one.
 _SPARED = 100
 
 
 class Picked(NamedTuple):
-    """Some rows' gradients in one pass: all that was read from it, and their places in that."""
+    """The row gradients that were read from a pass, and the indices of the wanted rows in them."""
 
     gradients: RowGradients
     places: Tensor | slice
 
 
 class Compared(NamedTuple):
-    """How far each row's gradient differs between two passes, and its norm. Both are (rows,)."""
+    """Each row's error between two passes, and the larger of its two norms. Both are (rows,)."""
 
     errors: Tensor
     norms: Tensor
@@ -44,7 +48,7 @@ class Compared(NamedTuple):
 class TwoPasses:
     """The checked rows in a real pass and in a side pass.
 
-    The first row is the one that must have a gradient, for a check to have seen something.
+    Row 0 was chosen to show a fault, as in the padding. Without its gradient, a check sees nothing.
 
     Attributes:
         real: The rows in the real pass.
@@ -79,7 +83,8 @@ def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]
     per_parameter = []
     for one, other, direction in parts:
         block = join(one, other)
-        per_parameter.append(torch.stack([block.gram(1).view(-1), block.project(direction)]))
+        squared_norms = block.gram(1).view(-1)  # a Gram matrix of size 1 for each row
+        per_parameter.append(torch.stack([squared_norms, block.project(direction)]))
     # Each is (2 passes, rows).
     squares, projections = sum(per_parameter[1:], per_parameter[0]).view(2, 2, -1)
     norms = squares.clamp_min(0).sqrt()
@@ -89,7 +94,7 @@ def compare_rows(parts: Iterable[tuple[Sequence[Block], Sequence[Block], Tensor]
 
 def check_last_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
     """The quick check. ``rounding`` also takes note of the gradients' scale."""
-    last_layers = passes.real.gradients.last
+    last_layers = passes.real.gradients.last  # the first is the nearest to the loss
     if (nearest := passes.compare(last_layers[:1])) is None:
         return SAW_NOTHING
     rounding.note_gradients(nearest.norms, passes.weight)
@@ -97,7 +102,7 @@ def check_last_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
     is_wrong = nearest.errors > tolerance.rtol * nearest.norms + floor
     norms = nearest.norms
     if (others := passes.compare(last_layers[1:])) is not None:
-        # These may lie behind a ReLU. Coarse rounding flips its units too often to judge once.
+        # These may lie behind a ReLU. In half precision, its units flip too often to tell.
         others_are_wrong = others.errors > tolerance.relu_rtol * others.norms + floor
         is_wrong |= others_are_wrong & tolerance.is_precise
         norms = torch.maximum(norms, others.norms)
@@ -117,16 +122,17 @@ def check_all_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
     nearest_is_wrong = (nearest.errors > tolerance.rtol * nearest.norms + floor).any()
 
     # Further back, rounding may have flipped a ReLU in one row. So every row that has a gradient
-    # must be wrong, and under coarse rounding even that is only a suspicion.
+    # must be wrong, and in half precision or TF32 even that is only a suspicion.
     is_wrong = whole.errors > tolerance.relu_rtol * whole.norms + floor
     has_no_gradient = whole.norms <= floor
     all_are_wrong = is_wrong.any() & (is_wrong | has_no_gradient).all()
     earlier_layers_are_wrong = both(all_are_wrong, tolerance.is_precise)
-    # Some wrong rows may be flips or a weak coupling, so the check has shown nothing.
+    # If only some rows are wrong, that may be flips or a weak coupling. So it is no pass either.
     is_inconclusive = both(is_wrong.any(), tolerance.is_precise)
 
-    # A divisor or a batch statistic moves every row, so earlier checks would have seen it. They
-    # may have missed a coupling that spares some rows, or one that spares the nearest layer.
+    # Could this fault have been there, unseen, in earlier steps? Not if it moves every row, as a
+    # divisor or a batch statistic does. But the quick checks may have missed a coupling that spares
+    # some rows, or one that spares the nearest layer.
     relative_errors = nearest.errors / (nearest.norms + floor)
     worst = relative_errors.max()
     would_show_it = nearest.norms * worst > _SPARED * floor
@@ -137,7 +143,7 @@ def check_all_layers(passes: TwoPasses, rounding: Rounding) -> Verdict:
     return Verdict(
         failed=nearest_is_wrong | earlier_layers_are_wrong,
         saw_nothing=_is_invisible(whole.norms[0], floor, tolerance) | is_inconclusive,
-        may_be_old=spares_rows | spares_nearest_layer,
+        doubts_earlier_steps=spares_rows | spares_nearest_layer,
         is_suspect=all_are_wrong,
     )
 
@@ -147,7 +153,8 @@ def check_penalties(
 ) -> Verdict:
     """Uses of a parameter that no layer rule reads must ignore the data, as a penalty does.
 
-    The side pass's gradients have been multiplied by ``rescaling``, and the real ones have not.
+    Their gradients are ``unmatched``. The side pass's have been multiplied by ``rescaling``, and
+    the real ones have not. An ``undivided`` layer has no rows to read, so it fails the check too.
     """
     if real.undivided or side.undivided or real.unmatched.keys() != side.unmatched.keys():
         return Verdict(failed=True)
@@ -174,13 +181,14 @@ def check_sum_of_examples(
     size = norm(each)
     rounding.note_gradients(size, weight)
     allowed = rounding.tolerance.typical_rtol * size + rounding.floor(weight)
+    # Rounding errors add up at random, and so grow with the root of the number of examples.
     return Verdict(failed=error / len(each[0]) ** 0.5 > allowed)
 
 
 def _is_invisible(gradient_norm: Tensor, floor: Tensor, tolerance: Tolerance) -> Tensor:
-    """Whether a row's gradient is too small to show a fault.
+    """Whether a row's gradient is too small to show a fault, or is NaN.
 
     Under coarse rounding the floor is so high that any row above it has to do.
     """
     is_faint = both(tolerance.is_precise, gradient_norm <= _VISIBLE * floor)
-    return (gradient_norm <= floor) | is_faint
+    return ~(gradient_norm > floor) | is_faint

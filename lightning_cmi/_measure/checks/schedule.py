@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 #: So many steps are checked in every way, and wait for the device.
-FIRST_STEPS = 3
+_FIRST_STEPS = 3
 _FULL_ROW_CHECKS_AT_FIRST = 8
 _FULL_ROW_CHECK_INTERVAL = 16
 _EARLY_AUDITS = (16, 64)
@@ -38,7 +38,7 @@ def due_at(count: int, *, has_new_graph: bool = False) -> Due:
     A step whose autograd graph is new is checked as the first ones are, since what earlier checks
     found need not hold for it.
     """
-    is_first = count <= FIRST_STEPS
+    is_first = count <= _FIRST_STEPS
     is_new = is_first or has_new_graph
     is_early = count <= _FULL_ROW_CHECKS_AT_FIRST
     return Due(

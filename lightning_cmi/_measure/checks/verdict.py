@@ -33,16 +33,16 @@ class Verdict:
     Attributes:
         failed: Two routes to one number differ by more than rounding can explain.
         saw_nothing: The check could not have failed, as when none of its rows has a gradient.
-            The step has passed only if this and ``failed`` are both false.
-        may_be_old: If it failed, the cause is of a kind that the checks of earlier steps could
-            have missed, so their terms are in doubt too.
+            The step has passed only if this and ``failed`` are both false. ``failed`` overrides it.
+        doubts_earlier_steps: If it failed, the cause is of a kind that the checks of earlier steps
+            could have missed, so their terms are in doubt too.
         is_suspect: The routes differ, but a ReLU that rounding has flipped would explain it once.
             None if the check does not look for that. See ``TwiceInARow``.
     """
 
     failed: Flag = False
     saw_nothing: Flag = False
-    may_be_old: Flag = False
+    doubts_earlier_steps: Flag = False
     is_suspect: Flag | None = None
 
     def __or__(self, other: "Verdict") -> "Verdict":
@@ -54,7 +54,7 @@ class Verdict:
         return Verdict(
             failed=either(self.failed, other.failed),
             saw_nothing=either(self.saw_nothing, other.saw_nothing),
-            may_be_old=either(self.may_be_old, other.may_be_old),
+            doubts_earlier_steps=either(self.doubts_earlier_steps, other.doubts_earlier_steps),
             is_suspect=is_suspect,
         )
 
@@ -83,4 +83,4 @@ class TwiceInARow:
         self._is_suspect = verdict.is_suspect
         is_repeated = both(self._is_suspect, self._was_suspect)
         settled = replace(verdict, is_suspect=None)
-        return settled | Verdict(failed=is_repeated, may_be_old=is_repeated)
+        return settled | Verdict(failed=is_repeated, doubts_earlier_steps=is_repeated)

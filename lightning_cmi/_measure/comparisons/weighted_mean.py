@@ -25,12 +25,14 @@ from lightning_cmi._per_example.rules import saved
 
 _NLL = ("NllLossBackward0", "NllLoss2DBackward0")
 _SELECTIONS = ("IndexBackward0", "MaskedSelectBackward0")
-_NODES_PER_KIND = 8  # nearest to the loss, that are tried as the source of the counts
+#: How many nodes of each kind, nearest to the loss, are tried as the source of the counts.
+_NODES_PER_KIND = 8
+_MEAN = 1  # torch's code for `reduction="mean"`
 
 
 def _counted_labels(node: Any) -> Tensor | None:
     labels = saved(node, "target")
-    ignored = node._saved_ignore_index  # torch hands it over without its sign
+    ignored = node._saved_ignore_index  # torch gives it as an unsigned 64-bit integer
     return None if labels is None else labels != (ignored - 2**64 if ignored >= 2**63 else ignored)
 
 
@@ -39,7 +41,8 @@ def _label_weights(node: Any) -> Tensor | None:
     counted, class_weights = _counted_labels(node), saved(node, "weight")
     if counted is None or class_weights is None:
         return counted
-    return class_weights[node._saved_target * counted] * counted
+    labels = node._saved_target * counted  # an ignored label becomes the valid index 0
+    return class_weights[labels] * counted
 
 
 def _negated(node: Any, name: str) -> Tensor | None:
@@ -53,7 +56,9 @@ def _boolean_index(node: Any) -> Tensor | None:
     return indices[0] if is_one_mask else None
 
 
-#: For each kind of autograd node, the ways in which it may say how much each element counts.
+#: For each kind of autograd node, the ways in which it may say how much each element counts. Each
+#: returns a tensor with the examples along one dimension, or None. A node that drops elements also
+#: goes in `_SELECTIONS`. One that is a mean itself needs cases in `is_own_divisor` and `guard`.
 _READERS: dict[str, tuple[Callable[[Any], Tensor | None], ...]] = {
     "MaskedSelectBackward0": (partial(saved, name="mask"),),
     "IndexBackward0": (_boolean_index,),
@@ -71,7 +76,7 @@ class CountSource:
 
     Attributes:
         kind: The name of the node that keeps it.
-        rank: The node's place among those of its kind, from the one nearest to the loss.
+        index: The node's place among those of its kind, from the one nearest to the loss.
         reader: What takes the tensor from the node.
         dim: The dimension that runs over the examples.
         is_batch_first: If that dimension also runs over positions, as after flattening, whether
@@ -79,7 +84,7 @@ class CountSource:
     """
 
     kind: str
-    rank: int
+    index: int
     reader: Callable[[Any], Tensor | None]
     dim: int = 0
     is_batch_first: bool = True
@@ -88,8 +93,8 @@ class CountSource:
     def all_in(cls, graph: Graph) -> Iterator["CountSource"]:
         """Every tensor near the loss that could hold the counts, with the default layout."""
         for kind, readers in _READERS.items():
-            for rank in range(min(len(_near(graph, kind)), _NODES_PER_KIND)):
-                yield from (cls(kind, rank, reader) for reader in readers)
+            for index in range(min(len(_near(graph, kind)), _NODES_PER_KIND)):
+                yield from (cls(kind, index, reader) for reader in readers)
 
     @property
     def is_selection(self) -> bool:
@@ -104,16 +109,16 @@ class CountSource:
     def node(self, graph: Graph) -> Any:
         """The node in this graph, or None."""
         nodes = _near(graph, self.kind)
-        return nodes[self.rank] if self.rank < len(nodes) else None
+        return nodes[self.index] if self.index < len(nodes) else None
 
     def values(self, graph: Graph) -> Tensor | None:
         """How much each element counts, in the shape that the node keeps."""
         node = self.node(graph)
         return None if node is None else self.reader(node)
 
-    def divides_by_itself(self, graph: Graph) -> bool:
+    def is_own_divisor(self, graph: Graph) -> bool:
         """Whether the node is a mean that divides by the sum of these very counts."""
-        return self.reader is _label_weights and self.node(graph)._saved_reduction == 1
+        return self.reader is _label_weights and self.node(graph)._saved_reduction == _MEAN
 
     def by_example(self, values: Tensor | None, size: int) -> Tensor | None:
         """(size, elements of one example). None if the values do not divide into examples."""
@@ -138,9 +143,10 @@ class WeightedMean(Mean):
     Attributes:
         sources: The tensors that gave the divisor during calibration. There can be several, such
             as the labels and a mask while neither leaves anything out. Each pass takes the one
-            whose sum comes closest to its divisor, and the device makes that choice.
-        divisor_place: Where that divisor is among the loss's factors.
-        proportion: How it follows from the sum.
+            whose sum comes closest to its divisor, by ``torch.where``, which does not wait.
+        divisor_place: Where that divisor is among the scalars that the loss is multiplied or
+            divided by, which ``loss_factors`` lists.
+        proportion: How the divisor follows from the counts' sum: it may be a multiple, or inverse.
     """
 
     sources: tuple[CountSource, ...]
@@ -148,6 +154,7 @@ class WeightedMean(Mean):
     proportion: Proportion
 
     def counts(self, graph: Graph, size: int) -> Counts | None:
+        """What each of a pass's examples counts, (size,). None if no source fits its graph."""
         tables = [rows for source in self.sources if (rows := source.rows(graph, size)) is not None]
         factors = loss_factors(graph) if len(tables) > 1 else None
         if not tables or (factors is not None and len(factors) <= self.divisor_place):
@@ -158,6 +165,7 @@ class WeightedMean(Mean):
             divisor = factors[self.divisor_place].value
             errors = [self.proportion.error(divisor, x.sum()) for x in (each, other)]
             each = torch.where(errors[1] < errors[0], other, each)
+        # Where each example counts 0 or 1, absent members can be measured by a shortcut.
         is_binary = all(rows.dtype == torch.bool and rows.shape[1] == 1 for rows in tables)
         return Counts.weighted(each, is_binary=is_binary)
 
@@ -171,11 +179,11 @@ class WeightedMean(Mean):
         for source in self.sources:
             if (node := source.node(graph)) is None:
                 continue
-            if not (source.is_labels and node._saved_reduction == 1):
-                node.register_prehook(zeroed)
-            elif (
-                saved(node, "weight") is not None
-            ):  # an ignored label is passed over, a weight 0 not
+            if not (source.is_labels and node._saved_reduction == _MEAN):
+                node.register_prehook(zeroed)  # the division's gradient flows into this node
+            elif saved(node, "weight") is not None:
+                # The node divides by itself. That gives 0 for ignored labels, but 0/0 where all
+                # class weights are 0, so what flows out of it is zeroed.
                 node.register_hook(zeroed)
 
 

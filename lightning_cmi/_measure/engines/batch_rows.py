@@ -1,8 +1,10 @@
 """The per-example gradients that one micro-batch gives the layer-wise engine.
 
-Members' gradients were read from the real pass. Those of their replacements, and of candidates
-outside the batch, come from side passes. Each side pass also holds a few rows of the real batch,
-which the row checks compare. ``Layerwise`` turns the gradients into terms.
+A *member* is a followed training example. Its *replacement* is its held-out twin, if it has one,
+and both are *candidates* for a place in the batch. The gradients of members in the batch were read
+from training's real pass. Those of all other candidates come from *side passes*, which run the
+training step on batches that are built here. Each side pass also holds a few rows of the real
+batch, which the row checks compare. ``Layerwise`` turns the gradients into terms.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,8 +36,10 @@ class Sides(NamedTuple):
     """The gradients of k members, and of their k replacements if they have any.
 
     Attributes:
-        blocks: Each parameter with its block of k or 2k rows, the members first.
-        counts: For each side, what its examples add to the divisor: a number, or (k, 1).
+        blocks: Each parameter with its block of k or 2k rows, the members first. It is an iterator,
+            so that only one parameter's block is in memory, and can be read once.
+        counts: For the members, and then for any replacements, what each adds to the denominator of
+            the loss's mean: a number, or (k, 1).
     """
 
     blocks: Blocks
@@ -43,7 +47,7 @@ class Sides(NamedTuple):
 
 
 class _SideBatch(NamedTuple):
-    """What goes into one side pass. A *draw row* says whose random draws an example gets."""
+    """What goes into one side pass. A *draw row* says whose dropout masks an example gets."""
 
     examples: list[Any]
     draw_rows: list[int]
@@ -65,8 +69,8 @@ class BatchRows:
     Attributes:
         counts: What its examples add to the divisor of its loss.
         verdict: That of all checks so far.
-        is_uneven: Whether the examples so far count unequally in a weighted mean. An example then
-            has no weight of its own, which the baselines need.
+        lacks_baselines: Whether the examples so far count unequally in a weighted mean. An example
+            then has no weight of its own, which the bounds of Li et al. and Negrea et al. need.
     """
 
     def __init__(
@@ -84,19 +88,21 @@ class BatchRows:
         self._step = step
         self._micro = passes.micro
         self._plan = passes.plan
-        self._choice = reading.choice
+        self._row_choice = reading.choice
         self._real = reading.gradients
         self._real_loss = reading.loss
         self._rounding = rounding
         self._full_check = full_check
         self._num_checked = num_checked
-        self._noise = dict(zip(step.update.params, step.update.noise, strict=True))
+        # The update's noise serves the row checks as random directions.
+        self._directions = dict(zip(step.update.params, step.update.noise, strict=True))
         self._is_checked = False
         self.passes = passes
         self.counts = reading.loss.counts
-        self.is_uneven: Flag = False
+        self.lacks_baselines: Flag = False
         self.verdict = PASSED
-        self._note(Verdict(failed=reading.loss.breaks(self._plan.averaging, reading.loss)))
+        # The real pass's own divisor must follow the plan, as each side pass's must.
+        self._note(Verdict(failed=reading.loss.breaks(self._plan.averaging, real=reading.loss)))
 
     @property
     def weight(self) -> float:
@@ -113,7 +119,7 @@ class BatchRows:
         return (pairs[start : start + size] for start in range(0, len(pairs), size))
 
     def without_penalties(self, grads: list[Tensor], times: int) -> list[Tensor]:
-        """A gradient, with one tensor per parameter, less so many times this batch's penalties."""
+        """``grads - times × (the gradient of this batch's penalties)``, for each parameter."""
         penalties = self._real.unmatched
         # A materialized gradient has the penalty inside each example's, where it stays.
         penalized = penalties.keys() - set(self._plan.materialized)
@@ -121,10 +127,10 @@ class BatchRows:
         return [grad - times * penalties[p] if p in penalized else grad for p, grad in params]
 
     def data_gradient(self) -> list[Tensor]:
-        """This micro-batch's part of the raw gradient, without penalties."""
+        """This micro-batch's part of the gradient before clipping, without penalties."""
         return self.without_penalties(self._total(), times=1)
 
-    def present(self, swaps: Sequence[Swap]) -> Sides:
+    def of_present(self, swaps: Sequence[Swap]) -> Sides:
         """The gradients of some members in this batch, and of their replacements."""
         rows = [swap.row for swap in swaps]
         replacements = [example for swap in swaps for example in swap.replacements]
@@ -145,10 +151,11 @@ class BatchRows:
             self._side_pass(self.passes, _SideBatch([], [], checked, checked))
         return Sides(self._blocks(picked, materialized), counts)
 
-    def absent(self, candidates: list[Any], num_pairs: int, seed: int) -> Sides:
-        """As one side, the gradients of members outside the batch, followed by their twins.
+    def of_absent(self, candidates: list[Any], num_pairs: int, seed: int) -> Sides:
+        """The gradients of members outside the batch, followed by those of their twins.
 
-        The candidates of one pair share fresh random draws from ``seed``.
+        Each is only compared with the batch as it is, so the result treats all as members, and has
+        one entry in ``counts``. The candidates of one pair share fresh draws from ``seed``.
         """
         checked = self._checked_rows(None, candidates)
         passes = replace(self.passes, draws=self.passes.draws.only(checked or [0], seed))
@@ -162,7 +169,7 @@ class BatchRows:
 
     def pair_gradients(self, swaps: Sequence[Swap]) -> Gradients:
         """The effect of all occurrences of one pair in this batch, as whole gradients."""
-        params, (blocks, counts) = self._step.update.params, self.present(swaps)
+        params, (blocks, counts) = self._step.update.params, self.of_present(swaps)
         # Per parameter, (sides, elements).
         sums = {p: block.dense().unflatten(0, (len(counts), -1)).sum(1) for p, block in blocks}
         sides = []
@@ -186,12 +193,16 @@ class BatchRows:
         return is_emptied and self.passes.weighting.has_penalties
 
     def _checked_rows(self, member_row: int | None, others: Sequence[Any]) -> list[int]:
-        """The real rows to run beside ``others``. Where needed, another pass shows padding."""
+        """The real rows to run beside ``others``.
+
+        To see whether padding reaches the loss, a row must be padded in one pass and not in the
+        other. Where ``others`` are too long for that, such a row gets a pass of its own here.
+        """
         # A row with a hidden dropout mask cannot be compared, and Opacus has empty batches.
         if self._plan.unfused or not self._micro.size:
             self._note(SAW_NOTHING)
             return []
-        checked = self._choice.for_pass(member_row, others, self._num_checked)
+        checked = self._row_choice.for_pass(member_row, others, self._num_checked)
         if not checked.sees_padding:
             self._note(SAW_NOTHING)
         if checked.alone is not None:
@@ -200,7 +211,7 @@ class BatchRows:
         return self._filled_up(checked.rows, len(others))
 
     def _filled_up(self, rows: list[int], num_others: int) -> list[int]:
-        """The checked rows, with the first one repeated until the side pass has a telling size.
+        """The checked rows, with the first repeated until the pass's size is not 1 or the real one.
 
         Many steps fail on a batch of one. At the real size, no dependence on the size would show.
         """
@@ -230,7 +241,9 @@ class BatchRows:
             real_rows = Picked(self._real, self._places(batch.checked_rows))
             side_rows = Picked(side.gradients, slice(count, None))
             check = row_check.check_all_layers if self._full_check else row_check.check_last_layers
-            self._note(check(TwoPasses(real_rows, side_rows, self._noise, self.weight), rounding))
+            self._note(
+                check(TwoPasses(real_rows, side_rows, self._directions, self.weight), rounding)
+            )
         if not self._plan.materialized:
             return side, []
         each = passes.one_by_one(examples, draw_rows, side.loss.counts.of(slice(None)))
@@ -240,7 +253,7 @@ class BatchRows:
 
     def _note(self, verdict: Verdict) -> None:
         """Add a verdict. A failure that the host knows of ends the attempt at once."""
-        if verdict.failed is True:
+        if verdict.failed is True:  # a Python bool. Testing a tensor would wait for the device.
             raise NeedsReplay(COUPLED)
         self.verdict |= verdict
 
@@ -248,10 +261,10 @@ class BatchRows:
         """See whether the real examples and some replacements all count alike."""
         if isinstance(self.counts.each, Tensor) and isinstance(added, Tensor):
             least, most = torch.cat([self.counts.each, added[:, 0]]).aminmax()
-            self.is_uneven = either(self.is_uneven, least < most * (1 - _UNEVEN))
+            self.lacks_baselines = either(self.lacks_baselines, least < most * (1 - _UNEVEN))
 
     def _blocks(self, picked: list[Picked], materialized: list[Tensor]) -> Blocks:
-        """Each parameter's block over all sides, as the weighting has it enter the gradient."""
+        """Each parameter's block of all picked rows, each scaled as it enters the gradient."""
 
         def joined() -> Blocks:
             dense = dict(zip(self._plan.materialized, materialized, strict=True))
@@ -264,7 +277,7 @@ class BatchRows:
 
     def _places(self, rows: list[int]) -> Tensor | slice:
         """Where some rows of the micro-batch are among those that were read."""
-        read = self._choice.rows
+        read = self._row_choice.rows
         first = read.index(rows[0])
         if read[first : first + len(rows)] == rows:
             return slice(first, first + len(rows))

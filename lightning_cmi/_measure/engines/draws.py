@@ -1,10 +1,12 @@
 """Gives the rows of a side pass the dropout masks, and other draws, of rows of the real pass.
 
-A twin thus shares its member's masks, as it does under replay, and a checked row has its own again.
+A side pass runs the training step on a batch that we build. A twin in it thus shares the masks of
+the member that it replaces, and a real example that is run again for a check has its own.
+
 Masks are taken from the real pass's graph. Draws that the graph does not keep are made again, by
 running the real batch as far as the last of them. Where a side pass is padded to another length,
-the masks are cut short, or go on with fresh values. A fused kernel that hides its mask gets a fresh
-one. ``random_ops.py`` says which operations count as draws.
+the masks are cut short, or extended with fresh values. A fused kernel that hides its mask, as flash
+attention does, gets a fresh one. ``random_ops.py`` lists the operations that count as draws.
 """
 
 import copy
@@ -55,7 +57,8 @@ class BatchDraws:
         self._streams = runner.streams
         self._dims = [draw.dim for draw in plan.draws]
         self._seed = seed
-        self._is_needed = bool(plan.draws or plan.unfused)
+        has_fused_masks = plan.unfused is not None  # those are not in `draws`, but need reseeding
+        self._is_needed = bool(plan.draws) or has_fused_masks
         self._num_reseeds = 0
         both = zip(tensors, self._dims, strict=True)
         self._tensors = [_rows_first(tensor, dim, size) for tensor, dim in both]
@@ -64,15 +67,16 @@ class BatchDraws:
     def of(
         cls, runner: Runner, plan: Plan, micro: MicroBatch, known: dict[int, Tensor], seed: int
     ) -> "BatchDraws":
-        """Those of a real micro-batch. Some are ``known`` from its graph, by their number."""
+        """The draws of a real micro-batch. ``known`` has some, by their index in call order."""
         if not plan.draws and not micro.is_plainly_made:
-            # A `collate_fn` or a hook that has begun to draw changes no graph, so look at it.
+            # Randomness in a `collate_fn` or a hook leaves no trace in the graph, so watch for it.
             with DrawRecorder() as recorder:
                 runner.make_batch(micro, micro.examples[:2])
             if recorder.drawn:
                 raise NeedsReplay(DRAWS_VARY)
         numbers = range(len(plan.draws))
         if missing := [number for number in numbers if number not in known]:
+            # The recorder ends the forward pass with `EnoughDraws`, after the last missing draw.
             with suppress(EnoughDraws), DrawRecorder(limit=missing[-1] + 1) as recorder:
                 runner.loss(micro, runner.make_batch(micro, micro.examples))
             if len(recorder.drawn) <= missing[-1]:
@@ -89,12 +93,12 @@ class BatchDraws:
         return part
 
     def mode(self, rows: Sequence[int]) -> TorchDispatchMode | None:
-        """Under it, example i of a pass gets the draws of ``rows[i]``. None if nothing is drawn."""
+        """A mode in which example i gets the draws of ``rows[i]``. None if nothing is drawn."""
         return _SharedDraws(self, rows) if self._is_needed else None
 
     @contextmanager
     def reseeded(self) -> Iterator[None]:
-        """Inside, the random streams give values that they give nowhere else."""
+        """Inside, the random streams have a seed that is used nowhere else."""
         self._num_reseeds += 1
         with self._streams.forked():
             self._streams.seed(derive_seed(self._seed, "hidden masks", self._num_reseeds))
@@ -111,7 +115,8 @@ class BatchDraws:
         if dim is None:
             return _corner(self._extended(number, shape, fill), shape)
         kept = self._extended(number, (max(rows) + 1, *shape[1:]), fill)
-        return _corner(_select(kept, rows), shape).movedim(0, dim).flatten(dim, dim + 1)
+        by_row = _corner(_select(kept, rows), shape)  # (rows, *one row's draw)
+        return by_row.movedim(0, dim).flatten(dim, dim + 1)  # this undoes `_rows_first`
 
     def _extended(self, number: int, shape: Sequence[int], fill: Fill) -> Tensor:
         """A draw, grown with fresh values to at least this shape. Later passes get the same."""
@@ -135,7 +140,7 @@ def _select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def _rows_first(tensor: Tensor, dim: int | None, num_rows: int) -> Tensor:
-    """A draw with its examples as a new first dimension. ``dim`` may also run over heads."""
+    """A draw with its examples as a new first dimension. ``dim`` may be examples × heads long."""
     if dim is None:
         return tensor
     if dim >= tensor.ndim or tensor.shape[dim] % num_rows:
@@ -144,7 +149,7 @@ def _rows_first(tensor: Tensor, dim: int | None, num_rows: int) -> Tensor:
 
 
 class _SharedDraws(TorchDispatchMode):
-    """Under this mode, each listed random operation gives the kept draws of some rows."""
+    """Under this mode, each operation in ``random_ops.py`` gives the kept draws of some rows."""
 
     def __init__(self, draws: BatchDraws, rows: Sequence[int]) -> None:
         super().__init__()
@@ -154,7 +159,7 @@ class _SharedDraws(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Torch would otherwise wrap each operation, which costs as much as a small one does."""
+        """With True, torch wraps each operation to keep Dynamo out, which doubles a small one."""
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -185,4 +190,5 @@ class _SharedDraws(TorchDispatchMode):
 
         taken = self._draws.take(self._num_taken, like, self._rows, fill)
         self._num_taken += 1
-        return taken != 0 if op is BERNOULLI else taken  # a mask from the graph has been scaled
+        # A mask from the graph has been divided by 1 - p, so it is turned back into 0 and 1.
+        return taken != 0 if op is BERNOULLI else taken

@@ -55,8 +55,10 @@ class Layerwise:
             swaps = [x for x in request.swaps if x.micro is micro and x.pair not in one_at_a_time]
             terms += self._present(batch, swaps, request, whole)
         pair_gradients = {pair: self._gradients(by_pair[pair]) for pair in sorted(one_at_a_time)}
-        is_uneven = reduce(either, (batch.is_uneven for batch in self._batches.values()))
-        return Measurement(terms, pair_gradients, whole, is_uneven)
+        lacks_baselines = reduce(
+            either, (batch.lacks_baselines for batch in self._batches.values())
+        )
+        return Measurement(terms, pair_gradients, whole, lacks_baselines)
 
     def _whole(self, request: Request) -> Whole | None:
         """What the baselines need of the step. A clipped step has no baselines."""
@@ -83,7 +85,7 @@ class Layerwise:
             return
         basis = self._basis(batch, request)
         for chunk in batch.chunks(swaps):
-            blocks, counts = batch.present(chunk)
+            blocks, counts = batch.of_present(chunk)
             grams = basis.grams(blocks, len(counts), len(chunk))
             pairs = Pairs(grams, batch.counts, counts, self._step.clipping)
             terms = pairs.shift()
@@ -108,7 +110,7 @@ class Layerwise:
             candidates = [example for side in sides for example in side]
             if request.kept:
                 candidates = KeptBatch(candidates, request.kept.collated, tuple(pairs))
-            blocks, counts = batch.absent(candidates, len(pairs), request.seed + 1 + pairs[0])
+            blocks, counts = batch.of_absent(candidates, len(pairs), request.seed + 1 + pairs[0])
             if shortcut is not None:
                 evidence = shortcut.evidence(blocks, len(candidates), counts[0])
             else:

@@ -1,9 +1,12 @@
 """Opacus as a source of per-example gradients for the layer-wise engine.
 
 Opacus's hooks leave each example's gradient in ``grad_sample``, after a real pass and after a side
-pass alike. So a twin gets the gradient that Opacus would have given it, also where that is not the
-loss's own, as with a penalty. The weighting ``ClippedExamples`` then clips them. There is no replay
-here: Opacus too needs every example to have a gradient of its own, so anything else is refused.
+pass alike. So a twin gets the gradient that Opacus would have given it, even where that is not
+the loss's true gradient, as with a weight penalty. ``ClippedExamples`` then clips each example as
+Opacus does, by one norm or by one for each parameter.
+
+There is no replay here: Opacus too needs every example to have a gradient of its own. So
+``OpacusChoice`` turns each ``NeedsReplay`` into an error for the user.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +30,7 @@ from lightning_cmi._measure.calibration.experiments import Calibration
 from lightning_cmi._measure.calibration.plan import NO_PLAN, LossReading, PendingReading, Plan
 from lightning_cmi._measure.checks.checked_rows import RowChoice
 from lightning_cmi._measure.checks.ledger import SUM_EDITED
-from lightning_cmi._measure.checks.schedule import FIRST_STEPS
+from lightning_cmi._measure.checks.schedule import due_at
 from lightning_cmi._measure.checks.tolerance import Rounding
 from lightning_cmi._measure.comparisons.comparison import Request, outside_examples
 from lightning_cmi._measure.comparisons.weighting import SUMMED, ClippedExamples
@@ -39,7 +42,8 @@ from lightning_cmi._optim.opacus import PrivateUpdate
 from lightning_cmi._per_example.graph import walk
 from lightning_cmi._per_example.reader import BATCH_FIRST, RowGradients
 
-_MIN_PAIRS = 16  # that a side pass may have, however small the real batches are
+#: A side pass may always hold this many pairs, however small the real batches are.
+_MIN_PAIRS = 16
 _WRONG_REDUCTION = (
     "An example's `grad_sample` changes with the size of its batch. Pass `loss_reduction='mean'` "
     "to `make_private` if the loss is a mean over the batch, and 'sum' if it is a sum."
@@ -54,16 +58,17 @@ class OpacusPasses(SidePasses):
 
     @property
     def max_pairs(self) -> int:
-        """So many that a side pass needs about as much memory as the real one at most."""
+        """The most pairs that fit in about the memory of the real pass."""
         return max(_MIN_PAIRS, self.micro.size // 2)
 
     def read(
-        self, examples: Sequence[Any], rows: Sequence[int], *, last_only: bool = False
+        self, examples: Sequence[Any], draw_rows: Sequence[int], *, last_only: bool = False
     ) -> SidePass:
         """Run a pass, and take all its rows from ``grad_sample``, in the order of ``examples``."""
         params, size = list(self.plan.layouts), len(examples)
         places = _batch_rows(self.runner, self.micro, examples)
-        draw_rows = [row for _, row in sorted(zip(places, rows, strict=True))]
+        # The masks are given in the order of the collated batch.
+        draw_rows = [row for _, row in sorted(zip(places, draw_rows, strict=True))]
         _take_grad_samples(params)
         loss = side_loss(self.runner, self.micro, examples, self.draws.mode(draw_rows))
         if loss is None or not loss.requires_grad:
@@ -71,7 +76,7 @@ class OpacusPasses(SidePasses):
         graph = walk(loss, ())
         reading = cast(LossReading, LossReading.of(self.plan.averaging, graph, size))
         # Asking for every leaf runs the whole backward pass, and so every hook, but sets no `grad`.
-        # The runner's loss is divided by the number of processes, and the real one is not.
+        # The runner divides its loss by the number of processes and Opacus does not, so undo that.
         leaves: list[Any] = [GradientEdge(node, 0) for node in graph.leaves.values()]
         torch.autograd.grad(scaled(loss, self.runner.world_size), leaves, allow_unused=True)
         grads = _as_rows(_take_grad_samples(params), size)
@@ -92,10 +97,10 @@ class OpacusRows(RowSource):
         self._ranks = ranks
 
     def prepare(self, step: Step) -> Step:
-        """G is the sum of the clipped examples. Opacus ignores whatever is done to ``grad``."""
+        """The step with the clipped examples' sum as its gradient. Opacus ignores ``grad``."""
         total = _update(step).clipped_sum
         problems = dict(step.problems)
-        if step.number <= FIRST_STEPS and len(_update(step).examples) == len(step.micro_batches):
+        if due_at(step.number).audit and len(_update(step).examples) == len(step.micro_batches):
             problems[SUM_EDITED] = self._sum_differs(step)
         if self._ranks.world_size > 1:
             total = [part.contiguous().clone() for part in total]
@@ -104,7 +109,7 @@ class OpacusRows(RowSource):
 
     @contextmanager
     def protected(self, params: Sequence[Tensor]) -> Iterator[None]:
-        """Put back what Opacus keeps on the parameters. What it keeps on layers is module state."""
+        """Put back what Opacus keeps on the parameters. The runner does so for the layers."""
         saved = [dict(vars(param)) for param in params]
 
         def restore() -> None:
@@ -131,11 +136,11 @@ class OpacusRows(RowSource):
         return super().listen(NO_PLAN, loss, choice, size, factor, totals=False)
 
     def plan(self, calibration: Calibration, step: Step, earlier: Plan) -> Plan:
-        """Find the step's random draws, and see that its divisor follows the batch's size alone."""
+        """Find the step's random draws, and check that the loss's divisor depends on no data."""
         params = step.update.params
         if (averaging := find_fixed_averaging(calibration.probes())) is None:
             raise NeedsReplay(COUPLED)
-        # The row checks take the last parameter for the one nearest to the loss.
+        # The row checks assume that the last parameter is the one nearest to the loss.
         nearest = calibration.nearest_parameter
         ordered = sorted(params, key=lambda param: param is nearest)
         layouts = dict.fromkeys(ordered, BATCH_FIRST)
@@ -144,7 +149,7 @@ class OpacusRows(RowSource):
         if any(torch.allclose(twice, once * ratio, rtol=_REDUCTION_RTOL) for ratio in (0.5, 2)):
             if once.any():
                 raise UnsupportedSetupError(_WRONG_REDUCTION)
-            return replace(plan, saw_nothing=True)
+            return replace(plan, saw_nothing=True)  # norms of 0 match any ratio
         return plan
 
     def real_pass(
@@ -164,21 +169,24 @@ class OpacusRows(RowSource):
         if micro.size:
             row_of = upload(batch_rows, grads[0].device, torch.long)  # (examples,)
             strengths = torch.linalg.vector_norm(grads[-1], dim=1)[row_of]
+            # The row with the largest gradient is to be a padded one, so that it shows padding too.
             longest = upload(choice.longest_rows, row_of.device, torch.long)
             strongest = strengths.index_fill(0, longest, -1).argmax(0, keepdim=True)
             index = row_of[torch.cat([upload(choice.rows, row_of.device, torch.long), strongest])]
             chosen = _row_gradients(plan, [rows.index_select(0, index) for rows in grads])
             gradients = replace(chosen, strengths=strengths, strongest=strongest)
-        else:  # a row of zeros says how large a row is
+        else:  # an empty batch, for which a row of zeros gives later code the shapes
             gradients = _row_gradients(plan, [rows.new_zeros(1, rows.shape[1]) for rows in grads])
         reading = replace(micro.reading, plan=plan, choice=choice, gradients=gradients)
 
-        # An empty batch has no draws, so another example shows their shapes.
+        # An empty batch has drawn no dropout masks, so a twin or an absent member draws them.
         drawn = micro if micro.size else micro.holding(outside_examples(requests)[:1])
         seed = requests[0].seed
         draws = BatchDraws.of(runner, plan, drawn, {}, seed).only(batch_rows or [0], seed)
         weighting = ClippedExamples.of(update.params, update.max_norm)
-        return RealPass(reading, OpacusPasses(runner, plan, micro, SUMMED, draws, weighting))
+        # Opacus undoes the mean in `grad_sample`, so its rows are those of a sum.
+        passes = OpacusPasses(runner, plan, micro, counts=SUMMED, draws=draws, weighting=weighting)
+        return RealPass(reading, passes)
 
     def _sum_differs(self, step: Step) -> Tensor:
         """Whether clipping the examples here gives another sum than Opacus has."""
@@ -239,6 +247,7 @@ def _batch_rows(runner: Runner, micro: MicroBatch, examples: Sequence[Any]) -> l
     Where that cannot be found it is the usual order, which the row checks then test.
     """
     usual = list(range(len(examples)))
+    # A plainly made batch has the default `collate_fn`, which keeps the order.
     if len(examples) < 2 or micro.is_plainly_made or not is_on_host(examples[0]):
         return usual
     return row_order(partial(runner.collate, micro), examples) or usual

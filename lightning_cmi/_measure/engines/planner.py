@@ -1,7 +1,12 @@
 """Keeps the plan of the layer-wise engine: makes one, follows it, and notices when it is outgrown.
 
-A *plan* says how a training step is read example by example. The engine asks for a step to be
-measured by the plan, reads the verdict, and asks for a new plan if that has failed.
+A *plan* says how a training step is read example by example: how its loss is averaged, where each
+layer has its batch dimension, and which random numbers it draws. *Calibration* finds that out by
+experiment. It exists only for a *separable* step, in which each example has a gradient of its own.
+
+For each real backward pass the engine calls ``listen``. For each update it calls ``note_graphs``,
+``live_micro_batches`` and ``needs_calibration``, then ``calibrate`` if need be, and ``follow``. It
+reads the verdict, and calibrates again if that has failed. Each process has a planner of its own.
 """
 
 from collections.abc import Hashable, Sequence
@@ -12,7 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_cmi._measure.calibration.experiments import TRIED, Calibration, calibration_pool
+from lightning_cmi._measure.calibration.experiments import NUM_TRIED, Calibration, calibration_pool
 from lightning_cmi._measure.calibration.plan import NO_PLAN, PendingReading, Plan, Reading
 from lightning_cmi._measure.checks.checked_rows import MANY_ROWS, RowChoice
 from lightning_cmi._measure.checks.schedule import Due
@@ -30,9 +35,12 @@ from lightning_cmi._measure.terms import Measurement
 #: Graphs that differ only in their number of nodes count as new up to this many. A loop over
 #: sequences of many lengths makes any number of them.
 _MAX_GRAPH_SIZES = 16
+#: How many rows the full row check compares. Rounding rarely flips a ReLU in all of three.
 _FULL_CHECK_ROWS = 3
-_ATTEMPTS = 4  # at finding three examples of which one has a gradient
-_RECHECKED = 12  # examples of the latest batch, in a row check without a real pass
+#: How often calibration starts over with other examples, if those it tried have no gradient.
+_ATTEMPTS = 4
+#: How many examples of the latest batch are kept for ``recheck``.
+_RECHECKED = 12
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,8 @@ class Planner:
         self._rounding = rounding
         self.plan = NO_PLAN
         self.has_blind_rows = False
-        #: The graphs that the plan has been seen to serve: for each outline, their sizes.
+        #: The graphs that the plan has served. The key says which kinds of node a graph has, and
+        #: the set how many of each.
         self._graphs: dict[Hashable, set[Hashable]] = {}
         self._changes_size = False  # whether a comparison takes examples out, or puts them in
         self._witnesses: list[Any] = []  # examples that had a gradient when the plan was made
@@ -81,7 +90,7 @@ class Planner:
         """Prepare to read a real backward pass. Without ``reads_rows``, only its graph is read."""
         plan = self.plan if reads_rows else NO_PLAN
         # If a swap changes a micro-batch's divisor, that batch's own gradient is needed. The step's
-        # gradient is that only if there is no other batch.
+        # gradient is that only without accumulation or other processes, where `weight` is 1.
         changes_divisor = self._changes_size or isinstance(plan.weighting, WeightedMean)
         totals = changes_divisor and self._runner.weight != 1
         choice = RowChoice.of(
@@ -93,7 +102,7 @@ class Planner:
         return self._source.listen(plan, loss, choice, micro.size, factor, totals=totals)
 
     def note_graphs(self, step: Step) -> bool:
-        """Whether a real pass had a graph unlike the earlier ones, as after dropout has set in."""
+        """Remember the real passes' graphs, and say if one is new, as when dropout is turned on."""
         readings = [(micro, micro.reading) for micro in step.micro_batches if micro.reading]
         are_new = [self._note_graph(micro, reading) for micro, reading in readings]
         return any(are_new)
@@ -102,18 +111,19 @@ class Planner:
         """Whether the plan is known not to serve this step, or can now be improved."""
         if self.plan.saw_nothing or not self.plan.covers(step.update.params):
             return True
+        # A guessed layout is worth a calibration only in a step that is slow and may wait anyway.
         may_calibrate = due.audit and due.wait
         return may_calibrate and any(_uses_untried(micro.reading) for micro in live)
 
     def calibrate(self, step: Step, requests: Sequence[Request], live: list[MicroBatch]) -> None:
         """Make a new plan from the examples of a step. This waits for the device."""
         earlier, pool = self.plan, calibration_pool(requests, live)
-        for start in range(0, min(len(pool), _ATTEMPTS * TRIED), TRIED):
+        for start in range(0, min(len(pool), _ATTEMPTS * NUM_TRIED), NUM_TRIED):
             rotated = pool[start:] + pool[:start]
             calibration = self._calibration(live[0], rotated, step.update.params)
             plan = self._source.plan(calibration, step, earlier)
             if not plan.saw_nothing:
-                self._witnesses = rotated[:TRIED]
+                self._witnesses = rotated[:NUM_TRIED]
                 break
         if not plan.is_like(earlier):
             self._graphs.clear()
@@ -122,13 +132,15 @@ class Planner:
     def follow(
         self, step: Step, requests: Sequence[Request], live: list[MicroBatch], due: Due
     ) -> Attempt:
-        """Measure a step by the plan. Raises ``NeedsReplay`` if the host can tell that it fails."""
+        """Measure a step by the plan. Raises ``NeedsReplay`` for a failure seen without waiting."""
         self._changes_size = any(request.changes_size for request in requests)
         self._latest = live[-1].holding(live[-1].examples[:_RECHECKED])
         attempt = self._follow(self.plan, step, requests, live, due)
         if self.plan.unfused is None or not due.full_row_check:
             return attempt
-        # The real pass's rows cannot be had again, so check those of an unfused repeat of it.
+        # Fused attention hides its dropout mask, so no row of the real pass can be checked. Repeat
+        # the pass with the plain kernel, and take that verdict. The repeat has other masks, and so
+        # another loss. Absent members add nothing to the check.
         with sdpa_kernel(SDPBackend.MATH):
             present = [replace(request, absent={}) for request in requests]
             unfused = self._follow(self.plan.unfused, step, present, live, due)
@@ -147,10 +159,10 @@ class Planner:
             return self._calibration(self._latest, pool, params).recheck(plan, self._rounding)
 
     def live_micro_batches(self, step: Step, requests: Sequence[Request]) -> list[MicroBatch]:
-        """Those with something to measure.
+        """The micro-batches with something to measure: all if batches are hidden from the test.
 
         Raises:
-            NeedsReplay: If the step has returned None for one, and would not after a swap.
+            NeedsReplay: If the step has returned None for one, but has a loss after a swap.
         """
         is_hidden = any(request.rate is not None for request in requests)
         with_member = {swap.micro for request in requests for swap in request.swaps}
@@ -181,7 +193,8 @@ class Planner:
         for micro in live:
             reading, passes, differs = self._source.real_pass(plan, step, requests, micro)
             does_not_repeat = either(does_not_repeat, differs)
-            if plan is self.plan:  # the next real passes will show one of these two graphs
+            # A second pass has another graph than a compiled real one. Neither is to count as new.
+            if plan is self.plan:
                 self._note_graph(micro, reading)
                 self._note_graph(micro, micro.reading or reading)
             if due.wait:
@@ -189,7 +202,8 @@ class Planner:
                 self.has_blind_rows |= reading.choice.has_blind_rows
             is_full = due.full_row_check or _uses_untried(reading)
             num_checked = _FULL_CHECK_ROWS if is_full else 1
-            if self.has_blind_rows and not due.wait:  # the host cannot choose a row that sees
+            # Without waiting, no row that has a gradient can be picked. So many are checked.
+            if self.has_blind_rows and not due.wait:
                 num_checked = MANY_ROWS
             batches[micro] = BatchRows(
                 step, reading, passes, self._rounding, full_check=is_full, num_checked=num_checked
