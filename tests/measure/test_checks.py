@@ -153,6 +153,19 @@ def test_compiled_code_that_computes_something_else_is_replayed():
     assert spy.engines.name == "replay" and "compiled code" in spy.engines.obstacle
 
 
+def test_replay_sees_at_every_step_that_the_loss_does_not_repeat():
+    calls = SimpleQueue()  # its state cannot be put back
+
+    def loss(net, batch):
+        is_affected = net.epoch == 10
+        calls.put(None)
+        factor = calls.qsize() if is_affected else 1
+        return factor * cross_entropies(net, batch).mean()
+
+    with pytest.raises(UnsupportedSetupError, match="gives another result"):
+        fit(replace(FULL, loss=loss), CMIBound(engine="replay"))
+
+
 def test_a_step_that_returns_none_unless_it_has_a_twin():
     def loss(net, batch):
         is_skipped = is_late(net) and not has_twin(batch)
