@@ -160,10 +160,10 @@ def test_replay_sees_at_every_step_that_the_loss_does_not_repeat():
         is_affected = net.epoch == 10
         calls.put(None)
         factor = calls.qsize() if is_affected else 1
-        return factor * cross_entropies(net, batch).mean()
+        return factor * cross_entropies(net, batch).mean().square()  # so that only replay runs
 
     with pytest.raises(UnsupportedSetupError, match="gives another result"):
-        fit(replace(FULL, loss=loss), CMIBound(engine="replay"))
+        fit(replace(FULL, loss=loss), CMIBound())
 
 
 def test_a_step_that_returns_none_unless_it_has_a_twin():
