@@ -38,9 +38,7 @@ def with_tf32(net):
     return net
 
 
-@torch.library.custom_op(
-    "imitation::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
+@torch.library.custom_op("imitation::attention", mutates_args=())
 def _fused(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> tuple[Tensor, Tensor]:
     seed = torch.randint(2**62, ())
     return _attend(query, key, value, dropout_p, seed), seed
