@@ -177,7 +177,7 @@ def plot(rows: list[dict[str, float]]) -> Figure:
         axes.errorbar(
             places,
             value,
-            [value - low, high - value],
+            torch.stack([value - low, high - value]).numpy(),
             fmt="o-",
             color=colour,
             capsize=3,

@@ -29,7 +29,7 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._measure.calibration.plan import PendingReading
 from lightning_cmi._measure.checks import step_checks
-from lightning_cmi._measure.checks.audit import Drift, Shifts, check_shift, replay_floor
+from lightning_cmi._measure.checks.audit import Drift, Floors, Shifts, check_shift
 from lightning_cmi._measure.checks.ledger import GRADIENT_EDITED, NOT_REPEATABLE, Ledger
 from lightning_cmi._measure.checks.reentrancy import explaining_reentrancy, unreachable_problem
 from lightning_cmi._measure.checks.rounding import measure_rounding
@@ -378,9 +378,9 @@ class Engine:
         shifts = map(replay.shift, differences)
         replayed = Shifts.of([([pair], x) for pair, x in zip(fast.pairs, shifts, strict=True)])
         self._drift.add(fast, replayed)
-        floor = replay_floor(job.step, request.num_examples, attempt.weight, rounding)
+        floors = Floors.of(job.step, request.num_examples, attempt.weight, rounding)
         is_only_check = not self._planner.plan.layouts
-        return check_shift(fast, replayed, floor, rounding, is_only_check=is_only_check)
+        return check_shift(fast, replayed, floors, rounding, is_only_check=is_only_check)
 
     def _stop_for_earlier_steps(self, job: _Job) -> None:
         """Stop the run, if earlier steps' shifts have come from the layer-wise engine."""

@@ -75,6 +75,7 @@ def saved(node: Any, name: str) -> Tensor | None:
     """The tensor that a node has saved under this name.
 
     It is None under activation checkpointing, where reading it would run the forward pass again.
+    Torch 2.6 does not show that a tensor is checkpointed, so there it is read, at that cost.
     """
     is_packed = getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None)
     return None if is_packed else getattr(node, f"_saved_{name}")

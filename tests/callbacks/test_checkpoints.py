@@ -53,23 +53,20 @@ def test_hidden_batches_resume_without_reusing_a_draw(workers, tmp_path):
     fit(setup, whole, max_epochs=3)
     path = saved(setup, CMIBound(hide_batches=True), tmp_path, max_epochs=2)
 
+    loader = setup.loader
+
     def at_third_epoch(data):
-        options = setup.loader(data)
+        options = loader(data)
         options["batch_sampler"].set_epoch(2)
         return options
 
-    if workers:
+    # Lightning 2.5.0 starts the workers again after it has set the epoch, so it repeats no draw.
+    if workers and not pl.__version__.startswith("2.5.0"):
         with pytest.raises(UnsupportedSetupError, match=r"draw 0 again.*set_epoch\(2\)"):
             fit(setup, CMIBound(hide_batches=True), ckpt_path=path, max_epochs=3)
-        fit(replace(setup, loader=at_third_epoch), resumed, ckpt_path=path, max_epochs=3)
-    else:
-        fit(setup, resumed, ckpt_path=path, max_epochs=3)
-    if workers and pl.__version__.startswith(
-        "2.5.0"
-    ):  # it starts the workers twice, and drops what the first fetched
-        assert resumed.state_dict()["run"]["draws"] == 8 and whole.state_dict()["run"]["draws"] == 6
-    else:
-        assert_same(resumed.pairs(), whole.pairs())
+        setup = replace(setup, loader=at_third_epoch)
+    fit(setup, resumed, ckpt_path=path, max_epochs=3)
+    assert_same(resumed.pairs(), whole.pairs())
 
 
 def test_resume_in_the_middle_of_an_epoch(tmp_path):

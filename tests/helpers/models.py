@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers.setups import REPLAY, Setup, mlp, tokens, vectors
+from tests.helpers.setups import CHECKPOINTED, REPLAY, Setup, mlp, tokens, vectors
 
 
 class Net(nn.Module):
@@ -305,7 +305,7 @@ MODELS = {
     # A checkpoint does not keep the layers' inputs in the graph, where the layer rules read them.
     "checkpointed": Setup(
         lambda: Net(lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=mlp()),
-        engine="per_example",
+        engine=CHECKPOINTED,
     ),
     "compiled": Setup(lambda: torch.compile(mlp(), backend="aot_eager")),
     "compiled with dropout": Setup(

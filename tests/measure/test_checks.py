@@ -211,3 +211,15 @@ def test_a_debugger_in_a_side_pass_has_the_real_stdout():
 
     fit(Setup(data=marked_twins, loss=loss), CMIBound())
     assert in_side_passes.get_nowait() is sys.stdout
+
+
+@pytest.mark.parametrize(("precision", "spread"), [("64-true", 1e-9), ("32-true", 1e-4)])
+def test_the_audit_passes_a_twin_that_is_nearly_its_member(precision, spread):
+    """Their squared distance comes from inner products, and so is mostly rounding error."""
+
+    def alike(count):
+        inputs, labels = vectors(count).tensors
+        return TensorDataset(1 + spread * inputs, torch.zeros_like(labels))
+
+    fit(Setup(data=alike), CMIBound(seed=0), callbacks=[spy := EngineName()], precision=precision)
+    assert spy.engines.name == "layerwise"

@@ -41,8 +41,32 @@ class Shifts(NamedTuple):
         return Shifts(pairs, self.squared[index], self.noise_products[index])
 
 
+class Floors(NamedTuple):
+    """The absolute errors that rounding may leave in a shift. Both have the shape ().
+
+    Attributes:
+        replayed: In a replayed δ, which is the difference of two whole gradients.
+        squared: In the layer-wise ‖δ‖², which is a difference of two examples' inner products. It
+            matters where a twin has nearly its member's gradient.
+    """
+
+    replayed: Tensor
+    squared: Tensor
+
+    @classmethod
+    def of(cls, step: Step, num_examples: int, weight: float, rounding: Rounding) -> "Floors":
+        """Those of a step with so many examples, each of this ``weight``."""
+        gains = step.update.gains
+        is_noised = upload([gain > 0 for gain in gains], step.raw[0].device)
+        whole_norm = (is_noised @ inner(step.raw, step.raw)).sqrt()
+        # The examples' errors add up at random.
+        in_gradient = rounding.error_of(whole_norm) + num_examples**0.5 * rounding.floor(weight)
+        largest_shift = max(gains) * rounding.largest_gradient(weight)
+        return cls(max(gains) * in_gradient, rounding.error_of(largest_shift.square()))
+
+
 def check_shift(
-    fast: Shifts, replayed: Shifts, floor: Tensor, rounding: Rounding, *, is_only_check: bool
+    fast: Shifts, replayed: Shifts, floors: Floors, rounding: Rounding, *, is_only_check: bool
 ) -> Verdict:
     """Compare the first pair's shift between the two engines.
 
@@ -52,31 +76,22 @@ def check_shift(
     Args:
         fast: From the layer-wise engine.
         replayed: The same pairs, by replay.
-        floor: The absolute error that replay itself may have, from ``replay_floor``.
+        floors: The absolute errors that are allowed.
         rounding: Gives the relative errors that are allowed.
         is_only_check: Whether the step's rows cannot be checked.
     """
     tolerance = rounding.tolerance
     size = replayed.squared[0].sqrt()
-    size_error = (fast.squared[0].sqrt() - size).abs()
+    squared_error = (fast.squared[0] - replayed.squared[0]).abs() - floors.squared
+    # |a - b| is |a² - b²| / (a + b).
+    size_error = torch.where(squared_error > 0, squared_error / (fast.squared[0].sqrt() + size), 0)
     noise_error = (fast.noise_products[0] - replayed.noise_products[0]).abs()
-    error = torch.maximum(size_error, noise_error) - floor
+    error = torch.maximum(size_error, noise_error) - floors.replayed
     is_off = error > tolerance.typical_rtol * size
     is_far_off = error > tolerance.relu_rtol * size
     failed = both(is_off if is_only_check else is_far_off, tolerance.is_precise)
     # The row checks have passed, so they may have missed the cause in earlier steps too.
     return Verdict(failed=failed, doubts_earlier_steps=failed, is_suspect=is_off)
-
-
-def replay_floor(step: Step, num_examples: int, weight: float, rounding: Rounding) -> Tensor:
-    """The rounding error of a replayed shift, which is the difference of two whole gradients.
-
-    Each is a sum over ``num_examples`` examples of this ``weight``, whose errors add up at random.
-    """
-    gains = step.update.gains
-    is_noised = upload([gain > 0 for gain in gains], step.raw[0].device)
-    whole_norm = (is_noised @ inner(step.raw, step.raw)).sqrt()
-    return max(gains) * (rounding.error_of(whole_norm) + num_examples**0.5 * rounding.floor(weight))
 
 
 class Drift:

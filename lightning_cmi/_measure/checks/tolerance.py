@@ -118,6 +118,10 @@ class Rounding:
         """The absolute error that rounding may leave in a sum whose parts have this size."""
         return size * (_ROUNDINGS * self.tolerance.eps)
 
+    def largest_gradient(self, weight: float) -> Tensor:
+        """The largest norm that a checked example's gradient has had, at this ``weight``."""
+        return self._largest_norm * weight
+
     def floor(self, weight: float) -> Tensor:
         """The absolute error that the gradient of any example with this ``weight`` may have.
 
