@@ -60,6 +60,8 @@ def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
         source.read_text().split("==")[1].split()[0]
     ):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
+    if (source.name, action) == ("opacus.ckpt", "resume") and pl.__version__.startswith("2.5.0"):
+        pytest.skip("That Lightning starts the loader twice, which changes Opacus's noise.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
     has_trained = action == "resume" or source.suffix == ".yaml"  # to open a config is to run it
     found = getattr(KINDS[source.name], action)(path)

@@ -10,7 +10,7 @@ from tests.helpers.generated.recipe import draw_recipe
 
 pytestmark = pytest.mark.exactness
 #: Each of these has shown a fault.
-ONCE_FAULTY = [110, 163, 416, 433, 491, 508, 523, 865, 1412, 1777]
+ONCE_FAULTY = [110, 163, 416, 433, 491, 508, 523, 865, 1412, 1777, 2625, 3206]
 
 
 @pytest.mark.parametrize("seed", [*range(36), *ONCE_FAULTY])

@@ -134,8 +134,13 @@ class Proportion:
         return _differs(value, self.unit * total**self.power) & (total != 0)
 
     def error(self, value: Tensor | float, total: Tensor) -> Tensor:
-        """How far ``total`` is from the one that a pass's factor implies."""
-        return (total - (value / self.unit) ** self.power).abs()
+        """How far ``total`` is from the one that a pass's factor implies.
+
+        A divisor that is clamped to 1 is as far from 2 as from the true total of 0. So the distance
+        from 0 counts a little less.
+        """
+        distance = (total - (value / self.unit) ** self.power).abs()
+        return torch.where(total == 0, 0.99 * distance, distance)
 
     def is_like(self, other: "Proportion") -> bool:
         """Whether the two are the same but for rounding."""
