@@ -13,6 +13,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from packaging.version import Version
+from scipy.special import stdtrit
 from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, GradientDispersion, pool_runs
@@ -26,6 +27,7 @@ VALUES = {
     for path in sorted(STORED.glob("*/values.json"))
     for file, values in json.loads(path.read_text()).items()
 }
+HAS_COARSE_QUANTILES = abs(stdtrit(1, 0.975) / np.tan(0.475 * np.pi) - 1) > 1e-12
 
 
 def assert_holds(found, expected, *, other_intervals):
@@ -62,6 +64,8 @@ def test_a_stored_file_gives_the_values_of_its_release(name, action, tmp_path):
         pytest.skip("The config lists Trainer arguments of a later Lightning.")
     if (source.name, action) == ("opacus.ckpt", "resume") and pl.__version__.startswith("2.5.0"):
         pytest.skip("That Lightning starts the loader twice, which changes Opacus's noise.")
+    if (source.name, action) == ("study", "resume") and HAS_COARSE_QUANTILES:
+        pytest.skip("This SciPy's Student quantiles, and so the intervals, have only ten digits.")
     path = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / source.name)
     has_trained = action == "resume" or source.suffix == ".yaml"  # to open a config is to run it
     found = getattr(KINDS[source.name], action)(path)
