@@ -147,6 +147,7 @@ class LeaveOneOutBound(ShiftCallback):
     _format = LEAVE_ONE_OUT
     _fit: _LeaveOneOutFit | None
     _running_fit: _LeaveOneOutFit
+    #: Whether the user has fetched ``metrics``, and so may read them without the callback.
     _user_has_metrics = False
 
     def __init__(

@@ -128,7 +128,7 @@ class Rounding:
         A well-fitted example's gradient is the difference of nearly equal numbers. So it is mostly
         rounding error, on the scale of the largest gradient that an example has had.
         """
-        return self._largest_norm * (_ROUNDINGS * self.tolerance.eps * weight)
+        return self.error_of(self.largest_gradient(weight))
 
 
 def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:

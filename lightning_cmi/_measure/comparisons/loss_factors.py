@@ -28,6 +28,9 @@ _LINEAR = {
 _MEAN_REDUCTION = 1  # torch's code for `reduction="mean"`
 #: How far a factor may be from its expected value. It allows for a divisor such as `count + 1e-6`.
 _RTOL = 1e-5
+#: A divisor that is clamped to 1 is as far from a total of 2 as from the true total of 0. So the
+#: distance from 0 is multiplied by this, and 0 wins.
+_TIE_BREAK = 0.99
 
 
 @dataclass(frozen=True)
@@ -134,13 +137,9 @@ class Proportion:
         return _differs(value, self.unit * total**self.power) & (total != 0)
 
     def error(self, value: Tensor | float, total: Tensor) -> Tensor:
-        """How far ``total`` is from the one that a pass's factor implies.
-
-        A divisor that is clamped to 1 is as far from 2 as from the true total of 0. So the distance
-        from 0 counts a little less.
-        """
+        """How far ``total`` is from the one that a pass's factor implies. Both are ()."""
         distance = (total - (value / self.unit) ** self.power).abs()
-        return torch.where(total == 0, 0.99 * distance, distance)
+        return torch.where(total == 0, _TIE_BREAK * distance, distance)
 
     def is_like(self, other: "Proportion") -> bool:
         """Whether the two are the same but for rounding."""
