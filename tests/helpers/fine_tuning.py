@@ -161,8 +161,7 @@ def token_loss(net, batch):
 def warmed_up(net):
     """Langevin dynamics on the trained parameters, whose learning rate starts at 0."""
     trained = [param for param in net.parameters() if param.requires_grad]
-    # This β keeps each llr near 1, since the leave-one-out oracle's tolerance is absolute.
-    optimizer = LangevinDynamics(trained, lr=0.1, beta=50.0)
+    optimizer = LangevinDynamics(trained, lr=0.1, beta=300.0)
     warm_up = transformers.get_constant_schedule_with_warmup(optimizer, num_warmup_steps=2)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": warm_up, "interval": "step"}}
 

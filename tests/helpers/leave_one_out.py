@@ -169,8 +169,22 @@ def watcher(setup, **options):
     )
 
 
-def compare(setup, callback, recording):
-    """Assert that each member's ``llr`` and loss, and every key, are the oracle's."""
+def llr_error(path, drift):
+    """How far a member's llr may be off, if each step's ‖δ‖² is off by the share ``drift``.
+
+    With R = Σ ‖δ‖², llr = R/2 - Σ ⟨ε, δ⟩. The first part is then off by drift R/2. Taking each δ to
+    be off by drift/2 of its length, the second is off by a normal number of standard deviation
+    √R drift/2. Three of these are allowed.
+    """
+    total = sum(increment.squared_shift for increment in path)
+    return drift / 2 * (total + 3 * math.sqrt(total))
+
+
+def compare(setup, callback, recording, drift=None):
+    """Assert that each member's ``llr`` and loss, and every key, are the oracle's.
+
+    With ``drift``, each ``llr`` is held to its `llr_error`, and not to the set-up's tolerance.
+    """
     oracle = LeftOutOracle(setup, recording.steps)
     members = callback.members()
     indices = members["member"].tolist()
@@ -181,7 +195,9 @@ def compare(setup, callback, recording):
     losses = [oracle.loss(oracle.train[member]) for member in indices]
     llr = [sum(increment.llr for increment in path) for path in paths]
 
-    assert members["llr"].tolist() == pytest.approx(llr, abs=setup.tolerance), (members["llr"], llr)
+    errors = [setup.tolerance if drift is None else llr_error(path, drift) for path in paths]
+    expected = [pytest.approx(value, abs=error) for value, error in zip(llr, errors, strict=True)]
+    assert members["llr"].tolist() == expected
     assert max(map(abs, llr)) > _VISIBLE_LLR
     assert members["loss"].tolist() == pytest.approx(losses, abs=setup.tolerance)
     found = {

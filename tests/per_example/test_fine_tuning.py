@@ -28,6 +28,8 @@ pytestmark = pytest.mark.exactness
 FLOAT32_LOSS = 1e-5
 #: The oracle's own passes round otherwise than the real ones, to the 8 bits of bfloat16.
 BFLOAT16 = 0.05
+#: In mixed precision the layer-wise engine may be off by this share of ‖δ‖² (docs/engines.md).
+DRIFT = 0.02
 
 BERT_LORA = classifier(lambda: with_lora(bert(), dropout=0.1))
 T5 = language_model(t5, "32-true", tolerance=1e-3)
@@ -61,13 +63,23 @@ def check_all_callbacks(setup, for_oracle):
     for part in ("state", "streams"):
         torch.testing.assert_close(watched[part], unwatched[part], rtol=0, atol=0)
     assert checks.compare(for_oracle, pairs, recording) > 0
-    leave_one_out.compare(for_oracle, members, recording)
+    drift = DRIFT if setup.tolerance == BFLOAT16 else None
+    leave_one_out.compare(for_oracle, members, recording, drift)
     fold_checks.compare(for_oracle, folds, recording)
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name):
     check_all_callbacks(RECIPES[name], for_oracle=RECIPES[name])
+
+
+def test_replay_has_no_drift_in_bfloat16():
+    """So what the layer-wise engine is off by there is the rounding of its own passes."""
+    setup = RECIPES["bert in bfloat16, lora"]
+    members = leave_one_out.watcher(setup, num_members=2, engine="replay")
+    checks.fit_watched(setup, [members], fits=1)
+    recording, _ = record(setup)
+    leave_one_out.compare(setup, members, recording, drift=1e-4)
 
 
 @pytest.mark.parametrize("name", ["bert, lora", "t5"])
