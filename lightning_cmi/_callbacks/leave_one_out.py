@@ -276,7 +276,8 @@ class LeaveOneOutBound(ShiftCallback):
         # This is checked again, since the starting weights may have hidden it.
         if not self._metrics.diverged and fit.losses.depends_on_batch():
             fit.dashboard.warn(_DEPENDS_ON_BATCH)
-        fit.dashboard.say(risk_table(self._metrics, self._valid_run(), self._batching()))
+        loss_kind = fit.losses.loss_kind
+        fit.dashboard.say(risk_table(self._metrics, self._valid_run(), self._batching(), loss_kind))
         self._write_state()
 
     def _close(self) -> None:

@@ -3,6 +3,9 @@
 With one label per example it is the 0-1 loss of the highest score. With one label per token it is
 each example's share of wrong tokens. ``scoring.py`` gets the scores, and ``trained_targets.py``
 shows which label belongs to which of them.
+
+Unless a batch is a plain pair (inputs, labels), it is a guess how the model is to be called. So the
+first batch also goes through ``training_step``, whose layers must compute the same.
 """
 
 import copy
@@ -17,11 +20,31 @@ from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._lightning.evaluation import PASS_LOSS, mistakes, no_class_scores
 from lightning_cmi._lightning.scoring import Scorer, labels_of
 from lightning_cmi._lightning.trained_targets import IGNORED, trained_targets
+from lightning_cmi._state.activations import LayerOutputs
 from lightning_cmi.functional._supersample_checks import as_labels
 
 #: What a loss is: the 0-1 loss, a share of wrong tokens, or the user's own.
 LossKind = Literal["error", "token error", "loss"]
 
+#: How often a step is run to see whether it augments. A random flip may repeat itself.
+_STEP_TRIALS = 8
+#: What a training step raises if it needs training mode, or gradients.
+_STEP_ERRORS = (TypeError, ValueError, LookupError, AttributeError, RuntimeError)
+
+_OTHER_INPUTS = (
+    "The model computes something else in `training_step` than in the call that the default loss "
+    "makes, so that loss would be of another predictor. The step may rename, leave out or "
+    "preprocess some inputs, such as the attention mask. Make the batch a dict, and define a "
+    f"`forward(batch)` that treats it as the step does. Or else: {PASS_LOSS}."
+)
+_STEP_FAILS = (
+    "The default loss is checked against `training_step`, in eval mode and without gradients. "
+    f"There the step raised {{!r}}. {PASS_LOSS}."
+)
+_NO_SUCH_CLASS = (
+    "A batch has the label {}, but the model scores the classes 0 to {}. Number the classes from 0 "
+    f"in the dataset. Or else: {PASS_LOSS}."
+)
 _UNKNOWN_ALIGNMENT = (
     "The default loss cannot tell which label belongs to which position of the scores: the loss of "
     "`training_step` holds them neither against the same position's label nor against the next "
@@ -57,7 +80,42 @@ class DefaultLoss:
     def __call__(self, batch: Any, size: int) -> Tensor:
         """The losses of a batch, (size,), in float64 on the host. NaN scores give a NaN loss."""
         labels = labels_of(batch)
-        scores = self._scorer(batch)
+        if _is_plain_pair(batch):
+            return self._losses(batch, self._scorer(batch), labels, size)
+        is_first_batch = self.num_classes is None
+        if is_first_batch:
+            losses = self._checked_losses(batch, labels, size)
+        else:
+            losses = self._losses(batch, self._scorer(batch), labels, size)
+        self._check_range(labels)
+        return losses
+
+    def _checked_losses(self, batch: Any, labels: Tensor, size: int) -> Tensor:
+        """The losses of a batch, (size,), if the model is called as the training step calls it."""
+        scored = LayerOutputs()
+        with scored.watching(self._module):
+            scores = self._scorer(copy.deepcopy(batch))  # `forward` may edit it
+        losses = self._losses(batch, scores, labels, size)
+        trained = self._outputs_of_step(batch)
+        if not scored.differ_from(trained):
+            return losses
+        # A step that augments its batch at random is meant to compute something else.
+        repeats = (self._outputs_of_step(batch) for _ in range(_STEP_TRIALS))
+        if not any(map(trained.differ_from, repeats)):
+            raise UnsupportedSetupError(_OTHER_INPUTS)
+        return losses
+
+    def _check_range(self, labels: Tensor) -> None:
+        """Refuse labels that the step must renumber, such as 1 to 5 stars for five classes."""
+        assert self.num_classes is not None
+        counted = labels[labels.long() != IGNORED]
+        outside = counted[(counted < 0) | (counted.long() >= self.num_classes)]
+        if len(outside):
+            message = _NO_SUCH_CLASS.format(int(outside[0]), self.num_classes - 1)
+            raise UnsupportedSetupError(message)
+
+    def _losses(self, batch: Any, scores: Any, labels: Tensor, size: int) -> Tensor:
+        """The losses of a batch, (size,), from what the model has returned for it."""
         # A single score could be a logit or a probability, and the two have different thresholds.
         if not isinstance(scores, Tensor) or scores.ndim < 2 or scores.shape[-1] < 2:
             raise no_class_scores(scores)
@@ -116,8 +174,24 @@ class DefaultLoss:
         raise UnsupportedSetupError(_UNKNOWN_ALIGNMENT)
 
     def _trained_targets(self, batch: Any, scores: Tensor) -> list[Tensor]:
-        own_batch = copy.deepcopy(batch)  # the step may edit it
-        return trained_targets(self._module, lambda: self._training_loss(own_batch), scores.shape)
+        return trained_targets(self._module, lambda: self._run_step(batch), scores.shape)
+
+    def _outputs_of_step(self, batch: Any) -> LayerOutputs:
+        outputs = LayerOutputs()
+        with outputs.watching(self._module):
+            self._run_step(batch)
+        return outputs
+
+    def _run_step(self, batch: Any) -> Tensor | None:
+        try:
+            return self._training_loss(copy.deepcopy(batch))  # the step may edit it
+        except _STEP_ERRORS as error:
+            raise UnsupportedSetupError(_STEP_FAILS.format(error)) from error
+
+
+def _is_plain_pair(batch: Any) -> bool:
+    """Whether a batch is (inputs, labels), whose inputs are the one argument of ``forward``."""
+    return not isinstance(batch, Mapping) and len(batch) == 2 and not isinstance(batch[0], Mapping)
 
 
 def _aligned(labels: Tensor, offset: int, positions: int) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from lightning_cmi._base.run import Run
 from lightning_cmi._lightning import advice
+from lightning_cmi._lightning.default_loss import LossKind
 from lightning_cmi.metrics._collection import RunMetrics
 from lightning_cmi.metrics._diagnostics import Occurrences
 from lightning_cmi.metrics._keyed import interval_keys
@@ -25,6 +26,12 @@ _POOL = (
     "One run cannot see how values vary with the start and the trajectory. "
     "Give three or more to `pool_runs`."
 )
+#: The keys' labels speak of an error, whatever the loss is. These lines say what that stands for.
+_MEANING_OF_ERROR: dict[LossKind, list[str]] = {
+    "error": [],
+    "token error": ['"Error" here means an example\'s share of wrong tokens.'],
+    "loss": ['"Error" here means the value of your `loss`.'],
+}
 
 
 def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
@@ -44,7 +51,9 @@ def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> s
     return "\n".join(lines)
 
 
-def risk_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
+def risk_table(
+    metrics: RunMetrics, run: Run, batching: advice.Batching, loss_kind: LossKind = "error"
+) -> str:
     """The table of ``LeaveOneOutBound``: the bound on the test error, the errors, and advice."""
     values = _values(metrics)
     lines = [
@@ -52,6 +61,7 @@ def risk_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
         f"after {run.updates} updates ({len(run.member)} members)",
         f"  {'':47}{'estimate':>9}   95% interval",
         *_risk_rows(metrics, values, run),
+        *_MEANING_OF_ERROR[loss_kind],
         _POOL,
         *_on_risk(metrics, values, run, batching),
         *on_warnings(run),

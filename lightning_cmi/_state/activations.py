@@ -4,7 +4,8 @@ Its last output alone would not do: a head that starts at zero hides all that co
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -36,14 +37,50 @@ class Activations:
         return any(abs(one - again) > self._rtol * one for one, again in both)
 
 
-@contextmanager
-def watching_outputs(module: nn.Module, on_output: Callable[[Tensor], None]) -> Iterator[None]:
+class LayerOutputs:
+    """The norms of each layer's outputs, to compare two passes that may run other layers."""
+
+    def __init__(self) -> None:
+        #: By layer and shape of the output, with one entry for each call.
+        self._calls: dict[tuple[nn.Module, torch.Size], list[Activations]] = {}
+
+    def watching(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Inside, the outputs of the module's layers are noted."""
+        return _watching_layers(module, self._add)
+
+    def differ_from(self, other: "LayerOutputs") -> bool:
+        """Whether some layer has outputs of one shape in both passes, but no equal ones."""
+        for key in self._calls.keys() & other._calls.keys():
+            pairs = product(self._calls[key], other._calls[key])
+            if all(one.differ_from(again) for one, again in pairs):
+                return True
+        return False
+
+    def _add(self, layer: nn.Module, output: Tensor) -> None:
+        if output.ndim < 2:  # a loss, which need not be the same
+            return
+        call = Activations()
+        call.add(output)
+        self._calls.setdefault((layer, output.shape), []).append(call)
+
+
+def watching_outputs(
+    module: nn.Module, on_output: Callable[[Tensor], None]
+) -> AbstractContextManager[None]:
     """Inside, ``on_output`` gets each layer's output that is an ordinary floating-point tensor."""
+    return _watching_layers(module, lambda layer, output: on_output(output))
+
+
+@contextmanager
+def _watching_layers(
+    module: nn.Module, on_output: Callable[[nn.Module, Tensor], None]
+) -> Iterator[None]:
+    """As ``watching_outputs``, but ``on_output`` also gets the layer."""
 
     def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
         is_dense = isinstance(output, Tensor) and output.layout == torch.strided
         if is_dense and output.is_floating_point() and not output.is_nested:
-            on_output(output)
+            on_output(layer, output)
 
     with ExitStack() as hooks:
         for layer in module.modules():

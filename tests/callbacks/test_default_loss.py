@@ -150,6 +150,7 @@ def test_a_dict_batch_takes_the_0_1_loss(kind, caplog):
     assert members["loss"].tolist() == [wrong[index] for index in members["member"]]
     assert float(certificate.compute()["certificate/train"]) == pytest.approx(sum(wrong) / N)
     assert "the true error of this model" in caplog.text
+    assert "here means" not in caplog.text
 
 
 def shares_of_wrong_tokens(model, data, offset):
@@ -191,6 +192,7 @@ def test_a_language_model_takes_the_share_of_wrong_tokens(name, caplog):
     assert float(certificate.compute()["certificate/train"]) == pytest.approx(sum(shares) / N)
     assert "expected share of wrong tokens" in caplog.text
     assert "true error" not in caplog.text
+    assert "here means an example's share of wrong tokens" in caplog.text
 
 
 def test_the_shift_is_found_where_all_scores_are_equal():
@@ -209,8 +211,14 @@ def triples():
     return TensorDataset(torch.randn(N, 4), torch.randint(3, (N,)), torch.arange(N) % 3)
 
 
-def test_items_after_the_labels_are_left_out():
-    data, module, certificate = triples(), Tuples(nn.Linear(4, 3)), RiskCertificate(num_folds=2)
+class Augments(Tuples):
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0] + torch.randn_like(batch[0])), batch[1])
+
+
+@pytest.mark.parametrize("kind", [Tuples, Augments])
+def test_items_after_the_labels_are_left_out(kind):
+    data, module, certificate = triples(), kind(nn.Linear(4, 3)), RiskCertificate(num_folds=2)
     fit(module, data, certificate)
     inputs, labels, _ = data.tensors
     error = (module(inputs).argmax(1) != labels).double().mean()
@@ -227,7 +235,61 @@ def classifier(kind, data=None):
     return kind(bert("SequenceClassification")), data or texts(per_token=False)
 
 
+class Renames(NoForward):
+    """The model would take the key "mask" among its ``**kwargs``, and ignore it."""
+
+    def training_step(self, batch):
+        return self.model(batch["input_ids"], batch["mask"], labels=batch["labels"]).loss
+
+
+class LeavesOut(NoForward):
+    def training_step(self, batch):
+        return self.model(batch["input_ids"], labels=batch["labels"]).loss
+
+
+class Preprocesses(Tuples):
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0] / 255), batch[1])
+
+
+class NeedsGradients(Tuples):
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        (slope,) = torch.autograd.grad(loss, self.model.weight, create_graph=True)
+        return loss + slope.norm()
+
+
+class NoTeacher(NoForward):
+    def forward(self, input_ids):
+        return self.model(input_ids)
+
+
+class Stars(NoForward):
+    def training_step(self, batch):
+        return self.model(batch["input_ids"], labels=batch["labels"] - 1).loss
+
+
+def texts_with(key, value):
+    return [{**text, key: value(text)} for text in texts(per_token=False)]
+
+
+def odd_tokens(text):
+    return text["input_ids"] % 2
+
+
 REFUSALS = {
+    "a renamed mask": (lambda: classifier(Renames, texts_with("mask", odd_tokens)), "predictor"),
+    "an unused key": (
+        lambda: classifier(LeavesOut, texts_with("token_type_ids", odd_tokens)),
+        "predictor",
+    ),
+    "preprocessing in the step": (lambda: (Preprocesses(nn.Linear(4, 3)), triples()), "predictor"),
+    "no teacher forcing": (lambda: (NoTeacher(bart()), texts(per_token=True)), "predictor"),
+    "a step that needs gradients": (lambda: (NeedsGradients(nn.Linear(4, 3)), triples()), "raised"),
+    "classes from 1": (
+        lambda: classifier(Stars, texts_with("labels", lambda text: text["labels"] + 1)),
+        "label 3, but .* 0 to 2",
+    ),
     "another shift": (lambda: (ShiftsByTwo(gpt()), texts(per_token=True)), "which label"),
     "other ignored labels": (lambda: (IgnoresZeros(gpt()), texts(per_token=True)), "which label"),
     "scores that use the labels": (lambda: classifier(Leaks), "change with them"),
