@@ -7,6 +7,9 @@ A holder hands out its tensor once, and is then empty again.
 Reading a tensor before the backward pass would cost one more recomputation, and the memory that
 checkpointing is meant to save. So the layer rules wait for the node's turn in that pass, and read
 inside ``peeking``, which leaves the tensor there for the node itself.
+
+Torch 2.6 does not show the holders. There a rule reads its tensors before the backward pass, at the
+cost of a recomputation, and ``has_hidden_holders`` tells which nodes cannot be called during it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +18,13 @@ from functools import cache
 from typing import Any
 
 import torch.utils.checkpoint
+
+#: Whether this version of torch shows what a saved tensor has been packed into.
+SHOWS_HOLDERS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
+class _Recomputation(Exception):
+    """Ends a recomputation before it has begun."""
 
 
 class _KeptHandles(dict[Any, Any]):
@@ -28,6 +38,31 @@ class _KeptHandles(dict[Any, Any]):
 def is_checkpointed(node: Any) -> bool:
     """Whether some of the tensors that an autograd node has saved must be recomputed."""
     return any(True for _ in _holders(node))
+
+
+def has_hidden_holders(node: Any) -> bool:
+    """Whether a node has holders that ``peeking`` cannot reach. Ask before the backward pass.
+
+    It reads the node's tensors, and sees whether torch sets out to recompute them.
+    """
+    node_type: type = type(node)
+    if SHOWS_HOLDERS or not _saved_names(node_type):
+        return False
+
+    def stop(*args: Any) -> None:
+        raise _Recomputation
+
+    module: Any = torch.utils.checkpoint
+    recomputation_hook = module._recomputation_hook
+    try:
+        module._recomputation_hook = stop
+        for name in _saved_names(node_type):
+            getattr(node, name.removeprefix("_raw"))
+    except _Recomputation:
+        return True
+    finally:
+        module._recomputation_hook = recomputation_hook
+    return False
 
 
 def is_readable(raw_saved: Any) -> bool:
@@ -82,7 +117,7 @@ def recomputing_under(
 
 
 def _holders(node: Any) -> Iterator[Any]:
-    """A node's holders. Torch 2.6 does not show them, so there a tensor is recomputed when read."""
+    """A node's holders, if torch shows them."""
     node_type: type = type(node)
     for name in _saved_names(node_type):
         found = getattr(node, name)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._per_example.blocks import Block, Outer
-from lightning_cmi._per_example.checkpointing import is_checkpointed
+from lightning_cmi._per_example.checkpointing import has_hidden_holders, is_checkpointed
 from lightning_cmi._per_example.rules import (
     BATCH_NORMS,
     RULES,
@@ -308,6 +308,8 @@ def _find_sites(
             continue
         if unshared and any(link in unshared for link, _ in chain):
             continue
+        if any(has_hidden_holders(link) for link, _ in chain):
+            continue  # `through_chain` would use up the tensors that the backward pass needs
         waiting = CheckpointedSite(node, param, chain, input_index)
         site = waiting if any(map(is_checkpointed, waiting.nodes)) else waiting.as_site()
         if site is not None:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_cmi import CMIBound
-from lightning_cmi._per_example.checkpointing import recomputing_under
+from lightning_cmi._per_example.checkpointing import SHOWS_HOLDERS, recomputing_under
 from lightning_cmi._per_example.graph import walk
 from lightning_cmi._per_example.reader import BATCH_FIRST, RowReader
 from tests.helpers import checks, fold_checks, leave_one_out
@@ -20,7 +20,12 @@ from tests.helpers.recording import footprint, record
 from tests.helpers.setups import Setup
 
 pytestmark = pytest.mark.exactness
-checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+# In float64, torch 2.6 fails its own check of a nested region, also without a callback.
+checkpoint = partial(
+    torch.utils.checkpoint.checkpoint,
+    use_reentrant=False,
+    determinism_check="default" if SHOWS_HOLDERS else "none",
+)
 
 
 def plainly(function, inputs):
@@ -60,7 +65,7 @@ def setup_of(forward, run, **options):
     [
         (nested_dropout, "auto", "layerwise"),
         (nested_dropout, "replay", "replay"),
-        (function_of_a_parameter, "auto", "layerwise"),
+        (function_of_a_parameter, "auto", "layerwise" if SHOWS_HOLDERS else "per_example"),
         (without_a_rule, "auto", "per_example"),
     ],
 )
@@ -86,8 +91,7 @@ def test_all_callbacks_give_what_the_oracles_get_without_it(forward, asked, engi
 
 
 @pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"),
-    reason="Torch 2.6 does not show that a tensor is checkpointed.",
+    not SHOWS_HOLDERS, reason="Torch 2.6 does not show that a tensor is checkpointed."
 )
 def test_reading_rows_recomputes_each_region_once_and_keeps_none_of_it():
     torch.manual_seed(0)

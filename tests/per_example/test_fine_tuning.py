@@ -1,6 +1,7 @@
 """Fine-tuning recipes: exact against the literal oracles, and on the layer-wise engine."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 pytest.importorskip("peft")
 
 from lightning_cmi import CMIBound
+from lightning_cmi._per_example.checkpointing import SHOWS_HOLDERS
 from tests.helpers import checks, fold_checks, leave_one_out
 from tests.helpers.fine_tuning import (
     bert,
@@ -84,7 +86,10 @@ def test_replay_has_no_drift_in_bfloat16():
 
 @pytest.mark.parametrize("name", ["bert, lora", "t5"])
 def test_checkpointing_gives_what_the_oracles_get_without_it(name):
-    check_all_callbacks(checkpointed(RECIPES[name]), for_oracle=RECIPES[name])
+    setup = checkpointed(RECIPES[name])
+    if name == "t5" and not SHOWS_HOLDERS:  # the position bias is looked up inside a region
+        setup = replace(setup, engine="per_example")
+    check_all_callbacks(setup, for_oracle=RECIPES[name])
 
 
 def test_reentrant_checkpointing_is_refused_in_the_words_of_transformers():
