@@ -29,6 +29,7 @@ from lightning_cmi._lightning.evaluator import Loss, check_loss, forward_problem
 from lightning_cmi._lightning.member_losses import MemberLosses
 from lightning_cmi._lightning.run_size import MOST_MEMBERS
 from lightning_cmi._lightning.table import risk_table
+from lightning_cmi._state.weights import current_norms
 from lightning_cmi.metrics._collection import RunMetrics, member_metrics
 from lightning_cmi.metrics._keyed import KeyedMetric
 from lightning_cmi.metrics._leave_one_out import RISK, LeftOutMetric
@@ -45,6 +46,7 @@ class _Moment(NamedTuple):
 
     updates: int
     weights_hash: int
+    norms: list[float]  # the hash is only of each parameter's first values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +239,8 @@ class LeaveOneOutBound(ShiftCallback):
         if fit is None or not fit.may_evaluate:
             return
         module = fit.trainer.lightning_module
-        now = _Moment(self._metrics.updates, assumptions.weights_hash(module))
+        norms = current_norms(list(module.parameters()))
+        now = _Moment(self._metrics.updates, assumptions.weights_hash(module), norms)
         if now == fit.evaluated_at:
             return
         metric = self._metric

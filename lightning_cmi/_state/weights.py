@@ -89,6 +89,12 @@ class ChangeLog:
         return [param for changes in self._by_params.values() for param in changes.moved()]
 
 
+def current_norms(params: Sequence[Tensor]) -> list[float]:
+    """Each trained parameter's norm, and that of a few values of each frozen one. This waits."""
+    floats = [param for param in params if param.is_floating_point()]
+    return _norms([p.detach() if p.requires_grad else _sample(p) for p in floats]).tolist()
+
+
 def _sample(param: Tensor) -> Tensor:
     """A view of some values from all over a parameter, or of all if it has few."""
     values = param.detach()

@@ -12,7 +12,7 @@ from lightning_cmi._lightning.dashboard import _logging_interval
 from lightning_cmi._lightning.evaluation_budget import EvaluationBudget
 from lightning_cmi._lightning.member_losses import MemberLosses
 from lightning_cmi._report.logs import read_curves
-from tests.helpers.leave_one_out import watcher
+from tests.helpers.leave_one_out import bounded_loss, watcher
 from tests.helpers.setups import Setup, fit
 
 #: 16 steps. An evaluation takes 12 members and 8 held-out examples, an eighth of what 40 steps see.
@@ -125,3 +125,22 @@ def test_a_plateau_scheduler_sees_each_epochs_value(exact, tmp_path):
 
     found = logged(tmp_path, setup=replace(SETUP, optimizer=with_scheduler))
     assert found == {step: exact[step] for step in (1, 4, 8, 12, 16)}
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_hook_that_spares_a_layers_first_values_outdates_the_losses(is_frozen):
+    def net():
+        layers = SETUP.net()
+        layers[0].weight.requires_grad_(not is_frozen)
+        return layers
+
+    def prune(trainer, module):
+        module.net[0].weight.data[-1] = 0
+
+    setup = replace(SETUP, net=net, trainer={"max_epochs": 1})
+    callback = watcher(setup)
+    trainer = fit(setup, callback, callbacks=[LambdaCallback(on_train_epoch_end=prune)])
+    members = callback.members()
+    inputs, labels = trainer.train_dataloader.dataset[members["member"]]
+    expected = bounded_loss(trainer.lightning_module.double(), (inputs.double(), labels))
+    torch.testing.assert_close(members["loss"], expected.detach())
