@@ -7,11 +7,11 @@ model on these batches to get them.
 import copy
 import math
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 from lightning_cmi._data.collator import Collator
-from lightning_cmi._data.contents import digest
+from lightning_cmi._data.contents import digest, leaves
 from lightning_cmi._data.sample import Sample
 
 #: Under how many seeds one batch is collated, to see whether the ``collate_fn`` is random.
@@ -54,7 +54,7 @@ class FixedBatches:
         self._batches = [
             (self._collate(group, draw), len(group)) for draw, group in enumerate(groups)
         ]
-        self._first_examples = groups[0]
+        self._trial_examples = _short_then_long(examples, count=len(groups[0]))
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         """Yield each batch with its size. The batch is a copy, since hooks may edit it in place."""
@@ -64,10 +64,10 @@ class FixedBatches:
         """Make two batches that show whether an example's loss depends on the rest of its batch.
 
         Returns:
-            The first batch, the same with its later half replaced by copies of its first example,
-            and the size of each.
+            A batch, the same with its later half replaced by copies of its first example, and the
+            size of each. If examples differ in length, the second batch needs less padding.
         """
-        examples = self._first_examples
+        examples = self._trial_examples
         num_replaced = len(examples) // 2
         altered = examples[: len(examples) - num_replaced] + [examples[0]] * num_replaced
         return self._collate(examples), self._collate(altered), len(examples)
@@ -87,3 +87,22 @@ class FixedBatches:
             if digest(self._collate([first, second])) == digest(self._collate([second, first])):
                 return True
         return False
+
+
+def _short_then_long(examples: list[Any], count: int) -> list[Any]:
+    """A batch of ``count`` examples, whose longest ones are all in its later half.
+
+    If all examples are equally long, it has the first ones.
+    """
+    ascending = sorted(examples, key=_length)
+    longest = _length(ascending[-1])
+    shorter = [example for example in ascending if _length(example) < longest]
+    if not shorter:
+        return examples[:count]
+    num_long = count // 2
+    return [*islice(cycle(shorter), count - num_long), *ascending[len(ascending) - num_long :]]
+
+
+def _length(example: Any) -> int:
+    """How many numbers, or bytes of text, an example holds."""
+    return sum(leaf.size for leaf in leaves(example))

@@ -132,17 +132,23 @@ class Evaluator:
         output, the list holds only the losses.
         """
         scores: Tensor | None = None
+        half_dtypes: list[torch.dtype] = []
 
         def keep_scores(output: Tensor) -> None:
             nonlocal scores
             if output.shape[:-1] == (size,):
                 scores = output.clone()
+            if output.dtype.itemsize < 4:
+                half_dtypes.append(output.dtype)
 
         with self._side_pass(), watching_outputs(self._module, keep_scores):
             losses = self._batch_losses(batch, size)
         # The losses get the dtype that they were computed in, since it sets the tolerance.
         if scores is None:
-            return [losses.float()]
+            return [losses.to(half_dtypes[-1] if half_dtypes else torch.float32)]
+        # In half precision, the rounding that comes with other padding can flip a near tie.
+        if half_dtypes and self.loss_kind == "error":
+            return [scores]
         return [losses.to(scores.dtype), scores]
 
     @contextmanager

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lightning_cmi import LangevinDynamics, LeaveOneOutBound, RiskCertificate
+from lightning_cmi import LangevinDynamics, LeaveOneOutBound, RiskCertificate, UnsupportedSetupError
 
 transformers = pytest.importorskip("transformers")
 
@@ -313,3 +313,61 @@ def test_what_is_unclear_is_refused_with_the_remedy(name):
         fit(*make(), RiskCertificate(num_folds=2))
     assert "`loss=`" in str(refusal.value)
     assert "study" not in str(refusal.value)
+
+
+def padded(examples):
+    """Tokens are padded with 0. A label per token is the token itself."""
+    tokens = nn.utils.rnn.pad_sequence([x["input_ids"] for x in examples], batch_first=True)
+    if "labels" not in examples[0]:
+        return {"input_ids": tokens, "labels": tokens.where(tokens > 0, -100)}
+    return {"input_ids": tokens, "labels": torch.tensor([x["labels"] for x in examples])}
+
+
+def truncated_texts(length):
+    """All but two are as long as the limit, so that any few of them hold a longest one."""
+    torch.manual_seed(0)
+    lengths = [length] * (N - 2) + [length - 1, length - 2]
+    return [{"input_ids": torch.randint(1, VOCABULARY, (length,))} for length in lengths]
+
+
+def test_padding_without_a_mask_is_refused_although_few_texts_are_short():
+    data = [{**text, "labels": 0} for text in truncated_texts(LENGTH)]
+    module = NoForward(bert("SequenceClassification"))
+    for param in module.parameters():
+        nn.init.normal_(param)
+    with pytest.raises(UnsupportedSetupError, match="rest of its batch"):
+        fit(module, data, RiskCertificate(num_folds=2), collate_fn=padded)
+
+
+class RoundsWithPadding(nn.Module):
+    """Scores in bfloat16 with a near tie, which the padded length decides, as a kernel's may."""
+
+    def __init__(self, *, per_token):
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(()))
+        self.per_token = per_token
+
+    def forward(self, tokens):
+        scores = torch.ones(*tokens.shape, VOCABULARY)
+        scores[:, 0, tokens[0, 0]] += 2**-7 if tokens.shape[1] % 2 else -(2**-7)
+        scores = (scores + 0 * self.bias).bfloat16()
+        return scores if self.per_token else scores[:, 0]
+
+
+class OnTokens(NoForward):
+    def forward(self, input_ids):
+        return self.model(input_ids)
+
+    def training_step(self, batch):
+        scores = self(batch["input_ids"]).float()
+        return F.cross_entropy(scores.movedim(-1, 1), batch["labels"])
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_a_tie_that_half_precision_flips_is_not_taken_for_dependence_on_the_batch(per_token):
+    data = truncated_texts(31)[:-1]
+    if not per_token:
+        data = [{**text, "labels": int(text["input_ids"][0])} for text in data]
+    certificate = RiskCertificate(num_folds=2)
+    fit(OnTokens(RoundsWithPadding(per_token=per_token)), data, certificate, collate_fn=padded)
+    assert 0 < certificate.compute()["certificate/train"] <= 1
