@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-from lightning_cmi import CMIBound, LeaveOneOutBound, UnsupportedSetupError
+from lightning_cmi import AssumptionWarning, CMIBound, LeaveOneOutBound, UnsupportedSetupError
 from lightning_cmi._data.row_order import row_order
 from lightning_cmi._measure.checks import ledger
 from lightning_cmi._measure.engines.opacus import OpacusPasses
@@ -337,7 +337,10 @@ def test_unmasked_padding_is_seen_though_the_first_rows_are_the_longest(lengths,
     case = replace(
         LATE, loader=lambda data: {"batch_size": 8, "collate_fn": padding}, module=NoValidation
     )
-    with pytest.raises(UnsupportedSetupError, match=NOT_OWN):
+    with (
+        pytest.warns(AssumptionWarning, match="padding without a mask"),  # of the evaluation
+        pytest.raises(UnsupportedSetupError, match=NOT_OWN),
+    ):
         replace(case, net=lambda: Pooled(masks=False)).fit(LeaveOneOutBound(loss=errors))
 
 
