@@ -16,6 +16,8 @@ from lightning_cmi._data.sample import Sample
 
 #: Under how many seeds one batch is collated, to see whether the ``collate_fn`` is random.
 _NUM_TRIAL_DRAWS = 4
+#: So many examples are enough to show that a model has changed.
+_FEW = 4
 
 
 class FixedBatches:
@@ -59,6 +61,11 @@ class FixedBatches:
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         """Yield each batch with its size. The batch is a copy, since hooks may edit it in place."""
         return ((copy.deepcopy(batch), size) for batch, size in self._batches)
+
+    def first_few(self) -> tuple[Any, int]:
+        """A new batch of the first few examples, with its size."""
+        examples = self._first_examples[:_FEW]
+        return self._collate(examples), len(examples)
 
     def in_other_company(self) -> tuple[Any, Any, int]:
         """Make two batches that show whether an example's loss depends on the rest of its batch.

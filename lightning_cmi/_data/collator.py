@@ -48,9 +48,7 @@ class Collator:
 
         Such a function may sort the list, pop keys from its items, or edit them in place.
         """
-        if self.is_default:
-            return examples
-        return apply_to_collection(examples, (Tensor, np.ndarray), _copied, allow_frozen=True)
+        return examples if self.is_default else _copied(examples)
 
     def for_training(self, fetched: Any, *, keep: bool) -> tuple[Any, list[Any] | None]:
         """Collate a real batch from what the dataset has returned.
@@ -123,5 +121,18 @@ class Collator:
         return padded(examples, padding)
 
 
-def _copied(values: Tensor | np.ndarray) -> Any:
-    return values.clone() if isinstance(values, Tensor) else values.copy(order="K")
+def _copied(examples: Any) -> Any:
+    """A copy of all containers, tensors and arrays in some examples."""
+    return apply_to_collection(
+        examples, (Tensor, np.ndarray, list), _copied_part, allow_frozen=True
+    )
+
+
+def _copied_part(values: Tensor | np.ndarray | list[Any]) -> Any:
+    if isinstance(values, Tensor):
+        return values.clone()
+    if isinstance(values, np.ndarray):
+        return values.copy(order="K")
+    # A tokenized text is lists of numbers. Visiting each would take longer than collating them.
+    is_flat = set(map(type, values)) <= {int, float, bool, str}
+    return type(values)(values if is_flat else [_copied(value) for value in values])

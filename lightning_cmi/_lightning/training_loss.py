@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._base.tensors import wide_dtype
+from lightning_cmi._data.appearance import example_length
 from lightning_cmi._data.collator import Collator
 from lightning_cmi._data.contents import digest
 from lightning_cmi._data.sample import fingerprint_of
@@ -16,6 +18,9 @@ from lightning_cmi._lightning.assumptions import weights_hash
 from lightning_cmi._lightning.evaluator import Evaluator
 from lightning_cmi._lightning.progress import Advance, progress_bar
 from lightning_cmi._state.activations import Activations, watching_outputs
+
+#: The examples of so many batches are sorted by length together.
+_SORTED_BATCHES = 16
 
 
 class ModelVersion(NamedTuple):
@@ -55,8 +60,8 @@ class Evaluation(NamedTuple):
 class TrainingLoss(Evaluator):
     """Evaluates all examples of the source that its sample comes from.
 
-    Only one batch is in memory at a time. Every process evaluates all examples, so reading a value
-    needs no exchange between processes.
+    Only one batch is on the device at a time. Every process evaluates all examples, so reading a
+    value needs no exchange between processes.
     """
 
     def of_sample(self) -> Tensor:
@@ -65,10 +70,10 @@ class TrainingLoss(Evaluator):
             return self._all_losses(self.batches)
 
     def activations(self) -> Activations:
-        """What the model computes on the sample's first batch, and then that batch's losses."""
+        """What the model computes on the sample's first few examples, and then their losses."""
         activations = Activations()
         with self._side_pass(), watching_outputs(self._module, activations.add):
-            activations.add(self._batch_losses(*next(iter(self.batches))))
+            activations.add(self._batch_losses(*self.batches.first_few()))
         return activations
 
     def model_version(self) -> ModelVersion:
@@ -83,10 +88,11 @@ class TrainingLoss(Evaluator):
         total = torch.zeros((), dtype=torch.float64, device="cpu")
         hashes: list[bytes] = []
         with self._progress_bar("Evaluating the training set") as advance, self._side_pass():
-            for examples, seed in self._chunks():
+            for examples, seed in self._pools():
                 hashes += map(digest, examples)
-                total += self._batch_losses(collator.seeded(examples, seed), len(examples)).sum()
-                advance(len(examples))
+                for batch in self._by_length(examples):
+                    total += self._batch_losses(collator.seeded(batch, seed), len(batch)).sum()
+                    advance(len(batch))
         return Evaluation(total / len(hashes), fingerprint_of(len(hashes), hashes))
 
     def examples(self) -> Iterator[Any]:
@@ -98,6 +104,21 @@ class TrainingLoss(Evaluator):
 
     def _progress_bar(self, description: str) -> AbstractContextManager[Advance]:
         return progress_bar(self._trainer, description, len(self._source.indices))
+
+    def _pools(self) -> Iterator[tuple[list[Any], int]]:
+        """The chunks, of which several are joined wherever the examples differ in length."""
+        chunks = self._chunks()
+        for examples, seed in chunks:
+            if len(set(map(example_length, examples))) > 1:
+                further = islice(chunks, _SORTED_BATCHES - 1)
+                examples = [*examples, *(example for chunk, _ in further for example in chunk)]
+            yield examples, seed
+
+    def _by_length(self, examples: list[Any]) -> Iterator[list[Any]]:
+        """Batches of examples with similar lengths, which need little padding."""
+        ordered = sorted(examples, key=example_length)
+        for start in range(0, len(ordered), self.batch_size):
+            yield ordered[start : start + self.batch_size]
 
     def _chunks(self) -> Iterator[tuple[list[Any], int]]:
         """The examples of each batch, freshly fetched, with the seed that was used."""

@@ -39,7 +39,7 @@ from lightning_cmi._measure.checks.ledger import (
 )
 from lightning_cmi._measure.checks.reentrancy import explaining_reentrancy, unreachable_problem
 from lightning_cmi._measure.checks.rounding import measure_rounding
-from lightning_cmi._measure.checks.schedule import Due, due_at
+from lightning_cmi._measure.checks.schedule import Due, Schedule
 from lightning_cmi._measure.checks.tolerance import Rounding
 from lightning_cmi._measure.checks.verdict import PASSED, Flag, TwiceInARow, Verdict, either
 from lightning_cmi._measure.choice import EDITED, Announce, Choice, OpacusChoice
@@ -120,12 +120,12 @@ class Engine:
         self._planner = Planner(runner, self._source, rounding)
         self._kept_masks = KeptMasks(runner)
         self._sum_scaling = SumScaling(runner, rounding)
+        self._schedule = Schedule()
         self._ledger = Ledger(runner.device)
         self._drift = Drift(runner.device)
         self._suspect_rows = TwiceInARow()
         self._suspect_audits = TwiceInARow()
 
-        self._num_measured = 0  # the schedule counts these: steps with something to measure
         self._is_chained = False  # whether a micro-batch leaves state that the next one reads
         self._has_skipped = False  # whether the training step has returned None for a real batch
         self._hook_writes: tuple[int, ...] = ()  # the latest `HookFindings.writes`
@@ -199,10 +199,9 @@ class Engine:
     def _new_job(self, step: Step, requests: Sequence[Request]) -> _Job:
         if problem := unreachable_problem(step, self.choice.names):
             raise UnsupportedSetupError(problem)
-        self._num_measured += 1
         self._has_skipped |= any(micro.size and micro.loss is None for micro in step.micro_batches)
         has_new_graph = self._planner.note_graphs(step)
-        due = due_at(self._num_measured, has_new_graph=has_new_graph)
+        due = self._schedule.advance(step.number, has_new_graph=has_new_graph)
         # While it is open how the loss is averaged, any step may have to be calibrated again.
         is_guessing = self._planner.plan.averaging.is_guess and not self.choice.obstacle
         if self._ledger.is_free_to_read or is_guessing:
@@ -242,11 +241,9 @@ class Engine:
             micro = swaps[0].micro
             outside = outside_examples(job.requests)
             other = outside[0] if outside else micro.examples[swaps[0].row]
-            if step_checks.carries_examples(runner, micro, other, rounding):
-                self.carries_examples = True
-            if self.evaluate is not None:
-                failed = step_checks.predictions_read_examples(runner, micro, other, self.evaluate)
-                self._refuse_if(failed, PREDICTIONS_READ_EXAMPLES, wait=True)
+            carried = step_checks.check_carrying(runner, micro, other, rounding, self.evaluate)
+            self.carries_examples |= bool(carried.into_loss)
+            self._refuse_if(carried.into_predictions, PREDICTIONS_READ_EXAMPLES, wait=True)
         return hooks.edit_gradient
 
     def _check_that_it_repeats(self, job: _Job) -> None:

@@ -19,17 +19,21 @@ from lightning_cmi import CMIBound, LeaveOneOutBound, NoisyOptimizer, RiskCertif
 
 _VOCABULARY = 30_522
 _NUM_VALIDATED = 256
+_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
 class FineTuning:
-    """One epoch over ``updates`` batches of ``batch_size`` texts."""
+    """So many epochs over so many texts, in batches of 16."""
 
-    updates: int
-    batch_size: int
+    num_texts: int
+    epochs: int
 
 
-FINE_TUNINGS = {"lora-32": FineTuning(32, 16), "lora-500": FineTuning(500, 4)}
+FINE_TUNINGS = {
+    "lora-32": FineTuning(num_texts=512, epochs=1),
+    "lora-500": FineTuning(num_texts=2000, epochs=4),
+}
 CALLBACKS = (CMIBound, LeaveOneOutBound, RiskCertificate)
 
 
@@ -100,15 +104,14 @@ def padding_collator():
 def time_fit(fine_tuning, callbacks):
     """The CPU seconds of one ``Trainer.fit``. Its data and weights are the same every time."""
     pl.seed_everything(0, verbose=False)
-    batch_size, collate = fine_tuning.batch_size, padding_collator()
-    train = texts(fine_tuning.updates * batch_size)
-    train_loader = DataLoader(train, batch_size, shuffle=True, collate_fn=collate)
-    val_loader = DataLoader(texts(_NUM_VALIDATED), batch_size, collate_fn=collate)
+    train, collate = texts(fine_tuning.num_texts), padding_collator()
+    train_loader = DataLoader(train, _BATCH_SIZE, shuffle=True, collate_fn=collate)
+    val_loader = DataLoader(texts(_NUM_VALIDATED), _BATCH_SIZE, collate_fn=collate)
     module = LoraClassifier()
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
             callbacks=callbacks,
-            max_epochs=1,
+            max_epochs=fine_tuning.epochs,
             gradient_clip_val=1.0,
             accelerator="cpu",
             default_root_dir=folder,
@@ -125,7 +128,7 @@ def print_ratios(name):
     """Time one of ``FINE_TUNINGS`` without a callback and with each, and print a line for each."""
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    time_fit(FineTuning(2, 4), [CMIBound(num_pairs=2)])  # whatever a process does only once
+    time_fit(FineTuning(num_texts=8, epochs=1), [CMIBound(num_pairs=2)])  # imports and the like
     plain = time_fit(FINE_TUNINGS[name], [])
     print(f"{name:20} plain fit {plain:.1f} s", flush=True)
     for callback in CALLBACKS:

@@ -21,6 +21,7 @@ from lightning_cmi import (
 )
 from lightning_cmi._lightning import progress
 from lightning_cmi._lightning.run_size import default_count
+from lightning_cmi._measure.checks.schedule import Schedule
 from lightning_cmi._measure.engines.planner import Planner
 from lightning_cmi._measure.engines.sum_scaling import SumScaling
 from tests.helpers.setups import Setup
@@ -154,7 +155,7 @@ class BehindZeros(Classifier):
         return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
 
 
-def test_calibration_waits_until_a_layer_has_a_gradient(monkeypatch):
+def test_one_calibration_sees_the_layers_behind_zeros(monkeypatch):
     untried, calibrate = {}, Planner.calibrate
 
     def noted(planner, step, *arguments):
@@ -163,7 +164,39 @@ def test_calibration_waits_until_a_layer_has_a_gradient(monkeypatch):
 
     monkeypatch.setattr(Planner, "calibrate", noted)
     train([CMIBound(TWINS)], BehindZeros(), max_steps=4)
-    assert untried == {1: 2, 3: 0}
+    assert untried == {1: 0}
+
+
+def test_calibration_leaves_the_zeros_as_they_were():
+    def weights_with(*callbacks):
+        pl.seed_everything(0)
+        return train(list(callbacks), BehindZeros(), max_steps=3).lightning_module.state_dict()
+
+    torch.testing.assert_close(weights_with(CMIBound(TWINS)), weights_with(), rtol=0, atol=0)
+
+
+def due_in(updates):
+    """What is due at each of these updates, if they are the ones with a member."""
+    schedule = Schedule()
+    return {update: schedule.advance(update, has_new_graph=False) for update in updates}
+
+
+def test_later_checks_wait_until_training_has_paid_for_them():
+    due = due_in(range(1, 600))
+    assert [update for update in due if due[update].audit] == [1, 3, 40, 64, 256, 512]
+    assert [update for update in due if due[update].carrying_check] == [1, 16]
+
+
+def test_updates_without_a_member_pay_too():
+    due = due_in(range(10, 700, 10))
+    assert [update for update in due if due[update].audit] == [10, 30, 160, 640]
+    assert [update for update in due if due[update].carrying_check] == [10, 160]
+
+
+def test_a_changed_step_is_checked_whatever_it_costs():
+    schedule = Schedule()
+    *_, due = (schedule.advance(update, has_new_graph=update == 10) for update in range(1, 11))
+    assert (due.wait, due.full_row_check, due.audit, due.carrying_check) == (True,) * 4
 
 
 def test_the_audit_of_a_mean_runs_no_experiment_on_sums(monkeypatch):

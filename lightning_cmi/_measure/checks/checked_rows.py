@@ -16,7 +16,7 @@ from lightning_cmi._data.appearance import example_length, signs_of_being_ignore
 
 _LOOKED_AT = 16  # rows, at most, in the search for some that count
 #: How many rows a check takes where some have no gradient, and the host cannot tell which. It
-#: takes as many from a padded batch that has folds.
+#: takes up to as many from a padded batch that has folds.
 MANY_ROWS = 8
 _SPARE = 2  # rows besides the members' that the full row check takes
 _BLIND_SHARE = 1e-4  # of the batch's largest gradient, below which a row shows nothing
@@ -79,11 +79,12 @@ class RowChoice:
 
         lengths = [example_length(example) for example in examples] if may_be_padded else None
         if lengths is not None and min(lengths) < (real_length := max(lengths)):
-            # One row without padding, and the longest that have some.
+            # One row without padding, and the longest and the shortest that have some.
             by_length = sorted(range(len(examples)), key=lambda row: -lengths[row])
             spare += signs.fewest([row for row in by_length if lengths[row] == real_length], 1)
             padded = [row for row in by_length if lengths[row] < real_length]
-            spare += signs.fewest(padded, MANY_ROWS if has_folds else 1)
+            count = MANY_ROWS if has_folds else 1
+            spare += signs.fewest(padded, count) + signs.fewest(padded[::-1], count)
 
         judged = [*member_rows[:_LOOKED_AT], *spare]
         fewest_signs = min(map(signs.of, judged))
@@ -103,8 +104,13 @@ class RowChoice:
         visible = frozenset(row for row in rows if strengths[row] > _VISIBLE_SHARE * largest)
         return RowChoice(rows, visible, self.lengths, min(strengths) <= _BLIND_SHARE * largest)
 
-    def for_pass(self, member_row: int | None, replacements: Sequence[Any], count: int) -> Checked:
-        """``count`` rows, or fewer, to run beside these replacements. The member's is preferred."""
+    def for_pass(
+        self, member_row: int | None, replacements: Sequence[Any], count: int, *, is_quick: bool
+    ) -> Checked:
+        """``count`` rows, or fewer, to run beside these replacements. The member's is preferred.
+
+        ``is_quick`` says that one row is enough for the check, where no more are at hand.
+        """
         member = [] if member_row is None else [member_row]
         preferred = list(dict.fromkeys([*member, *reversed(self.rows)]))
         visible = [row for row in preferred if row in self.visible] or preferred
@@ -121,9 +127,11 @@ class RowChoice:
         padded = [row for row in visible if lengths[row] < real_length]
         if not padded:
             return Checked(_led_by(visible[0], preferred, count), sees_padding=False)
-        # This row loses its padding in a side pass in which nothing is longer.
-        witness = max(padded, key=lengths.__getitem__)
-        if lengths[witness] < side_length:
+        # The witness loses its padding in a side pass in which nothing is longer. The longest leaves
+        # room for other rows. The shortest costs least, and its padding is the likeliest to show.
+        long_enough = [row for row in padded if lengths[row] >= side_length]
+        witness = (min if is_quick else max)(long_enough or padded, key=lengths.__getitem__)
+        if not long_enough:
             return Checked(_led_by(witness, preferred, count), alone=witness)
         no_longer = [row for row in preferred if lengths[row] <= lengths[witness]]
         return Checked(_led_by(witness, no_longer, count))

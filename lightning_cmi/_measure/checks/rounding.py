@@ -13,7 +13,7 @@ from lightning_cmi._measure.step import MicroBatch, Runner, side_loss
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.graph import walk
 
-_EXAMPLES = 16  # enough for a typical error, and cheap beside a real batch
+_EXAMPLES = 8  # enough for a typical error, and cheap beside a real batch
 
 
 def measure_rounding(runner: Runner, micro: MicroBatch, update: Update, rounding: Rounding) -> None:

@@ -1,14 +1,27 @@
-"""When each check runs. Steps are counted from 1, and only those in which a pair is measured."""
+"""When each check runs. Steps are counted from 1, and only those in which a pair is measured.
+
+Most checks take a few rows. Two run whole batches several times: the audit, and the check for
+carried examples. Once the training step is known, those two are held to a *budget*, a share of the
+examples that training has seen. A check that falls due waits until the budget can pay for it.
+"""
 
 from dataclasses import dataclass
 
-#: So many steps are checked in every way, and wait for the device.
+#: So many steps wait for the device.
 _FIRST_STEPS = 3
 _FULL_ROW_CHECKS_AT_FIRST = 8
 _FULL_ROW_CHECK_INTERVAL = 16
+#: These audits are outside the budget. By the third step, the first update has moved the layers
+#: that start at zero, even after a warm-up from a learning rate of 0.
+_FIRST_AUDITS = (1, 3)
 _EARLY_AUDITS = (16, 64)
 _AUDIT_INTERVAL = 256
-_CARRYING_CHECKS = (1, 16)
+_LATER_CARRYING_CHECK = 16
+
+#: Examples that the two checks may run, for each that training has seen.
+_SHARE = 1 / 8
+#: What each costs, in forward and backward passes over the examples of one update.
+_COSTS = {"audit": 3, "carrying_check": 2}
 
 
 @dataclass(frozen=True)
@@ -32,19 +45,48 @@ class Due:
     carrying_check: bool
 
 
-def due_at(count: int, *, has_new_graph: bool = False) -> Due:
-    """What is due at the ``count``-th measured step.
+def is_audit_due(count: int) -> bool:
+    """Whether an audit falls due at the ``count``-th step, whether or not it can be paid for."""
+    return count in _FIRST_AUDITS or count in _EARLY_AUDITS or count % _AUDIT_INTERVAL == 0
 
-    A step whose autograd graph is new is checked as the first ones are, since what earlier checks
-    found need not hold for it.
-    """
-    is_first = count <= _FIRST_STEPS
-    is_new = is_first or has_new_graph
-    is_early = count <= _FULL_ROW_CHECKS_AT_FIRST
-    return Due(
-        wait=is_new,
-        copy_weights=is_first,
-        full_row_check=is_new or is_early or count % _FULL_ROW_CHECK_INTERVAL == 0,
-        audit=is_new or count in _EARLY_AUDITS or count % _AUDIT_INTERVAL == 0,
-        carrying_check=count in _CARRYING_CHECKS,
-    )
+
+class Schedule:
+    """Says what is due at each measured step of one fit, and keeps the budget."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._spent = 0  # in passes over one update's examples
+        self._waiting: list[str] = []  # the checks that have fallen due, the oldest first
+
+    def advance(self, num_updates: int, *, has_new_graph: bool) -> Due:
+        """What is due at the next measured step, which is the fit's update ``num_updates``.
+
+        A step whose autograd graph is new is checked as the first one is, whatever that costs.
+        What earlier checks found need not hold for it.
+        """
+        self._count += 1
+        count = self._count
+        if count == _LATER_CARRYING_CHECK:
+            self._waiting.append("carrying_check")
+        if is_audit_due(count) and count not in _FIRST_AUDITS:
+            self._waiting.append("audit")
+        paid = self._pay(num_updates)
+
+        is_first = count <= _FIRST_STEPS
+        is_early = count <= _FULL_ROW_CHECKS_AT_FIRST
+        is_new = count == 1 or has_new_graph
+        return Due(
+            wait=is_first or is_new,
+            copy_weights=is_first,
+            full_row_check=is_new or is_early or count % _FULL_ROW_CHECK_INTERVAL == 0,
+            audit=is_new or count in _FIRST_AUDITS or "audit" in paid,
+            carrying_check=is_new or "carrying_check" in paid,
+        )
+
+    def _pay(self, num_updates: int) -> list[str]:
+        """The waiting checks that the budget can pay for now. They wait no longer."""
+        paid = []
+        while self._waiting and self._spent + _COSTS[self._waiting[0]] <= _SHARE * num_updates:
+            self._spent += _COSTS[self._waiting[0]]
+            paid.append(self._waiting.pop(0))
+        return paid

@@ -5,8 +5,7 @@ gradient. Each returns flags, and leaves it to the engine to read them.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +15,6 @@ from lightning_cmi._measure.checks.verdict import Flag
 from lightning_cmi._measure.step import BatchRejected, MicroBatch, Runner, Step, side_loss
 from lightning_cmi._state.activations import Activations
 
-Found = TypeVar("Found")
 _HUGE = 1e6  # times a real gradient: enough for any clipping to act
 
 
@@ -43,36 +41,43 @@ def is_chained(runner: Runner, step: Step, rounding: Rounding) -> Flag:
     return losses_differ(loss, second.loss, rounding)
 
 
-def _after_two_batches(
-    runner: Runner, micro: MicroBatch, other: Any, observe: Callable[[], Found]
-) -> list[Found]:
-    """What ``observe`` gives after a step on the batch, and after one that repeats ``other``.
+class Carried(NamedTuple):
+    """What depends on which examples the training step has seen before.
 
-    It is empty if the step cannot take those batches. The other checks then judge it.
+    Attributes:
+        into_loss: Whether the loss of the next step does.
+        into_predictions: Whether the model does, in eval mode.
     """
-    found = []
+
+    into_loss: Flag = False
+    into_predictions: bool = False
+
+
+def check_carrying(
+    runner: Runner,
+    micro: MicroBatch,
+    other: Any,
+    rounding: Rounding,
+    evaluate: Callable[[], Activations] | None,
+) -> Carried:
+    """Compare what follows a step on the batch, and a step on a batch that repeats ``other``.
+
+    The predictions are compared only with ``evaluate``, which runs the model in eval mode, and
+    waits for the device. If the step cannot take those batches, the other checks judge it.
+    """
+    losses, predictions = [], []
     for before in (micro.examples, [other] * micro.size):
         try:
             side_loss(runner, micro, before)
-            found.append(observe())
+            if evaluate is not None:
+                predictions.append(evaluate())
+            losses.append(side_loss(runner, micro, micro.examples, rewind=False))
         except BatchRejected:
-            return []
-    return found
-
-
-def carries_examples(runner: Runner, micro: MicroBatch, other: Any, rounding: Rounding) -> Flag:
-    """Whether a batch's loss depends on which examples the step before it saw."""
-    next_step = partial(side_loss, runner, micro, micro.examples, rewind=False)
-    losses = _after_two_batches(runner, micro, other, next_step)
-    return bool(losses) and losses_differ(losses[0], losses[1], rounding)
-
-
-def predictions_read_examples(
-    runner: Runner, micro: MicroBatch, other: Any, evaluate: Callable[[], Activations]
-) -> bool:
-    """Whether the model, in eval mode, depends on which examples a step has seen. This waits."""
-    found = _after_two_batches(runner, micro, other, evaluate)
-    return bool(found) and found[0].differ_from(found[1])
+            return Carried()
+    return Carried(
+        into_loss=losses_differ(losses[0], losses[1], rounding),
+        into_predictions=bool(predictions) and predictions[0].differ_from(predictions[1]),
+    )
 
 
 class HookFindings(NamedTuple):

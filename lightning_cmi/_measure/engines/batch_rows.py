@@ -211,7 +211,9 @@ class BatchRows:
         if self._plan.unfused or not self._micro.size:
             self._note(SAW_NOTHING)
             return []
-        checked = self._row_choice.for_pass(member_row, others, self._num_checked)
+        checked = self._row_choice.for_pass(
+            member_row, others, self._num_checked, is_quick=not self._full_check
+        )
         if not checked.sees_padding:
             self._note(SAW_NOTHING)
         if checked.alone is not None:

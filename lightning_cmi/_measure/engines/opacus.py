@@ -36,7 +36,7 @@ from lightning_cmi._measure.calibration.plan import (
 )
 from lightning_cmi._measure.checks.checked_rows import RowChoice
 from lightning_cmi._measure.checks.ledger import SUM_EDITED
-from lightning_cmi._measure.checks.schedule import due_at
+from lightning_cmi._measure.checks.schedule import is_audit_due
 from lightning_cmi._measure.checks.tolerance import Rounding
 from lightning_cmi._measure.comparisons.comparison import Request, outside_examples
 from lightning_cmi._measure.comparisons.stand_in import FoldRows
@@ -108,7 +108,7 @@ class OpacusRows(RowSource):
         """The step with the clipped examples' sum as its gradient. Opacus ignores ``grad``."""
         total = _update(step).clipped_sum
         problems = dict(step.problems)
-        if due_at(step.number).audit and len(_update(step).examples) == len(step.micro_batches):
+        if is_audit_due(step.number) and len(_update(step).examples) == len(step.micro_batches):
             problems[SUM_EDITED] = self._sum_differs(step)
         if self._ranks.world_size > 1:
             total = [part.contiguous().clone() for part in total]

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_cmi._base.tensors import norm
 from lightning_cmi._measure.calibration.experiments import NUM_TRIED, Calibration, calibration_pool
 from lightning_cmi._measure.calibration.plan import NO_PLAN, PendingReading, Plan, Reading
+from lightning_cmi._measure.calibration.zero_layers import zeros_filled
 from lightning_cmi._measure.checks.checked_rows import MANY_ROWS, RowChoice
 from lightning_cmi._measure.checks.schedule import Due
 from lightning_cmi._measure.checks.tolerance import Rounding
@@ -123,7 +124,8 @@ class Planner:
         may_calibrate = due.audit and due.wait
         if not (may_calibrate and any(_uses_untried(micro.reading) for micro in live)):
             return False
-        # Calibration cannot try a gradient that is lost in rounding, as behind LoRA's zeros.
+        # Calibration cannot try a gradient that is lost in rounding, as that of a bias before a
+        # norm layer is.
         floor = self._rounding.error_of(norm(step.raw))
         gradients = zip(step.update.params, step.raw, strict=True)
         return any(grad.norm() > floor for param, grad in gradients if param in self.plan.untried)
@@ -135,8 +137,9 @@ class Planner:
             pool += self._witnesses
         for start in range(0, min(len(pool), _ATTEMPTS * NUM_TRIED), NUM_TRIED):
             rotated = pool[start:] + pool[:start]
-            calibration = self._calibration(live[0], rotated, step.update.params)
-            plan = self._source.plan(calibration, step, earlier)
+            with zeros_filled(step.update):
+                calibration = self._calibration(live[0], rotated, step.update.params)
+                plan = self._source.plan(calibration, step, earlier)
             if not plan.saw_nothing:
                 self._witnesses = rotated[:NUM_TRIED]
                 break
