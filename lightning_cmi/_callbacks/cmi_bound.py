@@ -21,7 +21,7 @@ from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.twins import choose_twins
 from lightning_cmi._lightning import sources
-from lightning_cmi._lightning.run_size import MOST_PAIRS
+from lightning_cmi._lightning.run_size import PAIRS
 from lightning_cmi._lightning.table import closing_table
 from lightning_cmi.functional._bounds import exposure
 from lightning_cmi.functional._sums import check_decision
@@ -54,7 +54,7 @@ class CMIBound(ShiftCallback):
             they come from the validation loader.
         num_pairs: How many pairs to follow, at most as many as either dataset has examples.
             By default 256. Without ``metrics``, that falls to 128 or 64 if the run is to see fewer
-            than 16 examples for each.
+            than 32 examples for each.
         decision: The decision function θ of ``bound/cmi``: ``bayes``, ``erf``, ``tanh``, ``sign``
             or ``half``.
         engine: ``auto`` takes the fastest engine that is exact. ``layerwise``, ``per_example`` or
@@ -116,7 +116,7 @@ class CMIBound(ShiftCallback):
         )
         self._twins = sources.check_twins(twins)
         if num_pairs is None and own_metrics:  # the user has had to size them beforehand
-            num_pairs = MOST_PAIRS
+            num_pairs = PAIRS.most
         self._num_pairs = None if num_pairs is None else cap_setting("num_pairs", num_pairs)
         self._settings = {"decision": check_decision(decision), "hide_batches": hide_batches}
 
@@ -142,7 +142,7 @@ class CMIBound(ShiftCallback):
         problems = [*self._setup_problems(trainer), held_out_problem]
         if train is None or held_out is None:
             return Start(problems)
-        asked = self._num_pairs or self._default_count(trainer, MOST_PAIRS)
+        asked = self._num_pairs or self._default_count(trainer, PAIRS)
         num_pairs = min(asked, len(train.indices), len(held_out.indices))
         members = Sample.choose(train, num_pairs, seed, "members")
         twins = choose_twins(members, held_out, num_pairs, seed)

@@ -27,7 +27,7 @@ from lightning_cmi._lightning import assumptions
 from lightning_cmi._lightning.evaluation_budget import EvaluationBudget
 from lightning_cmi._lightning.evaluator import Loss, check_loss, forward_problem, nan_problem
 from lightning_cmi._lightning.member_losses import MemberLosses
-from lightning_cmi._lightning.run_size import MOST_MEMBERS
+from lightning_cmi._lightning.run_size import MEMBERS
 from lightning_cmi._lightning.table import risk_table
 from lightning_cmi._state.weights import current_norms
 from lightning_cmi.metrics._collection import RunMetrics, member_metrics
@@ -183,7 +183,7 @@ class LeaveOneOutBound(ShiftCallback):
         if any(problems):
             return Start(problems)
 
-        num_members = self._num_members or self._default_count(trainer, MOST_MEMBERS)
+        num_members = self._num_members or self._default_count(trainer, MEMBERS)
         members = Sample.choose(train, num_members, seed, "members")
         evaluated = checks.as_evaluated(members, self._eval_dataset)
         losses = MemberLosses(trainer, ranks, evaluated, self._loss, seed)

@@ -23,7 +23,7 @@ from lightning_cmi._data.loaders import poisson_rate
 from lightning_cmi._data.poisson import Drawn
 from lightning_cmi._lightning import advice, assumptions, opacus, problems
 from lightning_cmi._lightning.dashboard import state_folder
-from lightning_cmi._lightning.run_size import default_count
+from lightning_cmi._lightning.run_size import Default, default_count
 from lightning_cmi._lightning.settings import TrainingSettings
 from lightning_cmi._lightning.watched_loaders import WatchedLoaders
 from lightning_cmi._measure.choice import ENGINES
@@ -141,10 +141,10 @@ class ShiftCallback(WatchingCallback):
         if poisson_rate(loader) != 1:  # at a rate of 1, all draws are the same
             refuse(self._name, [fit.draws.add(batch, len(loader))])
 
-    def _default_count(self, trainer: Any, most: int) -> int:
+    def _default_count(self, trainer: Any, default: Default) -> int:
         """How many members to follow if the user has not said. A run keeps those that it has."""
         earlier = self._current_run()
-        return default_count(trainer, most) if earlier is None else len(earlier.member)
+        return default_count(trainer, default) if earlier is None else len(earlier.member)
 
     def _setup_problems(self, trainer: Any) -> list[str | None]:
         """The problems that all these callbacks can have, whichever examples they follow."""

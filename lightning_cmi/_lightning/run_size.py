@@ -5,28 +5,35 @@ fewer of them.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_fabric.utilities.data import sized_len
 
 from lightning_cmi._data.loaders import poisson_rate
 
-#: The most that ``CMIBound`` and ``LeaveOneOutBound`` follow by default.
-MOST_PAIRS = 256
-MOST_MEMBERS = 1024
 #: With fewer, an interval would be too wide to be of use.
 _FEWEST = 64
-#: For each member, training is to see at least so many examples.
-_EXAMPLES_PER_MEMBER = 16
 
 
-def default_count(trainer: Any, most: int) -> int:
-    """The number of members for a new run: ``most``, halved until the planned training affords it.
+class Default(NamedTuple):
+    """A callback's most members by default, and the examples that training is to see for each."""
+
+    most: int
+    examples_each: int
+
+
+#: A pair is the dearer of the two, since its twin takes a forward and a backward pass.
+PAIRS = Default(most=256, examples_each=32)
+MEMBERS = Default(most=1024, examples_each=16)
+
+
+def default_count(trainer: Any, default: Default) -> int:
+    """The number of members for a new run: the most, halved until the planned training affords it.
 
     It depends on the settings alone, so runs that differ in their seeds get the same number.
     """
-    affordable = _planned_examples(trainer) / _EXAMPLES_PER_MEMBER
-    count = most
+    affordable = _planned_examples(trainer) / default.examples_each
+    count = default.most
     while count > max(affordable, _FEWEST):
         count //= 2
     return count

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 from lightning_cmi._base.stored import as_json
 from lightning_cmi._callbacks.cmi_bound import CMIBound
-from lightning_cmi._lightning.run_size import MOST_PAIRS
+from lightning_cmi._lightning.run_size import PAIRS
 from lightning_cmi._report.pooling import pool
 from lightning_cmi._report.runs import load_runs
 from lightning_cmi.metrics._keyed import interval_keys
@@ -44,7 +44,7 @@ def supply_twins(trainer: Any, dataset: Any, unchosen: np.ndarray) -> None:
     callback = _find_callback(trainer)
     if callback is None:
         return
-    callback._num_pairs = callback._num_pairs or MOST_PAIRS
+    callback._num_pairs = callback._num_pairs or PAIRS.most
     if callback._twins is None:
         callback._twins = Subset(dataset, unchosen.tolist())
 
@@ -56,7 +56,7 @@ def live_settings(trainer: Any) -> dict[str, Any]:
         return {}
     return {
         "twins": callback._twins,
-        "num_pairs": callback._num_pairs or MOST_PAIRS,
+        "num_pairs": callback._num_pairs or PAIRS.most,
         "engine": callback._engine,
         "seed": callback._given_seed,
         **callback._settings,

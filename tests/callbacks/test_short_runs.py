@@ -20,7 +20,7 @@ from lightning_cmi import (
     pool_runs,
 )
 from lightning_cmi._lightning import progress
-from lightning_cmi._lightning.run_size import default_count
+from lightning_cmi._lightning.run_size import MEMBERS, PAIRS, default_count
 from lightning_cmi._measure.checks.schedule import Schedule
 from lightning_cmi._measure.engines.planner import Planner
 from lightning_cmi._measure.engines.sum_scaling import SumScaling
@@ -88,7 +88,8 @@ def test_the_default_follows_the_planned_examples(
         world_size=world_size,
         train_dataloader=loader,
     )
-    assert default_count(trainer, 1024) == expected
+    assert default_count(trainer, MEMBERS) == expected
+    assert default_count(trainer, PAIRS) == min(max(expected // 2, 64), 256)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_a_run_keeps_its_members_under_the_default(make, old_default, tmp_path):
     train([short], module)
     followed = members(short)
     assert len(followed) == 64
-    train([short], module, max_steps=8)  # a new run of this length would follow 256
+    train([short], module, max_steps=8)  # a new run of this length would follow more
     assert members(short) == followed
 
     old, resumed = make(old_default), make()
