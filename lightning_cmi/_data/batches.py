@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from itertools import cycle, islice, pairwise
 from typing import Any
 
+from lightning_cmi._data.appearance import example_length
 from lightning_cmi._data.collator import Collator
-from lightning_cmi._data.contents import digest, leaves
+from lightning_cmi._data.contents import digest
 from lightning_cmi._data.sample import Sample
 
 #: Under how many seeds one batch is collated, to see whether the ``collate_fn`` is random.
@@ -56,6 +57,7 @@ class FixedBatches:
         self._batches = [
             (self._collate(group, draw), len(group)) for draw, group in enumerate(groups)
         ]
+        self._first_few = groups[0][:_FEW]
         self._trial_examples = _short_then_long(examples, count=len(groups[0]))
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
@@ -64,8 +66,7 @@ class FixedBatches:
 
     def first_few(self) -> tuple[Any, int]:
         """A new batch of the first few examples, with its size."""
-        examples = self._first_examples[:_FEW]
-        return self._collate(examples), len(examples)
+        return self._collate(self._first_few), len(self._first_few)
 
     def in_other_company(self) -> tuple[Any, Any, int]:
         """Make two batches that show whether an example's loss depends on the rest of its batch.
@@ -101,15 +102,10 @@ def _short_then_long(examples: list[Any], count: int) -> list[Any]:
 
     If all examples are equally long, it has the first ones.
     """
-    ascending = sorted(examples, key=_length)
-    longest = _length(ascending[-1])
-    shorter = [example for example in ascending if _length(example) < longest]
+    ascending = sorted(examples, key=example_length)
+    longest = example_length(ascending[-1])
+    shorter = [example for example in ascending if example_length(example) < longest]
     if not shorter:
         return examples[:count]
     num_long = count // 2
     return [*islice(cycle(shorter), count - num_long), *ascending[len(ascending) - num_long :]]
-
-
-def _length(example: Any) -> int:
-    """How many numbers, or bytes of text, an example holds."""
-    return sum(leaf.size for leaf in leaves(example))

@@ -127,8 +127,8 @@ class RowChoice:
         padded = [row for row in visible if lengths[row] < real_length]
         if not padded:
             return Checked(_led_by(visible[0], preferred, count), sees_padding=False)
-        # The witness loses its padding in a side pass in which nothing is longer. The longest leaves
-        # room for other rows. The shortest costs least, and its padding is the likeliest to show.
+        # The witness loses its padding in a side pass in which nothing is longer. The longest
+        # leaves room for other rows. The shortest costs least, and its padding shows the most.
         long_enough = [row for row in padded if lengths[row] >= side_length]
         witness = (min if is_quick else max)(long_enough or padded, key=lengths.__getitem__)
         if not long_enough:
