@@ -54,7 +54,9 @@ def _rich_task(display: Any, description: str, total: int) -> Iterator[Advance]:
     shown_from = time.monotonic() + _DELAY
 
     def advance(count: int) -> None:
-        display.update(task, advance=count, visible=time.monotonic() >= shown_from)
+        is_shown = time.monotonic() >= shown_from
+        # Lightning's display does not redraw by itself.
+        display.update(task, advance=count, visible=is_shown, refresh=is_shown)
 
     try:
         yield advance

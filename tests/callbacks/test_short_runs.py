@@ -229,14 +229,14 @@ def test_no_bar_for_another_process_or_a_quick_pass(is_first, delay, monkeypatch
 def test_under_rich_the_bar_is_a_row_of_the_trainers_display(monkeypatch):
     rich_progress = pytest.importorskip("rich.progress")
     monkeypatch.setattr(progress, "_DELAY", 0)
-    finished, remove_task = [], rich_progress.Progress.remove_task
+    drawn, refresh = [], rich_progress.Progress.refresh
 
-    def noted(display, task_id):
-        (task,) = (task for task in display.tasks if task.id == task_id)
-        display.refresh()  # Lightning's columns must be able to draw it
-        finished.append((task.description, task.completed, task.total, task.visible))
-        remove_task(display, task_id)
+    def noted(display):
+        display.get_renderable()  # Lightning's columns must be able to draw it
+        for task in display.tasks:
+            drawn.append((task.description, task.completed, task.total, task.visible))
+        refresh(display)
 
-    monkeypatch.setattr(rich_progress.Progress, "remove_task", noted)
+    monkeypatch.setattr(rich_progress.Progress, "refresh", noted)
     train([RiskCertificate(), RichProgressBar()], enable_progress_bar=True)
-    assert ("Evaluating the training set", 1100, 1100, True) in finished
+    assert ("Evaluating the training set", 1100, 1100, True) in drawn
