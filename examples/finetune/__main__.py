@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import TQDMProgressBar
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer, DataCollatorWithPadding, PreTrainedModel
@@ -35,8 +36,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--folder", type=Path, help="the subjectivity data; by default downloaded")
     source.add_argument("--csv", type=Path, help="your own texts and labels, in UTF-8")
-    add("--text-column", default="text")
-    add("--label-column", default="label")
+    add("--text-column", default="text", help="its name in the CSV file; by default text")
+    add("--label-column", default="label", help="its name in the CSV file; by default label")
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name, or a folder")
     add("--lora", action="store_true", help="train adapters too, after the head")
     add("--size", type=int, help="train on only this many examples")
@@ -59,7 +60,10 @@ def read(options: argparse.Namespace) -> tuple[list[texts.Example], list[texts.E
     train, test = texts.split(examples)
     needed = options.size or MIN_SIZE
     if len(train) < needed:
-        raise ValueError(f"{needed:,} training texts are needed, but there are {len(train):,}.")
+        raise ValueError(
+            f"{needed:,} training texts are needed, but there are {len(train):,} once a tenth is "
+            f"kept for the test. Add texts{', or lower --size' if needed > MIN_SIZE else ''}."
+        )
     if rare := [label for label, count in counts.items() if count == 1]:
         raise ValueError(f"Only one text has the label {rare[0]!r}. Correct it, or delete its row.")
     if not test:
@@ -106,8 +110,8 @@ def certify(module: Head, train_set: list[Batch]) -> dict[str, Tensor]:
     certificate = RiskCertificate(num_folds=NUM_FOLDS, choices=choices)
     loader = module.loader(train_set)
     trainer = pl.Trainer(
-        callbacks=[certificate],
-        max_steps=module.num_steps,
+        callbacks=[certificate, TQDMProgressBar()],  # Rich's bar would run into the closing table
+        max_epochs=module.num_steps,
         accumulate_grad_batches=len(loader),
         log_every_n_steps=1,
         devices=1,
@@ -126,9 +130,13 @@ def report(module: Head, values: dict[str, Tensor], test_set: list[Batch]) -> No
     )
     # A bound is rounded up, so that it still holds.
     certified = math.ceil(1e4 * values["certificate/risk"]) / 1e4
+    # So is the training error that it rests on, as in the callback's table.
+    size = module.settings.size
+    training_mistakes = round(size * float(values["certificate/train"]))
+    training_error = math.ceil(10_000 * training_mistakes / size) / 1e4
     rows = {
         "Certified error": f"{certified:.2%} (with 95% confidence)",
-        "Training error": f"{values['certificate/train']:.2%} ({module.settings.size:,} texts)",
+        "Training error": f"{training_error:.2%} ({size:,} texts)",
         "Measured test error": f"{mistakes / len(test_set):.2%} ({len(test_set):,} texts)",
     }
     for label, text in rows.items():

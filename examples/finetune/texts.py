@@ -41,28 +41,31 @@ def read_csv(path: Path, text_column: str = "text", label_column: str = "label")
     """The examples in a CSV file in UTF-8, whose first row names the columns.
 
     Raises:
+        FileNotFoundError: If there is no such file.
         ValueError: If the file is not of that form, a text or a label is empty, or there are not
             two different labels.
     """
+    if not path.expanduser().exists():
+        raise FileNotFoundError(f"Found no {path.expanduser().absolute()}. Check the path.")
     rows = _rows(path)
-    _, header = next(rows, (0, []))
+    _, header = next(rows, ("", []))
     text_index = _column_index(path, header, text_column)
     label_index = _column_index(path, header, label_column)
     examples = []
-    for line, cells in rows:
+    for place, cells in rows:
         if len(cells) != len(header):
             raise ValueError(
-                f"{path}, line {line}, has {len(cells)} cells, but the first row has "
+                f"{path}, {place}, has {len(cells)} cells, but the first row has "
                 f"{len(header)}. Put double quotes around a text with a comma or a line break."
             )
         example = Example(cells[text_index], cells[label_index])
         for field, value in example._asdict().items():
             if not value:
                 raise ValueError(
-                    f"{path}, line {line}, has an empty {field}. Fill it in, or delete the row."
+                    f"{path}, {place}, has an empty {field}. Fill it in, or delete the row."
                 )
         if example == (header[text_index], header[label_index]):
-            raise ValueError(f"{path}, line {line}, repeats the columns' names. Delete the row.")
+            raise ValueError(f"{path}, {place}, repeats the columns' names. Delete the row.")
         examples.append(example)
     _check_labels(path, {example.label for example in examples})
     return examples
@@ -116,25 +119,34 @@ def _single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row of a CSV file that is not empty: the number of its first line, and its cells."""
+def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each row of a CSV file that is not empty: where it starts, in words, and its cells."""
     text = _read_utf8(path)
     first_row = text.lstrip("\n").partition("\n")[0]
     delimiter = max(",;\t", key=first_row.count)
     # Without `strict`, a quote that is never closed would swallow the rows after it.
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     line = 1
+    row_number = 1
     try:
         for row in reader:
             cells = [_single_spaced(cell) for cell in row]
             if any(cells):
-                yield line, cells
+                yield _place(line, row_number), cells
             line = reader.line_num + 1
+            row_number += 1
     except csv.Error as error:
         raise ValueError(
-            f"{path}, line {line}, is not valid CSV ({error}). Put double quotes "
+            f"{path}, {_place(line, row_number)}, is not valid CSV ({error}). Put double quotes "
             'around each text, and write a quote inside it as "".'
         ) from error
+
+
+def _place(line: int, row_number: int) -> str:
+    """Where a row is. After a quoted line break, an editor and a spreadsheet count differently."""
+    if line == row_number:
+        return f"line {line}"
+    return f"line {line} (row {row_number} in a spreadsheet)"
 
 
 def _column_index(path: Path, header: list[str], name: str) -> int:

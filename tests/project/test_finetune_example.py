@@ -153,7 +153,7 @@ def test_a_spreadsheets_csv(tmp_path):
         (b"", "one column named 'text'"),
         (b"text,class\na,x\n", r"one column named 'label', but its first row is \['text', 'class'"),
         (b"text,label,label\na,x,y\n", "one column named 'label'"),
-        (b'text,label\n"a\nb",x\nc, \n', "line 4, has an empty label"),
+        (b'text,label\n"a\nb",x\nc, \n', r"line 4 \(row 3 in a spreadsheet\), has an empty label"),
         (b"text,label\n,x\n", "line 2, has an empty text"),
         (b"text,label\na, b,x\n", "line 2, has 3 cells"),
         (b'label,text\nx,"a\ny,b\n', "line 2, is not valid CSV"),
@@ -172,6 +172,19 @@ def test_a_bad_csv_is_refused_before_the_model_is_loaded(content, message, tmp_p
     (tmp_path / "data.csv").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         command.main(["--csv=data.csv", f"--model={tmp_path}"])
+
+
+def test_a_missing_csv_is_named_with_its_folder(tmp_path):
+    with pytest.raises(SystemExit, match=re.escape(f"Found no {tmp_path / 'data.csv'}")):
+        command.main(["--csv=data.csv"])
+
+
+@pytest.mark.parametrize(("mistakes", "shown"), [(12, "4.45%"), (27, "10.00%")])
+def test_the_training_error_is_rounded_as_in_the_callbacks_table(mistakes, shown, capsys):
+    module = head.Head(6, 2, head.Settings(270, lr=6, noise=0.2))
+    values = {"certificate/risk": 0.3, "certificate/train": mistakes / 270}
+    command.report(module, values, [{"features": torch.ones(6), "labels": 0}])
+    assert f" {shown} (270 texts)" in capsys.readouterr().out
 
 
 def test_a_folder_without_the_data_is_refused(tmp_path):
