@@ -1,6 +1,7 @@
 """The example's command: read the texts, compute their features, train, certify and report."""
 
 import argparse
+import json
 import logging
 import math
 import warnings
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import TQDMProgressBar
+from safetensors.torch import save_model
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer, DataCollatorWithPadding, PreTrainedModel
@@ -144,7 +146,7 @@ def report(module: Head, values: dict[str, Tensor], test_set: list[Batch]) -> No
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Train and certify one model, and then test it."""
+    """Train, certify and save one model, and then test it."""
     options = parse(arguments)
     warnings.filterwarnings("ignore", ".*(many workers|LeafSpec|in eval mode at the start)")
     try:
@@ -163,7 +165,11 @@ def main(arguments: list[str] | None = None) -> None:
         module = HeadWithAdapters(encoder, collator, len(classes), settings)
     else:
         module = Head(len(train_set[0]["features"]), len(classes), settings)
-    report(module, certify(module, train_set), test_set)
+    values = certify(module, train_set)
+    path = Path(module.trainer.log_dir) / "model.safetensors"
+    save_model(module, str(path), metadata={"classes": json.dumps(classes)})
+    print(f"Saved the certified weights in {path}")
+    report(module, values, test_set)
 
 
 if __name__ == "__main__":

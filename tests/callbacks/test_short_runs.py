@@ -200,6 +200,34 @@ def test_a_changed_step_is_checked_whatever_it_costs():
     assert (due.wait, due.full_row_check, due.audit, due.carrying_check) == (True,) * 4
 
 
+def test_the_training_set_is_evaluated_in_batches_of_like_length():
+    lengths = torch.randint(1, 30, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+    data = [(torch.randn(length, 4).double(), length % 2) for length in lengths]
+    padded_lengths = []
+
+    def collate(examples):
+        inputs, labels = zip(*examples, strict=True)
+        return torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True), torch.tensor(labels)
+
+    class Pooling(Classifier):
+        def forward(self, inputs):
+            return self.net(inputs.sum(1))
+
+    def loss(module, batch):
+        padded_lengths.append((len(batch[0]), batch[0].shape[1]))
+        return module(batch[0]).softmax(1)[:, 0]
+
+    certificate, module = RiskCertificate(loss=loss), Pooling()
+    trainer = Setup().make_trainer([certificate], max_epochs=1, max_steps=2)
+    trainer.fit(module, DataLoader(data, 9, collate_fn=collate))
+    # Sixteen batches are sorted together, which leaves a pool of six examples.
+    expected = [(9, length) for length in sorted(lengths[:144])[8::9]] + [(6, max(lengths[144:]))]
+    start = padded_lengths.index(expected[0])
+    assert padded_lengths[start : start + len(expected)] == expected
+    one_by_one = torch.cat([loss(module, collate([example])) for example in data]).mean()
+    assert certificate.compute()["certificate/train"].item() == pytest.approx(one_by_one.item())
+
+
 def test_the_audit_of_a_mean_runs_no_experiment_on_sums(monkeypatch):
     monkeypatch.setattr(SumScaling, "_try", lambda *_: pytest.fail("an experiment has run"))
     certificate = RiskCertificate(engine="layerwise")

@@ -10,6 +10,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
+from safetensors.torch import load_model
 from transformers import BertConfig, BertModel, BertTokenizer, DataCollatorWithPadding
 
 from examples.finetune import __main__ as command
@@ -72,6 +73,14 @@ def test_it_learns_and_prints_a_certificate_that_pays_for_the_grid(source, tmp_p
     assert "(300 texts)" in printed
     assert "among 8,640 models" in said[-1]
     assert "layerwise engine" in said[0]
+
+    train_texts, _, classes = command.read(command.parse([source, "--size=300"]))
+    train_set = command.prepare(train_texts, classes, encoder, collator, keep_states=False)
+    saved = head.Head(len(train_set[0]["features"]), 2, head.Settings(300, lr=6, noise=0.2))
+    load_model(saved, re.search("certified weights in (.*)", printed)[1])
+    (batch,) = saved.loader(train_set)
+    error = (saved(batch).argmax(1) != batch["labels"]).double().mean()
+    assert 100 * error == pytest.approx(train, abs=0.01)
 
 
 def test_lora_trains_only_b_and_pays_for_both_grids(said):
