@@ -45,11 +45,12 @@ def certificate():
 
 def test_a_certificates_memory_is_flat():
     setup = Setup(lambda: nn.Linear(4, 3), size=80, loader=lambda data: {"batch_size": 8})
-    census = Census(100, 400)
-    fit(setup, certificate(), callbacks=[census], max_epochs=41, limit_val_batches=0)
+    census = Census(100, 900)
+    fit(setup, certificate(), callbacks=[census], max_epochs=91, limit_val_batches=0)
     early, late = census.found
     assert late[:2] == early[:2]
-    assert late[2] - early[2] < 200  # one Python object kept per step would be 300
+    # One Python object kept per step would be 800. Without any, the count wanders by about 200.
+    assert late[2] - early[2] < 400
 
 
 def attributes(trainer, loaders):
