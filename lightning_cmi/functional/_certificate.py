@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.arguments import choices_setting, confidence_setting
-from lightning_cmi.functional._closed_forms import Numbers, _count, _float64, _require
-from lightning_cmi.functional._supersample_formulas import _root
+from lightning_cmi.functional._bisection import bisect
+from lightning_cmi.functional._inputs import Numbers, as_float64, require, whole_number
 
 _EPS = torch.finfo(torch.float64).eps
 #: More than the relative rounding error of a few operations in a row.
@@ -81,7 +81,7 @@ def risk_certificate(
     """
     sizes = checked_fold_sizes(fold_sizes)
     constants = budget_constants(sizes, confidence_setting(confidence), choices_setting(choices))
-    llr = _float64("llr", llr)
+    llr = as_float64("llr", llr)
     train_loss = checked_loss("train_loss", train_loss).to(llr.device)
     _check_shapes(train_loss, llr, len(sizes))
 
@@ -122,7 +122,7 @@ def kl_from_below(train_loss: Tensor, risk: Tensor) -> Tensor:
 
 def checked_fold_sizes(fold_sizes: Sequence[int] | Tensor) -> list[int]:
     """Return the folds' sizes as plain numbers, checked to be at least two, and none empty."""
-    sizes = _count("each of fold_sizes", fold_sizes)
+    sizes = whole_number("each of fold_sizes", fold_sizes)
     if sizes.ndim != 1 or len(sizes) < 2:
         raise ValueError(
             f"`fold_sizes` is {sizes.tolist()!r:.60}. "
@@ -133,9 +133,9 @@ def checked_fold_sizes(fold_sizes: Sequence[int] | Tensor) -> list[int]:
 
 def checked_loss(name: str, loss: Numbers) -> Tensor:
     """Return the argument ``name`` in float64, checked to lie in [0, 1] or be NaN."""
-    loss = _float64(name, loss)
+    loss = as_float64(name, loss)
     is_outside = (loss < 0) | (loss > 1)
-    _require(~is_outside, loss, f"`{name}` must lie in [0, 1], as the 0-1 loss does")
+    require(~is_outside, loss, f"`{name}` must lie in [0, 1], as the 0-1 loss does")
     return loss
 
 
@@ -157,7 +157,7 @@ def _check_shapes(train_loss: Tensor, llr: Tensor, num_folds: int) -> None:
 
 def _largest_risk(train_loss: Tensor, budget: Tensor) -> Tensor:
     """Return the largest r in [R̂, 1] with kl(R̂ ‖ r) ≤ ``budget``, rounded up. All are (...)."""
-    root = _root(
+    root = bisect(
         lambda risk: kl_from_below(train_loss, risk) - budget,
         low=train_loss,
         high=torch.ones_like(train_loss),

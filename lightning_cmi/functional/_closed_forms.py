@@ -13,9 +13,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_cmi._base.tensors import off_mps
-
-Numbers = Tensor | float | Sequence[float]
+from lightning_cmi.functional._inputs import (
+    Numbers,
+    as_float64,
+    broadcast,
+    in_range,
+    require,
+    whole_number,
+)
 
 #: ``_inverse_bennett`` uses a series below this argument, and Newton's method from it on. Both are
 #: good to 1e-13 here.
@@ -40,8 +45,9 @@ def iomi_bound(information: Numbers, n: Numbers) -> Tensor:
         >>> iomi_bound(2.0, 100)
         tensor(0.1000, dtype=torch.float64)
     """
-    information = _in_range("information", information)
-    n = _count("n", n)
+    information, n = broadcast(
+        information=in_range("information", information), n=whole_number("n", n)
+    )
     return (information / (2 * n)).sqrt()
 
 
@@ -59,8 +65,9 @@ def cmi_bound(information: Numbers, n: Numbers) -> Tensor:
         >>> cmi_bound(2.0, 100)
         tensor(0.2000, dtype=torch.float64)
     """
-    information = _in_range("information", information)
-    n = _count("n", n)
+    information, n = broadcast(
+        information=in_range("information", information), n=whole_number("n", n)
+    )
     return (2 * information / n).sqrt()
 
 
@@ -84,11 +91,12 @@ def cmi_k_bound(information: Numbers, n: Numbers, k: Numbers) -> Tensor:
         >>> cmi_k_bound(2.0, 100, k=[3, 10, math.inf])
         tensor([0.2423, 0.1481, 0.1065], dtype=torch.float64)
     """
-    k = _float64("k", k)
+    k = as_float64("k", k)
     is_valid = (k >= 3) & (k == k.floor())
-    _require(is_valid, k, "k must be a whole number of at least 3 (use cmi_bound for k = 2)")
-    information = _in_range("information", information)
-    n = _count("n", n)
+    require(is_valid, k, "k must be a whole number of at least 3 (use cmi_bound for k = 2)")
+    information, n, k = broadcast(
+        information=in_range("information", information), n=whole_number("n", n), k=k
+    )
     # This is c, with k³ divided out so that it holds at k = ∞ too.
     variance = (1 + (7 - (8 + 16 / k) / k) / k) / (4 - 8 / k)
     return variance * _inverse_bennett(information / (n * variance))
@@ -110,8 +118,12 @@ def fano_error(information: Numbers, n: Numbers, k: Numbers = 2) -> Tensor:
         >>> fano_error(2.0, 100, 2)
         tensor(0.9611, dtype=torch.float64)
     """
-    entropy = _count("n", n) * _count("k", k, least=2).log()
-    information = _in_range("information", information)
+    information, n, k = broadcast(
+        information=in_range("information", information),
+        n=whole_number("n", n),
+        k=whole_number("k", k, least=2),
+    )
+    entropy = n * k.log()
     return (1 - (information + math.log(2)) / entropy).clamp(min=0)
 
 
@@ -145,9 +157,10 @@ def lipschitz_cmi_bound(
         >>> lipschitz_cmi_bound(1.0, 1000, lr=0.1, beta=100, steps=1000)
         tensor(0.0707, dtype=torch.float64)
     """
-    squared_error = _in_range("squared_error", squared_error, most=1)
+    squared_error = in_range("squared_error", squared_error, most=1)
     total = _lipschitz_total(lipschitz, steps, lr, beta, squared_error)
-    return math.sqrt(2) * total / _count("n", n)
+    total, n = broadcast(lipschitz=total, n=whole_number("n", n))
+    return math.sqrt(2) * total / n
 
 
 def lipschitz_li_bound(
@@ -163,7 +176,8 @@ def lipschitz_li_bound(
         tensor(0.1414, dtype=torch.float64)
     """
     total = _lipschitz_total(lipschitz, steps, lr, beta)
-    return math.sqrt(2) * total / _count("n", n)
+    total, n = broadcast(lipschitz=total, n=whole_number("n", n))
+    return math.sqrt(2) * total / n
 
 
 def lipschitz_negrea_bound(
@@ -179,7 +193,8 @@ def lipschitz_negrea_bound(
         tensor(0.0501, dtype=torch.float64)
     """
     total = _lipschitz_total(lipschitz, steps, lr, beta)
-    return total / (2 * (_count("n", n, least=2) - 1))
+    total, n = broadcast(lipschitz=total, n=whole_number("n", n, least=2))
+    return total / (2 * (n - 1))
 
 
 def _inverse_bennett(value: Tensor) -> Tensor:
@@ -208,20 +223,20 @@ def _lipschitz_total(
     squared_error: Tensor | None = None,
 ) -> Tensor:
     """Return L √(Σ βη e), summed over the steps. Without a ``squared_error``, e is 1."""
-    schedules = [_in_range("lr", lr, finite=True), _in_range("beta", beta, finite=True)]
+    schedules = [in_range("lr", lr, finite=True), in_range("beta", beta, finite=True)]
     if squared_error is not None:
         schedules.append(squared_error)
     num_steps = _num_steps(schedules, steps)
     per_step = math.prod(schedules[1:], start=schedules[0])  # (steps,), or () if all are constant
     total = per_step.sum() if per_step.ndim else per_step * num_steps
-    return _in_range("lipschitz", lipschitz, finite=True) * total.sqrt()
+    return in_range("lipschitz", lipschitz, finite=True) * total.sqrt()
 
 
 def _num_steps(schedules: Sequence[Tensor], steps: int | None) -> int:
     """Return the number of steps on which ``steps`` and the schedules, (steps,) or (), agree."""
     shapes = {tuple(schedule.shape) for schedule in schedules if schedule.ndim}
     if steps is not None:
-        shapes.add((int(_count("steps", steps, least=0)),))
+        shapes.add((int(whole_number("steps", steps, least=0)),))
     if not shapes:
         raise ValueError(
             "The number of steps is unknown: pass steps=, or give lr or beta one value per step."
@@ -233,36 +248,3 @@ def _num_steps(schedules: Sequence[Tensor], steps: int | None) -> int:
             f"with steps=; got the shapes {sorted(shapes)}."
         )
     return shape[0]
-
-
-def _in_range(name: str, value: Numbers, *, most: float = math.inf, finite: bool = False) -> Tensor:
-    """Return the argument ``name`` in float64, checked to lie between 0 and ``most``."""
-    value = _float64(name, value)
-    _require((value >= 0) & (value <= most), value, f"{name} must lie between 0 and {most}")
-    if finite:
-        _require(value.isfinite(), value, f"{name} must be finite")
-    return value
-
-
-def _count(name: str, value: Numbers, *, least: int = 1) -> Tensor:
-    """Return the argument ``name`` in float64, checked to be whole and at least ``least``."""
-    value = _float64(name, value)
-    is_valid = (value >= least) & (value % 1 == 0)
-    _require(is_valid, value, f"{name} must be a whole number of at least {least}")
-    return value
-
-
-def _float64(name: str, value: Numbers) -> Tensor:
-    """Return the argument ``name`` as a float64 tensor. One on MPS, which has none, is moved."""
-    try:
-        return torch.as_tensor(off_mps(value), dtype=torch.float64)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a number, a list of numbers or a tensor; got {value!r:.60}."
-        ) from error
-
-
-def _require(is_valid: Tensor, value: Tensor, rule: str) -> None:
-    """Raise a ValueError with the ``rule`` and the first entry of ``value`` that breaks it."""
-    if not is_valid.all():
-        raise ValueError(f"{rule}; got {value[~is_valid][0].item()}.")

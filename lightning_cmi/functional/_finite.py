@@ -17,10 +17,12 @@ from torch import Tensor
 
 from lightning_cmi.functional._closed_forms import cmi_bound
 from lightning_cmi.functional._finite_checks import Table, checked_tables
-
-#: Probabilities are raised to this floor, so that a zero has a finite logarithm. For any other
-#: probability the change is far below rounding.
-_MIN_PROBABILITY = 1e-300
+from lightning_cmi.functional._finite_laws import (
+    independent_draws,
+    kl_divergence,
+    mutual_information,
+)
+from lightning_cmi.functional._finite_neighbours import leave_one_out_information, stability_terms
 
 
 class _Supersamples(NamedTuple):
@@ -57,7 +59,8 @@ def exact_information(
     Returns:
         Float64 tensors on the CPU, with information in nats.
 
-        - ``gap``: the expected population risk minus training risk.
+        - ``risk``, ``train_loss``: the expected loss on a new example, and on a training example.
+        - ``gap``: their difference.
         - ``iomi``: I(W; S), the mutual information between the output and the training set.
         - ``cmi``: I(W; U | supersample), where U says which of each k candidates was trained on
           (Definition 1.2).
@@ -65,7 +68,14 @@ def exact_information(
           random set J of m pairs.
         - ``subset_bound``: shape (n,); entry m - 1 is the random-subset bound for m pairs
           (Theorem 3.1).
-        - ``individual_bound``: the individual-sample bound (Theorem 3.4).
+        - ``individual_bound``: the individual-sample bound on the CMI of each pair (Theorem 3.4).
+        - ``individual_information``: shape (n,); I(W; Z_i) for each training example, with no
+          supersample. It is the input of :func:`domain_adaptation_bound`.
+        - ``leave_one_out_information``: the input of :func:`leave_one_out_cmi_bound`. Two losses
+          count as one value only if they are exactly equal.
+        - ``stability_information``, ``squared_change``: shape (n,); the inputs of
+          :func:`stability_cmi_bound`. A random learner draws its two outputs independently. These
+          two keys are left out if Z · W² exceeds 10⁷.
 
     Raises:
         ValueError: If a table has the wrong shape, or values outside its range.
@@ -81,22 +91,32 @@ def exact_information(
     """
     distribution, learner, loss = checked_tables(distribution, learner, loss, k)
     n = learner.ndim - 1
-    training_set_law = _independent_draws(distribution, n)  # (Zⁿ,)
+    training_set_law = independent_draws(distribution, n)  # (Zⁿ,)
     joint = training_set_law.view(*learner.shape[:-1], 1) * learner  # (Z, ..., Z, W)
     marginal = joint.flatten(end_dim=-2).sum(0)  # (W,), the law of the output
 
-    # Both are (Z, W): the joint law of the output with a new example, and with a training example.
+    # Each is (Z, W): the joint law of the output with a new example, and with a training example.
     with_new_example = distribution.outer(marginal)
-    with_training_example = sum(_with_one_example(joint, place) for place in range(n)) / n
-    gap = ((with_new_example - with_training_example) * loss).sum()
-    iomi = training_set_law @ _divergence(learner.flatten(end_dim=-2), marginal)
+    with_each_example = [_with_one_example(joint, place) for place in range(n)]
+    with_training_example = sum(with_each_example[1:], with_each_example[0]) / n
+    iomi = training_set_law @ kl_divergence(learner.flatten(end_dim=-2), marginal)
 
     pairs = _supersamples(distribution, learner, marginal, k=2)
     subset_results = _subset_results(pairs, n)
     supersamples = pairs if k == 2 else _supersamples(distribution, learner, marginal, k=int(k))
     # Theorem 2.1: the CMI is the part of I(W; S) that the supersample alone does not give away.
     cmi = (iomi - supersamples.probability @ supersamples.divergence).clamp(min=0)
-    return {"gap": gap, "iomi": iomi, "cmi": cmi, **subset_results}
+    return {
+        "risk": (with_new_example * loss).sum(),
+        "train_loss": (with_training_example * loss).sum(),
+        "gap": ((with_new_example - with_training_example) * loss).sum(),
+        "iomi": iomi,
+        "cmi": cmi,
+        **subset_results,
+        "individual_information": torch.stack([mutual_information(x) for x in with_each_example]),
+        "leave_one_out_information": leave_one_out_information(distribution, joint, loss),
+        **stability_terms(distribution, learner, loss),
+    }
 
 
 def _with_one_example(joint: Tensor, place: int) -> Tensor:
@@ -120,8 +140,8 @@ def _supersamples(distribution: Tensor, learner: Tensor, marginal: Tensor, k: in
     output_law = output_law.reshape(-1, len(marginal))  # (Cⁿ, W)
     return _Supersamples(
         columns=columns,
-        probability=_independent_draws(column_law, n),
-        divergence=_divergence(output_law, marginal),
+        probability=independent_draws(column_law, n),
+        divergence=kl_divergence(output_law, marginal),
     )
 
 
@@ -183,24 +203,3 @@ def _histograms(bins: int, total: int) -> Tensor:
         counts.append(count[node])
         node = parent[node]
     return torch.stack(counts, 1).double()
-
-
-def _independent_draws(law: Tensor, n: int) -> Tensor:
-    """Return the flat joint law, (outcomesⁿ,), of n independent draws from ``law``, (outcomes,)."""
-    joint = law
-    for _ in range(n - 1):
-        joint = joint.outer(law).flatten()
-    return joint
-
-
-def _divergence(p: Tensor, q: Tensor) -> Tensor:
-    """Return KL(p ‖ q) for each row of ``p``, (rows, W), against ``q``, (W,).
-
-    It is summed as Σ p ln(p/q) - p + q, which keeps its digits when p is close to q.
-    """
-    p = p.clamp(min=_MIN_PROBABILITY)
-    q = q.clamp(min=_MIN_PROBABILITY)
-    difference = p - q
-    is_close = difference.abs() < q / 2  # where log1p is the more accurate
-    log_ratio = torch.where(is_close, (difference / q).log1p_(), (p / q).log_())
-    return (p * log_ratio - difference).sum(-1).clamp(min=0)

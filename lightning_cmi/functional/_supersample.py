@@ -41,7 +41,8 @@ def supersample_bounds(
     bound is computed per supersample and then averaged, unless it pools all runs.
 
     - ``f_cmi``, ``e_cmi``, ``ld_cmi``: avg √(2 I), with I between U and F, (L₀, L₁) or ΔL.
-    - ``ld_cmi_pooled``: the same for ΔL, pooling all runs.
+    - ``ld_cmi_second_moment``: avg √(2 E[ΔL²] I(ΔL; U)), which is never above ``ld_cmi``.
+    - ``ld_cmi_pooled``: ``ld_cmi``, pooling all runs.
     - ``single_loss``: avg 2√(2 I(L₀; U)), averaged with the same for L₁.
     - ``binary_kl``: (the largest r ≤ 1 with kl(Lₙ ‖ (Lₙ + r)/2) ≤ Iₑ) - Lₙ.
     - ``weighted``: the minimum of C₁Lₙ + Iₛ/C₂ over 0 < C₂ < (ln 2)/2, with

@@ -92,9 +92,11 @@ def information_sums(
     of_first_loss = information(losses.sum(-1))
     of_second_loss = information(losses.sum(-2))
     single = torch.stack([of_first_loss, of_second_loss])  # (2, k1, pairs)
+    of_difference = information(by_difference)  # (k1, pairs)
     terms = {
         "e_cmi": (2 * joint).sqrt(),
-        "ld_cmi": (2 * information(by_difference)).sqrt(),
+        "ld_cmi": (2 * of_difference).sqrt(),
+        "ld_cmi_second_moment": (2 * _squared_difference(losses, levels) * of_difference).sqrt(),
         "single_loss": 2 * (2 * single).sqrt().mean(0),
         "ld_cmi_pooled": (2 * pooled).sqrt(),
         "interpolating": pooled / math.log(2),
@@ -104,6 +106,13 @@ def information_sums(
     if predictions is not None:
         terms["f_cmi"] = (2 * information(predictions)).sqrt()
     return {name: term.sum(-1) for name, term in terms.items()}
+
+
+def _squared_difference(losses: Tensor, levels: Tensor) -> Tensor:
+    """The mean over the runs of each pair's squared difference of losses, (k1, pairs)."""
+    counts = losses.sum(2).flatten(-2).double()  # (k1, pairs, levels²)
+    squares = (levels[None] - levels[:, None]).flatten().square()
+    return counts @ squares / counts.sum(-1)
 
 
 def _count_by_difference(losses: Tensor, levels: Tensor) -> Tensor:

@@ -6,19 +6,17 @@ nats. Unless stated otherwise, each tensor is (k1,), with one value for each sup
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from lightning_cmi.functional._bisection import bisect
 from lightning_cmi.functional._supersample_checks import is_binary
 
 #: A floor for divisors, so that a term whose weight is 0 comes out as 0 and not as NaN.
 _MIN_DIVISOR = 1e-300
 #: The upper end for t = 2C₂ in ``weighted``. It stays just below ln 2, where C₁ is infinite.
 _MAX_T = math.log(2) - 1e-14
-#: Enough to narrow an interval of length 1 to below the precision of float64.
-_NUM_BISECTIONS = 60
 #: For each bound that needs λ, the second moment m of the training loss that it uses.
 _SECOND_MOMENTS = {"variance": "squared_run_loss", "sharpness": "squared_example_loss"}
 
@@ -39,6 +37,7 @@ def bounds_by_supersample(
     bounds: dict[str, Tensor] = {
         name: means[name] for name in ("f_cmi", "e_cmi", "ld_cmi") if name in means
     }
+    bounds["ld_cmi_second_moment"] = means["ld_cmi_second_moment"]
     bounds["ld_cmi_pooled"] = _pseudo_values(means["ld_cmi_pooled"])
     bounds["single_loss"] = means["single_loss"]
     bounds["binary_kl"] = binary_kl(train_loss, means["joint_information"])
@@ -69,7 +68,7 @@ def binary_kl(train_loss: Tensor, information: Tensor) -> Tensor:
         second = torch.special.xlog1py(complement, -half_gap / complement.clamp(min=_MIN_DIVISOR))
         return -first - second - information
 
-    risk = _root(excess, low=train_loss, high=torch.ones_like(train_loss))
+    risk = bisect(excess, low=train_loss, high=torch.ones_like(train_loss))
     return torch.where(information > 0, risk - train_loss, 0)
 
 
@@ -87,22 +86,12 @@ def weighted(train_loss: Tensor, information: Tensor) -> Tensor:
         """Return the objective's derivative in t, times t². It rises from -2I."""
         return train_loss * (t * t.exp() / (1 - t.expm1()) + log_term(t)) - 2 * information
 
-    best_t = _root(
+    best_t = bisect(
         slope, low=torch.zeros_like(train_loss), high=torch.full_like(train_loss, _MAX_T)
     )
     loss_weight = -log_term(best_t) / best_t - 1
     minimum = train_loss * loss_weight + 2 * information / best_t
     return torch.where(information > 0, minimum, 0)
-
-
-def _root(rising: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
-    """Bisect, element by element, to where a rising function passes 0, or else to ``high``."""
-    for _ in range(_NUM_BISECTIONS):
-        middle = (low + high) / 2
-        is_above = rising(middle) > 0
-        low = torch.where(is_above, low, middle)
-        high = torch.where(is_above, middle, high)
-    return high
 
 
 def _pseudo_values(pooled: Tensor) -> Tensor:

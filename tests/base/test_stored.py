@@ -17,8 +17,10 @@ from scipy.special import stdtrit
 from torch.utils.data import DataLoader
 
 from lightning_cmi import CMIBound, GradientDispersion, pool_runs
+from lightning_cmi.study import read_report
 from tests.helpers.private import USUAL_WARNINGS
 from tests.helpers.setups import QUIET, Setup
+from tests.helpers.supersample_oracle import bounds_of_one_supersample
 from tests.stored.kinds import KINDS
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -105,3 +107,16 @@ def test_a_new_run_is_known_to_share_a_stored_runs_pairs_and_data(offset, is_sam
     assert (
         "bound/cmi_per_pair" in pool_runs([state_as_json(CMIBound)["state"], callback])
     ) == is_same
+
+
+@pytest.mark.parametrize("release", ["8451400", "20a46b0"])
+def test_a_stored_study_gives_the_bound_that_its_release_lacked(release):
+    folder = STORED / release / "study"
+    runs = [np.load(path) for path in sorted(folder.glob("runs/*supersample0-*.npz"))]
+    masks = np.stack([run["mask"] for run in runs]).astype(int)
+    losses, predictions = (
+        np.stack([run[x][-1] for run in runs]) for x in ("losses", "predictions")
+    )
+    expected = bounds_of_one_supersample(masks, losses.astype(float), predictions, lam=None)
+    found = read_report(folder).final()["ld_cmi_second_moment"]
+    assert 0 < found == pytest.approx(expected["ld_cmi_second_moment"])

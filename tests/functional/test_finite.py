@@ -6,58 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy.special import rel_entr
 from scipy.stats import binom
 
 from lightning_cmi import UnsupportedSetupError
 from lightning_cmi.functional._closed_forms import cmi_bound, cmi_k_bound, fano_error, iomi_bound
 from lightning_cmi.functional._finite import exact_information
+from tests.helpers.finite import information, literal_gap, random_problem, worst_loss
 
 ROUNDING = 1e-13
 ROOT_OF_ROUNDING = 1e-7  # The bounds take the root of an information that may be 0 up to rounding.
 COIN, COPY, ZERO_ONE = [0.5, 0.5], torch.eye(2), 1 - torch.eye(2)
-
-
-def random_problem(seed, examples, n, outputs):
-    """Make one of four kinds of learner, by turns.
-
-    Three use the order of the examples (soft, sharp, deterministic), and one fits the loss.
-    """
-    rng = np.random.default_rng(seed)
-    distribution = rng.dirichlet(np.full(examples, 2.0))
-    shape = (examples,) * n
-    loss = rng.random((examples, outputs))
-    if seed % 4 < 2:
-        learner = rng.dirichlet(np.full(outputs, 0.05 if seed % 4 else 1.0), shape)
-    elif seed % 4 == 2:
-        learner = np.eye(outputs)[rng.integers(outputs, size=shape)]
-    else:
-        loss = 1 - np.eye(examples, outputs)
-        learner = np.exp(-rng.uniform(0.1, 10) * loss[np.indices(shape)].sum(0))
-        learner /= learner.sum(-1, keepdims=True)
-    return distribution, learner, loss
-
-
-def worst_loss(distribution, learner):
-    """The loss with this learner's largest gap: 1 where training makes (example, output) rarer."""
-    cells = np.eye(len(distribution) * learner.shape[-1]).reshape(
-        -1, len(distribution), learner.shape[-1]
-    )
-    return sum(cell * (literal_gap(distribution, learner, cell) > 0) for cell in cells)
-
-
-def literal_gap(distribution, learner, loss):
-    return sum(
-        distribution[list(sample)].prod()
-        * learner[sample]
-        @ (distribution @ loss - loss[list(sample)].mean(0))
-        for sample in np.ndindex(learner.shape[:-1])
-    )
-
-
-def information(joint):
-    joint = joint.reshape(-1, joint.shape[-1])
-    return max(0.0, rel_entr(joint, np.outer(joint.sum(1), joint.sum(0))).sum())
 
 
 def literal(distribution, learner, k):
@@ -101,15 +59,8 @@ def test_every_key_matches_the_definitions(seed, examples, n, outputs):
         literal(distribution, learner, 2),
     )
     expected["gap"] = literal_gap(distribution, learner, loss)
-    assert set(result) == {
-        "gap",
-        "iomi",
-        "cmi",
-        "subset_information",
-        "subset_bound",
-        "individual_bound",
-    }
-    for key, value in result.items():
+    for key in ("gap", "iomi", "cmi", "subset_information", "subset_bound", "individual_bound"):
+        value = result[key]
         tolerance = ROOT_OF_ROUNDING if key.endswith("bound") else ROUNDING
         np.testing.assert_allclose(value, expected[key], rtol=0, atol=tolerance, err_msg=key)
 
@@ -209,8 +160,9 @@ def test_a_smaller_information_need_not_give_a_smaller_bound():
 
 def test_a_learner_that_ignores_the_data_gives_zero():
     learner = torch.tensor([0.1, 0.2, 0.7]).expand(3, 3, 3, 3)
-    for value in exact_information([0.2, 0.3, 0.5], learner, torch.eye(3), k=4).values():
-        assert value.abs().max() < ROUNDING
+    result = exact_information([0.2, 0.3, 0.5], learner, torch.eye(3), k=4)
+    for key in result.keys() - {"risk", "train_loss", "squared_change"}:
+        assert result[key].abs().max() < ROUNDING
 
 
 @pytest.mark.parametrize("rare", [0, 1e-200])

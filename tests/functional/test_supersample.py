@@ -52,6 +52,7 @@ def test_orderings_and_symmetry(seed):
     masks, losses, predictions = oracle.runs(seed, n=9)
     found = floats(masks, losses, predictions, lam=0.1)
     assert found["f_cmi"] + 1e-12 >= found["e_cmi"] >= found["ld_cmi"] - 1e-12
+    assert 0 < found["ld_cmi_second_moment"] < found["ld_cmi"]
     assert min(found["variance"], found["sharpness"]) >= found["weighted"]
     assert floats(
         1 - masks, losses[..., ::-1].copy(), predictions[..., ::-1].copy(), lam=0.1
@@ -84,6 +85,7 @@ def test_limits_at_zero_training_error():
     expected = {
         "e_cmi": root,
         "ld_cmi": root,
+        "ld_cmi_second_moment": root,
         "ld_cmi_pooled": root,
         "single_loss": 2 * root,
         "binary_kl": 1,

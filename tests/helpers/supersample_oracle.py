@@ -65,10 +65,13 @@ def bounds_of_one_supersample(masks, losses, predictions, lam):
     train_loss = train_losses.mean()
     joint = information(masks, losses)  # (n,)
     single = np.stack([information(masks, losses[..., column]) for column in (0, 1)])  # (2, n)
+    differences = loss_differences(losses)  # (k2, n)
+    of_difference = information(masks, differences)  # (n,)
     values = {
         "f_cmi": np.sqrt(2 * information(masks, predictions)).mean(),
         "e_cmi": np.sqrt(2 * joint).mean(),
-        "ld_cmi": np.sqrt(2 * information(masks, loss_differences(losses))).mean(),
+        "ld_cmi": np.sqrt(2 * of_difference).mean(),
+        "ld_cmi_second_moment": np.sqrt(2 * (differences**2).mean(0) * of_difference).mean(),
         "single_loss": 2 * np.sqrt(2 * single).mean(),
         "binary_kl": binary_kl(train_loss, joint.mean()),
         "weighted": weighted(train_loss, single.mean()),

@@ -1,0 +1,168 @@
+"""Upper limits on an algorithm's information, to pass to ``cmi_bound`` or ``iomi_bound``.
+
+Users call these functions directly. Results are in nats, and float64. Theorems are numbered as in
+Wang's 2023 tutorial, "Information-theoretic analysis for generalization of learning algorithms".
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_cmi.functional._inputs import (
+    Numbers,
+    as_float64,
+    broadcast,
+    in_range,
+    require,
+    whole_number,
+)
+
+#: Of the binomial coefficients, only those this near to the largest are added up. Up to n = 10⁹,
+#: the others are under e⁻⁶⁰ of it. For a larger n they change the result by under 10⁻⁹ of itself.
+_WINDOW = 2**18
+#: From this argument on, Stirling's series for ln Γ is exact to rounding after its 1/12x.
+_STIRLING_START = 1e4
+#: By this share, rounding may have made a covariance asymmetric, or an eigenvalue negative.
+_TOLERANCE = 1e-5
+#: An eigenvalue counts as 0 under so many rounding errors of the largest, for each dimension.
+_ROUNDINGS = 4
+
+
+def vc_information(dimension: Numbers, n: Numbers) -> Tensor:
+    """Limit the CMI of any binary classifier from a class of VC dimension d (Theorem 6).
+
+    On a supersample of 2n inputs, the class makes at most Σ_{j ≤ d} C(2n, j) vectors of predictions
+    (the lemma of Sauer and Shelah). The logarithm of that is at least the information between the
+    predictions and the choice of the training set. Pass it to :func:`cmi_bound`, for a bound on the
+    expected gap in the 0-1 loss.
+
+    Args:
+        dimension: d, a whole number. Halfspaces in p dimensions have p + 1.
+        n: The number of training examples.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the shapes do not fit.
+
+    Example:
+        >>> from lightning_cmi.functional import cmi_bound
+        >>> cmi_bound(vc_information(785, 60_000), 60_000)
+        tensor(0.3969, dtype=torch.float64)
+    """
+    dimension, n = broadcast(
+        dimension=whole_number("dimension", dimension, least=0), n=whole_number("n", n)
+    )
+    both = zip(dimension.flatten().tolist(), n.flatten().tolist(), strict=True)
+    return n.new_tensor([_log_binomial_sum(2 * size, d) for d, size in both]).view(n.shape)
+
+
+def _log_binomial_sum(total: float, last: float) -> float:
+    """Return ln Σ_{j ≤ last} C(total, j), in a time that does not grow with the arguments."""
+    middle = total // 2  # where the coefficients are largest
+    high = min(last, total, middle + _WINDOW)
+    low = max(0, min(last, middle) - _WINDOW)
+    j = high - torch.arange(int(high - low), dtype=torch.float64, device="cpu")
+    # Going down from `high`, each step multiplies by C(total, j - 1) / C(total, j).
+    log_steps = (j / (total - j + 1)).log()
+    relative_to_high = torch.cat([log_steps.new_zeros(1), log_steps.cumsum(0)])
+    return _log_binomial(total, high) + float(relative_to_high.logsumexp(0))
+
+
+def _log_binomial(total: float, chosen: float) -> float:
+    """Return ln C(total, chosen)."""
+    chosen = min(chosen, total - chosen)
+    small, large = total - chosen + 1, total + 1
+    if small < _STIRLING_START:
+        return math.lgamma(large) - math.lgamma(small) - math.lgamma(chosen + 1)
+    # ln Γ(large) - ln Γ(small) would lose its digits, so their series are subtracted term by term.
+    leading = (small - 0.5) * math.log1p(chosen / small) + chosen * (math.log(large) - 1)
+    return leading + (1 / large - 1 / small) / 12 - math.lgamma(chosen + 1)
+
+
+def sde_information(dispersion: Numbers, covariance: Tensor) -> Tensor:
+    """Limit I(W; S) for the stochastic differential equation (SDE) that stands for SGD.
+
+    The SDE replaces a minibatch's gradient by the full batch's G plus normal noise that has the
+    minibatch's covariance C. With d parameters, the limit is::
+
+        ½ Σ over steps of (d ln((V + tr C) / d) - ln det C)
+
+    Pass it to :func:`iomi_bound`. That bounds the gap of the SDE, and **not that of SGD**. Where C
+    depends on the data or the run, call this for each run, and average the results before the root.
+
+    The limit is infinite if a C is singular, to within the rounding of its dtype. So it is for a
+    covariance of n examples' gradients if d ≥ n, as in most neural networks.
+
+    Args:
+        dispersion: Shape (..., steps). V = E‖G - c‖² before each step, for a centre c that may
+            depend on the weights but not on the training set, such as the population's gradient.
+        covariance: Shape (..., steps, d, d). C at each step.
+
+    Returns:
+        Shape (...).
+
+    Raises:
+        ValueError: If a covariance is not symmetric and positive semi-definite, the dispersion is
+            negative, or the shapes do not fit.
+
+    Example:
+        >>> sde_information([0.1] * 10, torch.full((10, 1, 1), 0.4))
+        tensor(1.1157, dtype=torch.float64)
+    """
+    matrices = _square_matrices(covariance)
+    log_det = _log_determinants(matrices, _eps_of(covariance))  # (..., steps)
+    dispersion = in_range("dispersion", dispersion)
+    # The error for shapes that do not fit then shows the covariance's axes before (d, d).
+    dispersion, log_det = broadcast(dispersion=dispersion, covariance=log_det)
+
+    d = matrices.shape[-1]
+    trace = matrices.diagonal(dim1=-2, dim2=-1).sum(-1).to(log_det.device)
+    per_step = (d * ((dispersion + trace) / d).log() - log_det).clamp(min=0) / 2
+    per_step = torch.where(log_det.isfinite(), per_step, math.inf)
+    return torch.atleast_1d(per_step).sum(-1)
+
+
+def _square_matrices(covariance: Tensor) -> Tensor:
+    """Return the covariances in float64, checked to be finite and of shape (..., d, d)."""
+    matrices = as_float64("covariance", covariance)
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2] or not matrices.shape[-1]:
+        raise ValueError(
+            "covariance must have the shape (steps, d, d), also for d = 1; got "
+            f"{tuple(matrices.shape)}."
+        )
+    require(matrices.isfinite(), matrices, "covariance must be finite")
+    return matrices
+
+
+def _eps_of(covariance: Tensor) -> float:
+    """The relative rounding error of the dtype in which the user has made the covariances."""
+    has_own_dtype = hasattr(covariance, "dtype")  # a list would become float32
+    dtype = torch.as_tensor(covariance).dtype if has_own_dtype else torch.float64
+    return torch.finfo(dtype if dtype.is_floating_point else torch.float64).eps
+
+
+def _log_determinants(matrices: Tensor, eps: float) -> Tensor:
+    """Check some covariances, (..., d, d), and return each one's ln det: -∞ if singular."""
+    variances = matrices.diagonal(dim1=-2, dim2=-1)  # (..., d)
+    require(variances >= 0, variances, "covariance must have no negative variance on its diagonal")
+    # Correlations are judged, so that parameters of very different scales do not look singular.
+    scales = torch.where(variances > 0, variances, 1).sqrt()
+    correlations = matrices / scales[..., :, None] / scales[..., None, :]
+    tolerance = max(_TOLERANCE, _ROUNDINGS * eps)
+    asymmetry = (correlations - correlations.mT).abs()
+    require(
+        asymmetry <= tolerance,
+        asymmetry,
+        "covariance must be symmetric, so two mirrored correlations must differ by 0",
+    )
+    eigenvalues = torch.linalg.eigvalsh(correlations)  # (..., d), ascending
+    smallest, largest = eigenvalues[..., 0], eigenvalues[..., -1]
+    require(
+        smallest >= -tolerance * largest,
+        smallest,
+        "covariance must be positive semi-definite, so its correlations' least eigenvalue must be "
+        "at least 0",
+    )
+    is_singular = smallest <= _ROUNDINGS * matrices.shape[-1] * eps * largest
+    log_det = eigenvalues.log().sum(-1) + variances.log().sum(-1)
+    return log_det.masked_fill(is_singular, -math.inf)
