@@ -79,7 +79,7 @@ def _log_binomial(total: float, chosen: float) -> float:
     return leading + (1 / large - 1 / small) / 12 - math.lgamma(chosen + 1)
 
 
-def sde_information(dispersion: Numbers, covariance: Tensor) -> Tensor:
+def sde_information(dispersion: Numbers, covariance: Tensor, *, pool_runs: bool = False) -> Tensor:
     """Limit I(W; S) for the stochastic differential equation (SDE) that stands for SGD.
 
     The SDE replaces a minibatch's gradient by the full batch's G plus normal noise that has the
@@ -87,8 +87,11 @@ def sde_information(dispersion: Numbers, covariance: Tensor) -> Tensor:
 
         ½ Σ over steps of (d ln((V + tr C) / d) - ln det C)
 
-    Pass it to :func:`iomi_bound`. That bounds the gap of the SDE, and **not that of SGD**. Where C
-    depends on the data or the run, call this for each run, and average the results before the root.
+    Pass it to :func:`iomi_bound`. That bounds the gap of the SDE, and **not that of SGD**.
+
+    Usually C depends on the training set. The limit then has the expectation of V + tr C inside the
+    first logarithm, and that of ln det C. Estimate it from many runs, with ``pool_runs=True``. The
+    mean of single runs' values is too low, since it misses what the size of the noise gives away.
 
     The limit is infinite if a C is singular, to within the rounding of its dtype. So it is for a
     covariance of n examples' gradients if d ≥ n, as in most neural networks.
@@ -97,9 +100,11 @@ def sde_information(dispersion: Numbers, covariance: Tensor) -> Tensor:
         dispersion: Shape (..., steps). V = E‖G - c‖² before each step, for a centre c that may
             depend on the weights but not on the training set, such as the population's gradient.
         covariance: Shape (..., steps, d, d). C at each step.
+        pool_runs: Whether the first axis of ``covariance`` runs over independent runs, each with a
+            new training set. ``dispersion`` may then hold each run's own ‖G - c‖².
 
     Returns:
-        Shape (...).
+        Shape (...), less the first axis with ``pool_runs``.
 
     Raises:
         ValueError: If a covariance is not symmetric and positive semi-definite, the dispersion is
@@ -112,12 +117,21 @@ def sde_information(dispersion: Numbers, covariance: Tensor) -> Tensor:
     matrices = _square_matrices(covariance)
     log_det = _log_determinants(matrices, _eps_of(covariance))  # (..., steps)
     dispersion = in_range("dispersion", dispersion)
+    if pool_runs and log_det.ndim < max(2, dispersion.ndim):
+        raise ValueError(
+            "With pool_runs, covariance must have the shape (runs, ..., steps, d, d), and "
+            f"dispersion no further axes; got {tuple(matrices.shape)} and "
+            f"{tuple(dispersion.shape)}."
+        )
     # The error for shapes that do not fit then shows the covariance's axes before (d, d).
     dispersion, log_det = broadcast(dispersion=dispersion, covariance=log_det)
 
     d = matrices.shape[-1]
     trace = matrices.diagonal(dim1=-2, dim2=-1).sum(-1).to(log_det.device)
-    per_step = (d * ((dispersion + trace) / d).log() - log_det).clamp(min=0) / 2
+    variance = (dispersion + trace) / d  # of a step's gradient, per parameter
+    if pool_runs:
+        variance, log_det = variance.mean(0), log_det.mean(0)
+    per_step = (d * variance.log() - log_det).clamp(min=0) / 2
     per_step = torch.where(log_det.isfinite(), per_step, math.inf)
     return torch.atleast_1d(per_step).sum(-1)
 

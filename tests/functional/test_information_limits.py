@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln, logsumexp, rel_entr
+from scipy.stats import norm
 
 from lightning_cmi.functional import (
     cmi_bound,
@@ -77,6 +78,19 @@ def test_sde_is_at_least_the_information_of_a_gaussian_step(seed):
     assert sde_information(np.trace(signal), noise[None]) >= exact
     isotropic = sde_information(3 * 0.5, 2 * torch.eye(3)[None])
     assert isotropic.item() == pytest.approx(3 / 2 * math.log(1 + 0.5 / 2))
+
+
+def test_runs_must_be_pooled_if_the_noise_depends_on_the_data():
+    # The gradient is always 0, and a fair coin in the training set sets its noise's variance.
+    variances, x = np.array([1.0, 100.0]), np.linspace(-80, 80, 16_001)
+    densities = norm.pdf(x, scale=np.sqrt(variances)[:, None])
+    exact = rel_entr(densities, densities.mean(0)).mean(0).sum() * (x[1] - x[0])
+    covariance = variances.reshape(2, 1, 1, 1)
+    pooled = sde_information(0, covariance, pool_runs=True)
+    assert sde_information(0, covariance).mean() < 1e-12 < 0.4 < exact < pooled
+    assert pooled.item() == pytest.approx(math.log(50.5 / 10) / 2)
+    with pytest.raises(ValueError, match=r"With pool_runs, covariance must have the shape \(runs"):
+        sde_information([1, 1], covariance[:, 0], pool_runs=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

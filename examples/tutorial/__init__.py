@@ -1,0 +1,7 @@
+"""Five small problems from Wang's 2023 tutorial, each with its bounds beside the true value.
+
+    python -m examples.tutorial --output tutorial.png
+
+Each problem has a file, whose ``values(n)`` works out the inputs of its bounds for n training
+examples. The first entry of the result is the true value, which the others are drawn beside.
+"""
