@@ -107,8 +107,9 @@ def exact_information(
     # Theorem 2.1: the CMI is the part of I(W; S) that the supersample alone does not give away.
     cmi = (iomi - supersamples.probability @ supersamples.divergence).clamp(min=0)
     return {
-        "risk": (with_new_example * loss).sum(),
-        "train_loss": (with_training_example * loss).sum(),
+        # Rounding may lift a mean loss above 1, which the bounds would refuse.
+        "risk": (with_new_example * loss).sum().clamp(max=1),
+        "train_loss": (with_training_example * loss).sum().clamp(max=1),
         "gap": ((with_new_example - with_training_example) * loss).sum(),
         "iomi": iomi,
         "cmi": cmi,

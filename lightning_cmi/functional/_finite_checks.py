@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi.functional._inputs import forward_strided
 
 Table = Tensor | Sequence[Any]
 
@@ -49,7 +50,7 @@ def checked_tables(
 def _as_tensor(table: Table) -> Tensor:
     if isinstance(table, Tensor):
         return table.detach()
-    return torch.as_tensor(table, dtype=torch.float64)
+    return torch.as_tensor(forward_strided(table), dtype=torch.float64)
 
 
 def _check_shapes(distribution: Tensor, learner: Tensor, loss: Tensor) -> None:

@@ -6,6 +6,8 @@ from torch import Tensor
 #: Probabilities are raised to this floor, so that a zero has a finite logarithm. For any other
 #: probability the change is far below rounding.
 _MIN_PROBABILITY = 1e-300
+#: A joint law is read so many columns at a time, since a divergence makes several copies of it.
+_COLUMNS_AT_ONCE = 2**14
 
 
 def independent_draws(law: Tensor, n: int) -> Tensor:
@@ -31,5 +33,9 @@ def kl_divergence(p: Tensor, q: Tensor) -> Tensor:
 
 def mutual_information(joint: Tensor) -> Tensor:
     """Return the information between the two axes of a ``joint`` law, in nats."""
-    if_independent = joint.sum(1).outer(joint.sum(0))
-    return kl_divergence(joint, if_independent).sum()
+    row_law = joint.sum(1)
+    information = joint.new_zeros(())
+    for columns in joint.split(_COLUMNS_AT_ONCE, dim=1):
+        if_independent = row_law.outer(columns.sum(0))
+        information += kl_divergence(columns, if_independent).sum()
+    return information

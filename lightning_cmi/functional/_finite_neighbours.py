@@ -29,7 +29,7 @@ def leave_one_out_information(distribution: Tensor, joint: Tensor, loss: Tensor)
         around = joint.reshape(num_examples**place, 1, -1, num_outputs)
         probabilities = around * distribution[:, None, None]  # the left-out example's axis is 1
         laws.append(outcomes.bincount(probabilities.flatten()))
-    return mutual_information(torch.stack(laws) / (n + 1))
+    return mutual_information(torch.stack(laws).div_(n + 1))
 
 
 def _numbered_loss_vectors(loss: Tensor, length: int) -> Tensor:

@@ -13,6 +13,7 @@ from lightning_cmi.functional._inputs import (
     Numbers,
     as_float64,
     broadcast,
+    forward_strided,
     in_range,
     require,
     whole_number,
@@ -30,12 +31,12 @@ _ROUNDINGS = 4
 
 
 def vc_information(dimension: Numbers, n: Numbers) -> Tensor:
-    """Limit the CMI of any binary classifier from a class of VC dimension d (Theorem 6).
+    """Limit the CMI of the predictions of a binary classifier of VC dimension d (Theorem 6).
 
     On a supersample of 2n inputs, the class makes at most Σ_{j ≤ d} C(2n, j) vectors of predictions
     (the lemma of Sauer and Shelah). The logarithm of that is at least the information between the
     predictions and the choice of the training set. Pass it to :func:`cmi_bound`, for a bound on the
-    expected gap in the 0-1 loss.
+    expected gap in the 0-1 loss. It does not limit the CMI of the weights, which may hold more.
 
     Args:
         dimension: d, a whole number. Halfspaces in p dimensions have p + 1.
@@ -92,6 +93,7 @@ def sde_information(dispersion: Numbers, covariance: Tensor, *, pool_runs: bool 
     Usually C depends on the training set. The limit then has the expectation of V + tr C inside the
     first logarithm, and that of ln det C. Estimate it from many runs, with ``pool_runs=True``. The
     mean of single runs' values is too low, since it misses what the size of the noise gives away.
+    For the same reason, an estimate from only a few runs is too low on average.
 
     The limit is infinite if a C is singular, to within the rounding of its dtype. So it is for a
     covariance of n examples' gradients if d ≥ n, as in most neural networks.
@@ -130,6 +132,11 @@ def sde_information(dispersion: Numbers, covariance: Tensor, *, pool_runs: bool 
     trace = matrices.diagonal(dim1=-2, dim2=-1).sum(-1).to(log_det.device)
     variance = (dispersion + trace) / d  # of a step's gradient, per parameter
     if pool_runs:
+        if len(log_det) < 2:
+            raise ValueError(
+                "With pool_runs, the first axis of covariance must hold at least 2 runs, and "
+                f"should hold many; got {len(log_det)}."
+            )
         variance, log_det = variance.mean(0), log_det.mean(0)
     per_step = (d * variance.log() - log_det).clamp(min=0) / 2
     per_step = torch.where(log_det.isfinite(), per_step, math.inf)
@@ -151,7 +158,7 @@ def _square_matrices(covariance: Tensor) -> Tensor:
 def _eps_of(covariance: Tensor) -> float:
     """The relative rounding error of the dtype in which the user has made the covariances."""
     has_own_dtype = hasattr(covariance, "dtype")  # a list would become float32
-    dtype = torch.as_tensor(covariance).dtype if has_own_dtype else torch.float64
+    dtype = torch.as_tensor(forward_strided(covariance)).dtype if has_own_dtype else torch.float64
     return torch.finfo(dtype if dtype.is_floating_point else torch.float64).eps
 
 

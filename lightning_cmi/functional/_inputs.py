@@ -5,6 +5,7 @@ Each error names the argument at fault.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,11 +35,17 @@ def whole_number(name: str, value: Numbers, *, least: int = 1) -> Tensor:
 def as_float64(name: str, value: Numbers) -> Tensor:
     """Return the argument ``name`` as a float64 tensor. One on MPS, which has none, is moved."""
     try:
-        return torch.as_tensor(off_mps(value), dtype=torch.float64)
+        return torch.as_tensor(off_mps(forward_strided(value)), dtype=torch.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a number, a list of numbers or a tensor; got {value!r:.60}."
         ) from error
+
+
+def forward_strided(value: Any) -> Any:
+    """Copy a NumPy view that runs backwards, such as ``x[::-1]``, which torch cannot read."""
+    runs_backwards = any(stride < 0 for stride in getattr(value, "strides", ()))
+    return value.copy() if runs_backwards else value
 
 
 def require(is_valid: Tensor, value: Tensor, rule: str) -> None:

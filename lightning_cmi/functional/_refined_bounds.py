@@ -7,6 +7,8 @@ Theorems are numbered as in Wang's 2023 tutorial, "Information-theoretic analysi
 of learning algorithms". It gives most of them as orders. ``docs/results.md`` derives the constants.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.special import xlog1py
@@ -34,7 +36,7 @@ def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) 
         n: The number of training examples. Several need the shape (..., 1).
 
     Returns:
-        Shape (...).
+        Shape (...). It is infinite if any I_k is, even where ρ_k² is 0.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
@@ -48,11 +50,7 @@ def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) 
         tensor(0.6902, dtype=torch.float64)
     """
     n = whole_number("n", n)
-    if n.ndim and n.shape[-1] != 1:
-        raise ValueError(
-            f"n has the shape {tuple(n.shape)}, but the last axis runs over the levels of one "
-            "chain. For several n, give it the shape (..., 1), as by n[:, None]."
-        )
+    _check_one_per_bound("the levels of one chain", n=n)
     information, squared_distance, n = _with_last_axis(
         information=in_range("information", information),
         squared_distance=in_range("squared_distance", squared_distance, finite=True),
@@ -61,13 +59,14 @@ def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) 
     return (2 * _product(squared_distance, information) / n).sqrt().sum(-1)
 
 
+@torch.no_grad()  # the gradient of a bisection is not that of its root
 def leave_one_out_cmi_bound(information: Numbers, n: Numbers, train_loss: Numbers) -> Tensor:
     """Bound the expected **risk** by the leave-one-out CMI, for a loss in [0, 1].
 
     Draw n + 1 examples, leave one out at random, and train on the others. With Lₙ the expected
     training loss, the bound is the largest r in [Lₙ, 1] with kl(r ‖ (r + nLₙ)/(n + 1)) ≤ I, where
-    kl is the divergence between two coin flips. At Lₙ = 0 it lies a little above I / ln(n + 1),
-    which for the 0-1 loss is a bound too (Haghifam et al. 2022, "Understanding generalization via
+    kl is the divergence between two coin flips. At Lₙ = 0 it lies above I / ln(n + 1), which for
+    the 0-1 loss is a bound too (Haghifam et al. 2022, "Understanding generalization via
     leave-one-out conditional mutual information").
 
     This is not :func:`leave_one_out_bound`, which a training run estimates.
@@ -79,7 +78,7 @@ def leave_one_out_cmi_bound(information: Numbers, n: Numbers, train_loss: Number
         train_loss: Lₙ.
 
     Returns:
-        One bound for each element. Nothing is reduced.
+        One bound for each element. Nothing is reduced, and it has no gradient.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
@@ -135,7 +134,8 @@ def stability_cmi_bound(information: Numbers, squared_change: Numbers) -> Tensor
         information=in_range("information", information),
         squared_change=in_range("squared_change", squared_change, finite=True),
     )
-    return (2 * _product(squared_change, information)).sqrt().mean(-1)
+    at_most_one_bit = information.masked_fill(information.isinf(), math.log(2))  # of a fair coin
+    return (2 * squared_change * at_most_one_bit).sqrt().mean(-1)
 
 
 def domain_adaptation_bound(
@@ -143,17 +143,18 @@ def domain_adaptation_bound(
 ) -> Tensor:
     """Bound the expected risk on a target domain, less the training loss on the source (Theorem 9).
 
-    The bound is the mean over the source's training examples of √(2R² (I + KL)). It is never above
-    the tutorial's sum of two roots. With KL = 0 it is the individual-sample bound on the usual gap.
+    The bound is the mean over the source's training examples of √(2R² (I + KL)). At the same I, it
+    is never above the tutorial's sum of two roots. With KL = 0 it is the individual-sample bound on
+    the usual gap.
 
     Args:
         information: Shape (..., examples). I(W; Z_i) in nats, between the output and one labelled
-            source example, given any unlabelled target data that training uses. One number will do
-            if all examples are alike.
+            source example. Or an upper bound on it, such as the same given the unlabelled target
+            data that training uses. One number will do if all examples are alike.
         domain_kl: KL(source ‖ target), of one example with its label. Several need the shape
             (..., 1). It may be infinite.
         subgaussian: R. At any output, the loss of a target example must be R-subgaussian. The
-            default holds for a loss in [0, 1].
+            default holds for a loss in [0, 1]. Several need the shape (..., 1).
 
     Returns:
         Shape (...).
@@ -165,12 +166,26 @@ def domain_adaptation_bound(
         >>> domain_adaptation_bound([0.1, 0.1], domain_kl=0.08)
         tensor(0.3000, dtype=torch.float64)
     """
+    domain_kl = in_range("domain_kl", domain_kl)
+    subgaussian = in_range("subgaussian", subgaussian, finite=True)
+    _check_one_per_bound("the training examples", domain_kl=domain_kl, subgaussian=subgaussian)
     information, domain_kl, subgaussian = _with_last_axis(
         information=in_range("information", information),
-        domain_kl=in_range("domain_kl", domain_kl),
-        subgaussian=in_range("subgaussian", subgaussian, finite=True),
+        domain_kl=domain_kl,
+        subgaussian=subgaussian,
     )
     return (2 * _product(subgaussian.square(), information + domain_kl)).sqrt().mean(-1)
+
+
+def _check_one_per_bound(last_axis: str, **settings: Tensor) -> None:
+    """Refuse a flat list of settings, whose bounds would silently be reduced to one number."""
+    for name, value in settings.items():
+        if value.ndim and value.shape[-1] != 1:
+            raise ValueError(
+                f"{name} has the shape {tuple(value.shape)}, but the last axis runs over "
+                f"{last_axis}. For several values, give it the shape (..., 1), as by "
+                f"{name}[:, None]."
+            )
 
 
 def _with_last_axis(**arguments: Tensor) -> list[Tensor]:
@@ -182,5 +197,9 @@ def _with_last_axis(**arguments: Tensor) -> list[Tensor]:
 
 
 def _product(variance: Tensor, information: Tensor) -> Tensor:
-    """Their product. A loss that cannot vary has no gap, even if the information is infinite."""
-    return torch.where(variance > 0, variance * information, 0)
+    """Their product, in which 0 · ∞ is ∞.
+
+    A learner that memorises real numbers errs on every new example, so that loss has no variance.
+    Yet its gap is 1.
+    """
+    return (variance * information).masked_fill(information.isinf(), math.inf)

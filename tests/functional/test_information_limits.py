@@ -91,6 +91,9 @@ def test_runs_must_be_pooled_if_the_noise_depends_on_the_data():
     assert pooled.item() == pytest.approx(math.log(50.5 / 10) / 2)
     with pytest.raises(ValueError, match=r"With pool_runs, covariance must have the shape \(runs"):
         sde_information([1, 1], covariance[:, 0], pool_runs=True)
+    with pytest.raises(ValueError, match="at least 2 runs"):
+        sde_information(0, covariance[:1], pool_runs=True)
+    assert sde_information(0, covariance[::-1], pool_runs=True) == pooled
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

@@ -58,9 +58,42 @@ def test_leave_one_out_matches_a_root_finder(seed):
 def test_the_edges():
     found = leave_one_out_cmi_bound([0, 0, math.inf, 0.1, math.log(10)], 9, [0, 0.3, 0.3, 1, 0])
     assert found.tolist() == pytest.approx([0, 0.3, 1, 1, 1], abs=1e-12)
-    assert chaining_bound([2, math.inf], [1, 0], 4) == 1
+    assert chaining_bound([2, 7], [1, 0], 4) == 1
     assert stability_cmi_bound(math.inf, 0) == 0
     assert domain_adaptation_bound(0, math.inf) == math.inf
+
+
+def test_a_constant_loss_on_new_examples_does_not_excuse_infinite_information():
+    # Memorising real numbers has the loss 1 on new examples, and 0 on the training set.
+    assert chaining_bound(math.inf, squared_distance=0, n=10) == math.inf
+    assert domain_adaptation_bound(math.inf, domain_kl=0, subgaussian=0) == math.inf
+    # A constant output may be always wrong on the target, and always right on a disjoint source.
+    assert domain_adaptation_bound(0, domain_kl=math.inf, subgaussian=0) == math.inf
+
+
+def test_leave_one_out_offers_no_gradient_of_its_bisection():
+    train_loss = torch.tensor(0.05, requires_grad=True)
+    assert not leave_one_out_cmi_bound(0.1, 99, train_loss).requires_grad
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_learner_that_always_errs_can_be_passed_on(seed):
+    distribution, learner, loss = random_problem(seed, examples=3, n=2, outputs=3)
+    exact = exact_information(distribution, learner, np.ones_like(loss))
+    risk = leave_one_out_cmi_bound(exact["leave_one_out_information"], 2, exact["train_loss"])
+    assert risk.item() == pytest.approx(1)
+
+
+def test_reversed_arrays_are_read():
+    assert chaining_bound(np.array([8.0, 2.0])[::-1], [1, 0], n=4) == 1
+    exact = exact_information([0.5, 0.5], np.eye(2), np.eye(2)[::-1])
+    assert exact["gap"] == 0.5
+
+
+def test_the_individual_information_of_many_outputs():
+    distribution, learner, loss = random_problem(0, examples=2, n=1, outputs=40_000)
+    found = exact_information(distribution, learner, loss)["individual_information"]
+    assert found.item() == pytest.approx(information(distribution[:, None] * learner), rel=1e-10)
 
 
 def test_the_last_axis_is_reduced():
@@ -205,7 +238,9 @@ TWO, THREE = [1, 2], [3, 4, 5]
         (domain_adaptation_bound, (-1, 1), "information must lie"),
         (domain_adaptation_bound, (1, -1), "domain_kl must lie"),
         (domain_adaptation_bound, (1, 1, math.inf), "subgaussian must be finite"),
-        (domain_adaptation_bound, (TWO, THREE), r"domain_kl \(3,\)"),
+        (domain_adaptation_bound, ([[1], [2]], [[3], [4], [5]]), r"domain_kl \(3, 1\)"),
+        (domain_adaptation_bound, (1, THREE), r"domain_kl has the shape \(3,\)"),
+        (domain_adaptation_bound, (TWO, 1, TWO), r"subgaussian has the shape \(2,\)"),
         (iomi_bound, (TWO, THREE), r"information \(2,\), n \(3,\)"),
         (cmi_bound, (TWO, THREE), r"information \(2,\), n \(3,\)"),
         (cmi_k_bound, (TWO, 5, THREE), r"k \(3,\)"),
