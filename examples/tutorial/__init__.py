@@ -1,4 +1,4 @@
-"""Five small problems from Wang's 2023 tutorial, each with its bounds beside the true value.
+"""Five small problems that show the bounds of Wang's 2023 tutorial beside the true value.
 
     python -m examples.tutorial --output tutorial.png
 

@@ -19,8 +19,8 @@ SIZES = [2**k for k in range(11)]
 def pair_information(n: int, d: int) -> float:
     """I(W; U | one pair of candidates), where the coin U says which of the two was trained on.
 
-    This is the lowest CMI, since the other pairs are not known. If the two candidates differ, the
-    posterior odds of the one that was trained on are the ratio of W's two coordinates.
+    Knowing the other pairs too could only raise it. If the two candidates differ, the posterior
+    odds of the one that was trained on are the ratio of W's two coordinates.
     """
     total = 0.0
     for others in range(n):  # how many other examples equal one of the two candidates

@@ -1,4 +1,4 @@
-"""The tutorial's five problems against enumeration or simulation, and their command."""
+"""The tutorial example's five problems against enumeration or simulation, and their command."""
 
 import numpy as np
 import pytest
