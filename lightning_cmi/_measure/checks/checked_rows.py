@@ -84,7 +84,9 @@ class RowChoice:
             spare += signs.fewest([row for row in by_length if lengths[row] == real_length], 1)
             padded = [row for row in by_length if lengths[row] < real_length]
             count = MANY_ROWS if has_folds else 1
-            spare += signs.fewest(padded, count) + signs.fewest(padded[::-1], count)
+            spare += signs.fewest(padded, count)
+            shortest = signs.fewest(padded[::-1], count)
+            spare += [row for row in shortest if lengths[row] == lengths[shortest[0]]]
 
         judged = [*member_rows[:_LOOKED_AT], *spare]
         fewest_signs = min(map(signs.of, judged))
