@@ -1,5 +1,6 @@
 """The long validations, at small sizes, and the plain loop that some of them train in."""
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -8,8 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_cmi import CMIBound, LangevinDynamics, LeaveOneOutBound, PoissonSampler
+from lightning_cmi.metrics import CMI, OptimizedCMI
 from tests.helpers.setups import QUIET, Setup
-from tests.validation import certificate, coverage, leave_one_out
+from tests.validation import certificate, coverage, leave_one_out, paper_table
 from tests.validation.simulation import Runs, Training, normal_inputs, sign_labels
 
 
@@ -70,3 +72,32 @@ def test_the_commands_print_their_tables(capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert "\n256 | 2 | 3000 | " in printed
     assert "\nrandom labels, 3 runs | 10 | " in printed and "\nsign_labels, 0.5, 30 | " in printed
+
+
+def test_the_draws_for_table_1_start_from_the_metrics_values():
+    generator = torch.Generator().manual_seed(0)
+    squared_shifts = torch.rand(30, 100, generator=generator, dtype=torch.float64) / 4
+    noise_products = squared_shifts.sqrt() * torch.randn(30, 100, generator=generator)
+    cmi, optimized = CMI(100, "erf"), OptimizedCMI(100)
+    for terms in zip(squared_shifts, noise_products, strict=True):
+        cmi.update(*terms)
+        optimized.update(*terms)
+    values = paper_table.pathwise_values(squared_shifts, noise_products)
+    kl = torch.cat([cmi.kl[:, None], optimized.kl], 1)
+    np.testing.assert_allclose(values, 100 * (2 * kl).sqrt(), rtol=1e-9)
+
+    means, errors = paper_table.as_in_the_paper(values, num_draws=2000)["CMI"]
+    standard_error = values[:, 0].std() / 10
+    assert means.mean() == pytest.approx(values[:, 0].mean(), abs=standard_error / 10)
+    assert [means.std(), errors.mean()] == pytest.approx([standard_error] * 2, rel=0.05)
+
+
+def test_truncating_keeps_the_weights_variance_and_order():
+    torch.manual_seed(0)
+    layer = nn.Linear(200, 500)
+    before = nn.init.kaiming_normal_(layer.weight).detach().flatten().clone()
+    paper_table.truncate([layer])
+    after = layer.weight.detach().flatten()
+    assert after.std().item() == pytest.approx(0.1, rel=0.01)
+    assert after.abs().max().item() == pytest.approx(2 * 0.1 / 0.8796, rel=0.001)
+    assert (after[before.argsort()].diff() > -1e-6).all()

@@ -126,14 +126,15 @@ def as_in_the_paper(values, num_draws=20_000):
     }
 
 
-def print_draws(terms, num_draws=20_000):
+def print_draws(terms):
     """Print where the published values fall, from ``terms`` of shape (steps, 2, pairs)."""
     squared_shifts, noise_products = torch.as_tensor(terms).double().unbind(1)
-    # The authors' code adds the noise to the gradient, which is subtracted. But its test takes that
-    # noise for ε itself.
+    # The authors' public code adds its noise to the gradient, so the weights get the negative. But
+    # its test takes that noise for ε itself.
     for test, sign in (("the test as defined", 1), ("the test with -ε", -1)):
         values = pathwise_values(squared_shifts, sign * noise_products)
-        for row, (means, errors) in as_in_the_paper(values, num_draws).items():
+        rows = as_in_the_paper(values)
+        for row, (means, errors) in rows.items():
             low, high = np.quantile(means, [0.025, 0.975])
             published = PUBLISHED[row]
             print(
@@ -141,6 +142,8 @@ def print_draws(terms, num_draws=20_000):
                 f"standard error {np.median(errors):.2f}; "
                 f"{(means <= published).mean():.1%} are at most {published}"
             )
+        is_low, opt_is_low = (rows[row][0] <= published for row, published in PUBLISHED.items())
+        print(f"Both are that low in {(is_low & opt_is_low).mean():.1%} of draws")
 
 
 def main(argv=None):
