@@ -38,7 +38,7 @@ def signs_of_being_ignored(example: Any) -> int:
         if isinstance(leaf, Tensor):
             if not _may_be_labels_or_mask(leaf):
                 continue
-            # The tensor is read here and in no helper: tests/measure/test_device.py, which counts
+            # The tensor is read here and in no helper: tests/helpers/reads.py, which counts
             # reads from the device, knows that this function reads only tensors on the host.
             tensor = leaf.detach().float() if leaf.is_floating_point() else leaf
             signs += _looks_ignored(tensor.numpy())

@@ -4,7 +4,9 @@ import argparse
 
 from tests.benchmarks.fine_tuning import FINE_TUNINGS, print_ratios
 from tests.benchmarks.models import cnn, mlp
+from tests.benchmarks.operations import print_operations
 from tests.benchmarks.turns import compare, use_one_core
+from tests.benchmarks.whole_fits import WHOLE_FITS, print_whole_fit
 from tests.benchmarks.workloads import WORKLOADS
 
 #: The workloads whose numbers are also computed in the usual ways, with their networks.
@@ -13,7 +15,7 @@ RIVALLED = {"pairs-mlp": mlp, "pairs-cnn": cnn}
 
 def main():
     """Time the workloads that the command line names, and print a line for each."""
-    everything = ["noise", *WORKLOADS, *FINE_TUNINGS, "optimizer"]
+    everything = ["noise", *WORKLOADS, *WHOLE_FITS, *FINE_TUNINGS, "optimizer", "operations"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(everything)} (default: all)"
@@ -27,6 +29,12 @@ def main():
     for name in names:
         if name in FINE_TUNINGS:
             print_ratios(name)
+            continue
+        if name in WHOLE_FITS:
+            print_whole_fit(name)
+            continue
+        if name == "operations":
+            print_operations()
             continue
         if name == "optimizer":
             drawing, adding = per_pair.optimizer_ratios()

@@ -12,6 +12,8 @@ class WithOpacus:
     def __init__(self, workload):
         vars(self).update(vars(workload))
         self._build = workload.build
+        self.callbacks = workload.callbacks
+        self.fit = workload.fit
 
     def build(self):
         """The module and the training loader, both made private, and the held-out set."""

@@ -8,7 +8,6 @@ import logging
 import multiprocessing
 import os
 import resource
-import tempfile
 import time
 import warnings
 from dataclasses import astuple, dataclass
@@ -66,24 +65,9 @@ def train(name, watched, pipe):
     workload = WORKLOADS[name]
     module, loader, held_out = workload.build()
     callbacks = [Turns(pipe, workload.warm_up, workload.turn)]
-    watcher = workload.watcher(held_out)
     if watched:
-        callbacks.append(watcher)
-    quiet = {
-        "enable_progress_bar": False,
-        "enable_checkpointing": False,
-        "enable_model_summary": False,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = pl.Trainer(
-            callbacks=callbacks,
-            max_steps=10**6,
-            devices=1,
-            default_root_dir=folder,
-            **quiet,
-            **workload.trainer,
-        )
-        trainer.fit(module, loader)
+        callbacks += workload.callbacks(held_out)
+    workload.fit(module, loader, callbacks)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The trainings that are timed."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from lightning_cmi import (
     RiskCertificate,
 )
 from tests.benchmarks import models
+from tests.benchmarks.by_hand import ByHand, with_indices
 from tests.benchmarks.models import cnn, images, mlp
 from tests.benchmarks.private import WithOpacus
 
@@ -85,6 +87,11 @@ def certificate(held_out):
     return RiskCertificate()
 
 
+def all_three(held_out):
+    """A `Workload.watcher` for all three callbacks in one Trainer."""
+    return [CMIBound(held_out), left_out(held_out), certificate(held_out)]
+
+
 @dataclass
 class Workload:
     """One training to time.
@@ -106,7 +113,7 @@ class Workload:
     collate: Callable | None = None
     poisson: bool = False
     trainer: dict = field(default_factory=dict)
-    watcher: Callable = CMIBound  # from the held-out examples to the callback
+    watcher: Callable = CMIBound  # from the held-out examples to a callback, or a list of them
 
     def build(self):
         """The module, the training loader and the held-out set, the same in every process."""
@@ -125,6 +132,26 @@ class Workload:
             )
         return self.module(self.net()), loader, held_out
 
+    def callbacks(self, held_out):
+        """The list of callbacks that watch."""
+        made = self.watcher(held_out)
+        return made if isinstance(made, list) else [made]
+
+    def fit(self, module, loader, callbacks, max_steps=10**6):
+        """Train, with Lightning's default logger but no other extras."""
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = pl.Trainer(
+                callbacks=callbacks,
+                max_steps=max_steps,
+                devices=1,
+                default_root_dir=folder,
+                enable_progress_bar=False,
+                enable_checkpointing=False,
+                enable_model_summary=False,
+                **self.trainer,
+            )
+            trainer.fit(module, loader)
+
 
 MLP_FULL = Workload(mlp, 20_000, 48, 1, warm_up=17)
 MLP = Workload(mlp, 128, 320, 8, warm_up=90, repeats=4)
@@ -140,7 +167,11 @@ ORDINARY = {
 WORKLOADS = {
     "mlp-full": MLP_FULL,
     "mlp": MLP,
+    "mlp-by-hand": replace(MLP, data=with_indices, watcher=ByHand),
     "cnn": CNN,
+    # From the fourth step on, which takes in the early checks.
+    "mlp-full-early": replace(MLP_FULL, warm_up=3, steps=25),
+    "cnn-early": replace(CNN, warm_up=3, steps=100),
     "cnn-extras": replace(
         CNN,
         net=partial(cnn, 0.25),
@@ -180,6 +211,7 @@ WORKLOADS = {
     "cnn-left-out": replace(CNN, watcher=left_out),
     "mlp-full-certificate": replace(MLP_FULL, watcher=certificate),
     "cnn-certificate": replace(CNN, watcher=certificate),
+    "cnn-all": replace(CNN, watcher=all_three),
     # Every example is a member here, so the extra time is the engine's work on that many pairs.
     "pairs-mlp": Workload(mlp, 256, 240, 2, size=256, warm_up=17),
     "pairs-cnn": Workload(cnn, 256, 12, 1, size=256, warm_up=3),

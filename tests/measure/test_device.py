@@ -1,26 +1,21 @@
 """Between logging steps, nothing is read from the training device."""
 
-import sys
 import warnings
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_cmi import CMIBound, NoisyOptimizer, PoissonSampler, UnsupportedSetupError
-from lightning_cmi._data.appearance import signs_of_being_ignored
-from lightning_cmi._per_example.graph import as_number
 from tests.helpers import device
 from tests.helpers.accelerator import deferred_checks
 from tests.helpers.checks import check
 from tests.helpers.losses import LOSSES
 from tests.helpers.models import MODELS
+from tests.helpers.reads import Reads
 from tests.helpers.setups import Module, Setup, cross_entropies, fit, mlp
 from tests.helpers.trainers import HIDDEN, TRAINERS
 
@@ -84,60 +79,6 @@ class OwnKernels(Module):
     def training_step(self, batch, batch_idx):
         with torch.device(self.device):
             return cross_entropies(self.net, batch).mean()
-
-
-def is_on_host(frame):
-    """These read only what is always on the host: examples, and Python numbers in a graph."""
-    return frame.f_code in (signs_of_being_ignored.__code__, as_number.__code__)
-
-
-class Reads(TorchDispatchMode):
-    """Counts what would make the host wait for an accelerator.
-
-    A generator's state, in bytes, would not.
-    """
-
-    WAITS = (
-        aten._local_scalar_dense,
-        aten.nonzero,
-        aten.masked_select,
-        aten.equal,
-        aten.allclose,
-        aten._unique2,
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        masks = op.overloadpacket in (aten.index, aten.index_put_) and any(
-            index is not None and index.dtype == torch.bool for index in args[1]
-        )
-        if masks or op.overloadpacket in self.WAITS:
-            self.counts[str(op)] += 1
-        return op(*args, **(kwargs or {}))
-
-    @contextmanager
-    def counting(self):
-        def counted(name, real):
-            def method(tensor, *args, **kwargs):
-                self.counts[name] += not (
-                    tensor.dtype == torch.uint8 or is_on_host(sys._getframe(1))
-                )
-                return real(tensor, *args, **kwargs)
-
-            return method
-
-        with ExitStack() as stack:
-            for name in ("cpu", "numpy", "tolist"):
-                stack.enter_context(
-                    mock.patch.object(
-                        torch.Tensor, name, counted(name, getattr(torch.Tensor, name))
-                    )
-                )
-            stack.enter_context(self)
-            yield
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -21,8 +21,8 @@ from lightning_cmi._measure.checks import ledger
 from tests.helpers.fold_checks import compare_private, private_watcher
 from tests.helpers.private import USUAL_WARNINGS, Module, Private, Recording, compare, examples, mlp
 from tests.helpers.processes import in_two_processes
+from tests.helpers.reads import Reads
 from tests.helpers.setups import QUIET
-from tests.measure.test_device import Reads
 from tests.project.test_architecture import FILES, imports
 from tests.project.test_minibatch_examples import folder  # noqa: F401
 
