@@ -33,13 +33,46 @@ from lightning_cmi._per_example.graph import CheckpointedSite, Graph, Site, Unma
 BATCH_FIRST = 0
 #: The layout (positions, examples, *features), likewise.
 BATCH_LAST = 1
+#: From this many elements on, an output gradient is not copied if most of its rows are read.
+_LARGE_GRADIENT = 2**24
+
+
+@dataclass(frozen=True)
+class UncopiedPiece:
+    """Some rows of a large output gradient, such as that of a language model's logits.
+
+    A copy of them would be made while the backward pass needs the most memory. So the whole
+    gradient is kept, and indexing this gives a piece of the few rows that are needed at a time.
+
+    Attributes:
+        whole: (examples, positions, *features).
+        rows: (rows,), the examples that are read.
+        dtype: The type of the parameter.
+        factor: What the gradient is to be multiplied by.
+    """
+
+    whole: Tensor
+    rows: Tensor
+    dtype: torch.dtype
+    factor: Tensor | float
+
+    @property
+    def shape(self) -> torch.Size:
+        """(rows, positions, *features)."""
+        return torch.Size([len(self.rows), *self.whole.shape[1:]])
+
+    def __getitem__(self, pick: Tensor | slice) -> Tensor:
+        return scaled(self.whole.index_select(0, self.rows[pick]).to(self.dtype), self.factor)
+
+
+Piece = Tensor | UncopiedPiece
 
 
 class Use(NamedTuple):
     """What was read at one site: the pieces, and the function that builds a block from them."""
 
     build: Callable[[list[Tensor]], Block]
-    pieces: list[Tensor]
+    pieces: Sequence[Piece]
 
     @property
     def has_many_positions(self) -> bool:
@@ -82,10 +115,7 @@ class RowGradients:
 
     def blocks(self, param: Tensor, pick: Tensor | slice = ALL) -> list[Block]:
         """One block for each use of the parameter. ``pick`` indexes the rows that were read."""
-        uses = self.uses.get(param, ())
-        if pick is ALL:
-            return [use.build(use.pieces) for use in uses]
-        return [use.build([piece[pick] for piece in use.pieces]) for use in uses]
+        return [use.build(_picked(use.pieces, pick)) for use in self.uses.get(param, ())]
 
     @property
     def elements_per_row(self) -> int:
@@ -94,7 +124,7 @@ class RowGradients:
         materialized = 0
         for param, uses in self.uses.items():
             for use in uses:
-                in_pieces += max(piece.numel() // len(piece) for piece in use.pieces)
+                in_pieces += max(piece.shape[1:].numel() for piece in use.pieces)
                 if use.has_many_positions:  # with one, it stays two vectors of an outer product
                     materialized = max(materialized, param.numel())
         return in_pieces + materialized
@@ -138,7 +168,7 @@ class RowReader:
             self._rows = upload(rows, any_param.device, torch.long)
         # The node that is being read, and each of its whole tensors with the piece cut from it.
         self._node = None
-        self._pieces: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._pieces: dict[tuple[Any, ...], tuple[Tensor, Piece]] = {}
         self._found = RowGradients(last=_last_layers(graph))
         self._handles = [
             use.node.register_hook(partial(self._on_unmatched, use)) for use in graph.unmatched
@@ -264,8 +294,10 @@ class RowReader:
         if len(pieces) < len(cuts):
             self._found.undivided.add(site.param)
             return
-        build = site.builder()
-        use = Use(build, pieces) if build else Use(_as_dense, [site.through_chain(pieces)])
+        if build := site.builder():
+            use = Use(build, pieces)
+        else:
+            use = Use(_as_dense, [site.through_chain(_picked(pieces, ALL))])
         self._found.uses.setdefault(site.param, []).append(use)
 
     def _add_strongest_row(self, output_grad: Tensor, site: Site) -> None:
@@ -291,20 +323,36 @@ class RowReader:
 
     def _piece(
         self, tensor: Tensor, feature_dims: int, param: Tensor, *, is_gradient: bool
-    ) -> Tensor | None:
+    ) -> Piece | None:
         """``_cut``, once for each tensor of a node: a weight and a bias share an output gradient.
 
         A gradient is also multiplied by the reader's factor.
         """
         key = (id(tensor), feature_dims, self._layouts[param], is_gradient)
         if key not in self._pieces:
-            cut = self._cut(tensor, feature_dims, param, self._rows)
-            if cut is None:
-                return None
+            piece: Piece | None = None
+            if is_gradient:
+                piece = self._uncopied(tensor, feature_dims, param)
+            if piece is None:
+                if (cut := self._cut(tensor, feature_dims, param, self._rows)) is None:
+                    return None
+                piece = scaled(cut, self._factor) if is_gradient else cut
             # The whole tensor is kept too, so that no other tensor can get its id.
-            self._pieces[key] = (tensor, scaled(cut, self._factor) if is_gradient else cut)
+            self._pieces[key] = (tensor, piece)
         _, piece = self._pieces[key]
         return piece
+
+    def _uncopied(self, gradient: Tensor, feature_dims: int, param: Tensor) -> UncopiedPiece | None:
+        """The piece of a large output gradient, if at least half of it would have to be copied."""
+        if self._rows is None or gradient.numel() < _LARGE_GRADIENT:
+            return None
+        positions = self._positions(gradient, feature_dims)
+        is_mostly_read = 2 * len(self._rows) >= self._size
+        if positions is None or not is_mostly_read or self._layouts[param] == BATCH_LAST:
+            return None
+        features = gradient.shape[gradient.ndim - feature_dims :]
+        whole = gradient.detach().reshape(self._size, positions, *features)
+        return UncopiedPiece(whole, self._rows, param.dtype, self._factor)
 
     def _cut(
         self, tensor: Tensor, feature_dims: int, param: Tensor, rows: Tensor | None
@@ -337,6 +385,11 @@ class RowReader:
         leading = tensor.shape[: tensor.ndim - feature_dims].numel()  # examples × positions
         positions, remainder = divmod(leading, self._size)
         return None if remainder or not positions else positions
+
+
+def _picked(pieces: Sequence[Piece], pick: Tensor | slice) -> list[Tensor]:
+    """Some rows of each piece, without an operation where that is all of a tensor."""
+    return [x if pick is ALL and isinstance(x, Tensor) else x[pick] for x in pieces]
 
 
 def _select_rows(tensor: Tensor, rows: Tensor) -> Tensor:

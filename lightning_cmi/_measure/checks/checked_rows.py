@@ -100,6 +100,12 @@ class RowChoice:
             return []
         return [row for row, length in enumerate(self.lengths) if length == longest]
 
+    def needs_for_padding(self, replacements: Sequence[Any]) -> bool:
+        """Whether only these replacements bring padding, so that no check sees it without them."""
+        if self.lengths is None or self.longest_rows:
+            return False
+        return any(example_length(example) != self.lengths[0] for example in replacements)
+
     def knowing(self, strengths: Sequence[float], strongest: int) -> "RowChoice":
         """The same, once the host has every row's gradient norm, and the row read after these."""
         rows, largest = [*self.rows, strongest], max(strengths)

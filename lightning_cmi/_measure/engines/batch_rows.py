@@ -9,6 +9,7 @@ batch, which the row checks compare. ``Layerwise`` turns the gradients into term
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -113,13 +114,16 @@ class BatchRows:
         """An example's weight in the step, unless examples count unequally."""
         return self.passes.weighting.example_weight(self._micro.size, self.passes.runner.weight)
 
-    def chunks(self, pairs: list[Any]) -> Iterator[list[Any]]:
+    @cached_property
+    def _pairs_that_fit(self) -> int:
+        """How many pairs a side pass has the memory for. It is 0 if even one needs more."""
+        materialized = sum(param.numel() for param in self._plan.materialized)
+        per_pair = 2 * (self._real.elements_per_row + materialized)
+        return min(self.passes.max_pairs, _MAX_ELEMENTS // max(per_pair, 1))
+
+    def chunks(self, pairs: list[Any], *, fewest: int = 1) -> Iterator[list[Any]]:
         """Split a list with one item per pair, so that the memory of a side pass stays bounded."""
-        size = 1
-        if len(pairs) > 1:
-            materialized = sum(param.numel() for param in self._plan.materialized)
-            per_pair = 2 * (self._real.elements_per_row + materialized)
-            size = max(1, min(self.passes.max_pairs, _MAX_ELEMENTS // max(per_pair, 1)))
+        size = max(fewest, self._pairs_that_fit) if len(pairs) > fewest else fewest
         return (pairs[start : start + size] for start in range(0, len(pairs), size))
 
     def without_penalties(self, grads: list[Tensor], times: int) -> list[Tensor]:
@@ -144,7 +148,11 @@ class BatchRows:
         materialized = self.passes.one_by_one(members, rows, counts[0])
 
         if replacements:
-            checked = self._checked_rows(rows[0], replacements)
+            checked = []
+            if self._is_checked_apart(replacements):
+                self.check(rows[0])
+            else:
+                checked = self._checked_rows(rows[0], replacements)
             batch = _SideBatch(replacements, rows, checked, checked)
             side, replaced = self._side_pass(self.passes, batch)
             picked.append(Picked(side.gradients, slice(len(rows))))
@@ -200,6 +208,15 @@ class BatchRows:
         """Whether these swaps leave no example, so that the batch's penalties go as well."""
         is_emptied = len(swaps) == self._micro.size and not swaps[0].replacements
         return is_emptied and self.passes.weighting.has_penalties
+
+    def _is_checked_apart(self, replacements: Sequence[Any]) -> bool:
+        """Whether the row checks get one pass of their own, in place of a part in every pass.
+
+        That pays if examples are so large that each pass holds only two replacements.
+        """
+        if len(replacements) < 2 or self._pairs_that_fit:
+            return False
+        return not self._row_choice.needs_for_padding(replacements)
 
     def _checked_rows(self, member_row: int | None, others: Sequence[Any]) -> list[int]:
         """The real rows to run beside ``others``.

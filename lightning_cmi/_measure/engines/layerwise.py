@@ -92,7 +92,7 @@ class Layerwise:
         if not swaps:
             return
         basis = self._basis(batch, request)
-        for chunk in batch.chunks(swaps):
+        for chunk in batch.chunks(swaps, fewest=2):  # a pass of one twin would need a second row
             blocks, counts = batch.of_present(chunk)
             grams = basis.grams(blocks, len(counts), len(chunk))
             pairs = Pairs(grams, batch.counts, counts, self._step.clipping)
