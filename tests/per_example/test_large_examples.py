@@ -1,10 +1,13 @@
 """Examples as large as a language model's logits: no second copy of them, and few rows per pass."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
+from lightning_cmi import CMIBound
+from lightning_cmi._lightning.runner import LightningRunner
 from lightning_cmi._measure.checks.checked_rows import RowChoice
 from lightning_cmi._measure.engines import batch_rows
 from lightning_cmi._measure.engines.side_pass import SidePasses
@@ -13,7 +16,7 @@ from tests.helpers import leave_one_out
 from tests.helpers.checks import check, check_certificate
 from tests.helpers.losses import LOSSES
 from tests.helpers.models import MODELS
-from tests.helpers.setups import Setup
+from tests.helpers.setups import Setup, fit
 from tests.helpers.trainers import TRAINERS
 
 pytestmark = pytest.mark.exactness
@@ -74,3 +77,26 @@ def test_twins_stay_with_checked_rows_if_only_they_bring_padding():
     assert needs_twins([4, 4, 4], [4, 2])
     assert not needs_twins([4, 4, 4], [4, 4])
     assert not needs_twins([4, 3, 4], [9, 2])
+
+
+def test_calibration_holds_one_small_batch_at_a_time_under_accumulation(monkeypatch):
+    alive, totals, sizes, run = weakref.WeakSet(), [], [], LightningRunner.loss
+
+    class Marker:
+        """Lives as long as the graph of its batch."""
+
+    def noted(runner, micro, batch):
+        loss = run(runner, micro, batch)
+        alive.add(marker := Marker())
+        marker.size = len(batch[0])
+        loss.grad_fn.metadata["marker"] = marker
+        sizes.append(marker.size)
+        totals.append(sum(each.size for each in alive))
+        return loss
+
+    monkeypatch.setattr(LightningRunner, "loss", noted)
+    setup = Setup(size=40, loader=lambda data: {"batch_size": 2})
+    fit(setup, CMIBound(num_pairs=8), accumulate_grad_batches=20, max_epochs=1)
+    # The pool has 22 examples. Beside one batch, two graphs of three examples are kept.
+    assert max(sizes) == 9
+    assert max(totals) <= 9 + 2 * 3

@@ -27,6 +27,7 @@ from lightning_cmi._measure.comparisons.loss_factors import (
 )
 from lightning_cmi._measure.comparisons.weighted_mean import CountSource, WeightedMean
 from lightning_cmi._measure.comparisons.weighting import Mean, Weighting
+from lightning_cmi._per_example.graph import Graph
 
 _EQUAL = 1e-3  # a divisor within this share of a tensor's sum is taken to be that sum
 
@@ -57,11 +58,12 @@ class Averaging:
         return same_weighting and self.blank == other.blank and self.rules.are_like(other.rules)
 
 
-def find_averaging(probes: Sequence[Probe], *, is_sum: bool) -> Averaging | None:
+def find_averaging(probes: Sequence[Probe], graph: Graph, *, is_sum: bool) -> Averaging | None:
     """The averaging that explains the factors of all probes. None if there is none.
 
     Args:
         probes: Batches of different sizes.
+        graph: That of the first probe.
         is_sum: Whether the gradient has been seen to grow with the batch.
     """
     varying = _varying(probes)
@@ -75,7 +77,8 @@ def find_averaging(probes: Sequence[Probe], *, is_sum: bool) -> Averaging | None
     # A divisor on the host shows at no cost when it stops being the batch's size. One on the device
     # was computed from the batch, so a tensor that explains it is the better explanation.
     is_on_host = all(probes[0].factors[place].is_on_host for place in varying)
-    if (by_size is None or not is_on_host) and (weighted := _weighted_mean(probes, varying)):
+    may_be_weighted = by_size is None or not is_on_host
+    if may_be_weighted and (weighted := _weighted_mean(probes, graph, varying)):
         return weighted
     # A weighted mean may also be hidden in weights that were divided by their sum beforehand.
     if by_size is None or any(is_normalised(mask, probes) for mask in masks(probes)):
@@ -124,9 +127,11 @@ def _has_still_divisor(rules: FactorRules) -> bool:
     return any(proportion.power == 0 for proportion in rules.proportions.values())
 
 
-def _weighted_mean(probes: Sequence[Probe], varying: Sequence[int]) -> Averaging | None:
+def _weighted_mean(
+    probes: Sequence[Probe], graph: Graph, varying: Sequence[int]
+) -> Averaging | None:
     """The weighted mean whose counts explain the varying factors, if there is one."""
-    graph, divisor_place = probes[0].graph, varying[0]
+    divisor_place = varying[0]
     totals = {x: [probe.total(x) for probe in probes] for x in count_sources(probes)}
     rules_of = {x: rules for x in totals if (rules := _rules(probes, varying, totals[x]))}
     if not rules_of:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -152,12 +153,19 @@ class Calibration:
             saw_nothing=saw_nothing,
         )
 
-    def probes(self) -> list[Probe]:
-        """The graphs of four batches of several sizes, in which an example keeps its draws."""
-        everything = list(range(len(self._pool)))
+    def probes(self) -> tuple[list[Probe], Graph]:
+        """Probes of several sizes, in which an example keeps its draws, and the first one's graph.
+
+        Together they hold the whole pool. None needs much more memory than a real batch.
+        """
         draws = self._draws(self.draws_only)
-        batches = (_SMALL, _LARGE, everything, everything[1:])
-        return [Probe(self._graph(rows, draws.mode(rows)), rows) for rows in batches]
+        largest = max(self._micro.size + 1, _COPIES * NUM_TRIED)
+        num_parts = math.ceil(len(self._pool) / largest)
+        parts = [part.tolist() for part in np.array_split(range(len(self._pool)), num_parts)]
+        batches = [_LARGE, parts[0], parts[0][1:], *parts[1:]]
+        graph = self._graph(_SMALL, draws.mode(_SMALL))
+        others = (Probe(self._graph(rows, draws.mode(rows)), rows) for rows in batches)
+        return [Probe(graph, _SMALL), *others], graph
 
     def gradient_of_copies(self, copies: int, scale: Tensor | float) -> list[Tensor]:
         """The gradient of a batch that holds the three examples so many times, with their draws."""
@@ -209,7 +217,7 @@ class Calibration:
         """How the loss is averaged. Raises ``NeedsReplay`` if it is no sum or weighted mean."""
         scale, rtol = self._runner.scale, rounding.tolerance.typical_rtol
         adds_up = is_sum(lambda copies: self.gradient_of_copies(copies, scale), _COPIES, rtol)
-        if (averaging := find_averaging(self.probes(), is_sum=adds_up)) is None:
+        if (averaging := find_averaging(*self.probes(), is_sum=adds_up)) is None:
             raise NeedsReplay(COUPLED)
         return averaging
 

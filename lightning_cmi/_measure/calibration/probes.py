@@ -1,19 +1,18 @@
 """Part of calibration: which tensors in a loss's graph could say how much each example counts.
 
-A *probe* is the graph of the loss on one batch from calibration's pool. The first two probes hold
-the same three examples, so they are padded alike. ``averaging.py`` compares what is found here with
-the loss's divisor.
+A *probe* is read from the graph of the loss on one batch from calibration's pool. The first two
+probes hold the same three examples, so they are padded alike. ``averaging.py`` compares what is
+found here with the loss's divisor.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_cmi._measure.comparisons.loss_factors import Factor, loss_factors
+from lightning_cmi._measure.comparisons.loss_factors import loss_factors
 from lightning_cmi._measure.comparisons.weighted_mean import CountSource
 from lightning_cmi._per_example.graph import Graph
 from lightning_cmi._per_example.rules import saved
@@ -22,21 +21,36 @@ _RTOL = 1e-5  # between two sums of the same float32 weights
 _ORDER_KEEPING = ("ViewBackward0", "UnsafeViewBackward0", "ToCopyBackward0")
 
 
-@dataclass(frozen=True)
 class Probe:
-    """The graph of one batch. ``rows`` says which examples of calibration's pool it holds."""
+    """What the graph of one batch shows of its averaging.
 
-    graph: Graph
-    rows: Sequence[int]
+    It does not keep the graph, so that only one batch's activations are in memory at a time.
 
-    @cached_property
-    def factors(self) -> list[Factor]:
-        """The scalars that its loss is multiplied or divided by."""
-        return loss_factors(self.graph)
+    Attributes:
+        rows: Which examples of calibration's pool the batch holds.
+        factors: The scalars that its loss is multiplied or divided by.
+        sources: Every tensor near its loss that could hold the counts.
+    """
+
+    def __init__(self, graph: Graph, rows: Sequence[int]) -> None:
+        self.rows = rows
+        self.factors = loss_factors(graph)
+        self.sources = list(CountSource.all_in(graph))
+        self._values = {source: source.values(graph) for source in self.sources}
+        of_labels = (source for source in self.sources if source.is_labels)
+        self._labels = {source: saved(source.node(graph), "target") for source in of_labels}
+
+    def values(self, source: CountSource) -> Tensor | None:
+        """How much each element counts by a source, in the shape that its node keeps."""
+        return self._values.get(_in_default_layout(source))
+
+    def labels(self, source: CountSource) -> Tensor | None:
+        """(examples, labels of one example), for a source that is made from labels."""
+        return source.by_example(self._labels.get(_in_default_layout(source)), len(self.rows))
 
     def counts(self, source: CountSource) -> Tensor | None:
         """(examples,), on the host: what each example counts by a source that fits the batch."""
-        table = source.rows(self.graph, len(self.rows))
+        table = source.by_example(self.values(source), len(self.rows))
         return None if table is None else table.cpu().double().sum(1)
 
     def total(self, source: CountSource) -> float:
@@ -49,8 +63,8 @@ class Probe:
 def count_sources(probes: Sequence[Probe]) -> Iterator[CountSource]:
     """The tensors near the loss, in each layout that gives an example one count in all probes."""
     small, large = probes[:2]
-    for source in CountSource.all_in(small.graph):
-        in_small, in_large = source.values(small.graph), source.values(large.graph)
+    for source in small.sources:
+        in_small, in_large = small.values(source), large.values(source)
         if in_small is None or in_large is None or in_small.ndim != in_large.ndim:
             continue
         grown = [dim for dim in range(in_small.ndim) if in_small.shape[dim] != in_large.shape[dim]]
@@ -87,13 +101,13 @@ def settle_order(
 
 def masks(probes: Sequence[Probe]) -> list[CountSource]:
     """The constant factors near the loss that have a row for each example."""
-    products = (x for x in CountSource.all_in(probes[0].graph) if x.kind == "MulBackward0")
+    products = (x for x in probes[0].sources if x.kind == "MulBackward0")
     return [x for x in products if all(probe.counts(x) is not None for probe in probes)]
 
 
 def is_blank(mask: CountSource, probes: Sequence[Probe]) -> bool:
     """Whether a mask has had one value for all elements of each probe."""
-    tables = (mask.values(probe.graph) for probe in probes)
+    tables = (probe.values(mask) for probe in probes)
     return all(values is not None and bool(values.amin() == values.amax()) for values in tables)
 
 
@@ -101,7 +115,7 @@ def is_normalised(mask: CountSource, probes: Sequence[Probe]) -> bool:
     """Whether a mask has been divided by its own sum or mean, which couples the examples."""
     if _follows_the_examples(mask, probes) or is_blank(mask, probes):
         return False
-    tables = [values.cpu().double() for x in probes if (values := mask.values(x.graph)) is not None]
+    tables = [values.cpu().double() for x in probes if (values := x.values(mask)) is not None]
     sums = torch.stack([values.sum() for values in tables])
     means = torch.stack([values.mean() for values in tables])
     return any(torch.allclose(totals, totals[0], rtol=_RTOL) for totals in (sums, means))
@@ -120,15 +134,15 @@ def _follows_the_examples(source: CountSource, probes: Sequence[Probe]) -> bool:
         return True
     # The labels themselves show the order, even while all of them count.
     small, large = probes[:2]
-    in_small, in_large = (_labels(source, probe) for probe in (small, large))
+    in_small, in_large = small.labels(source), large.labels(source)
     if in_small is None or in_large is None:
         return False
     return torch.equal(in_small[list(large.rows)], in_large)
 
 
-def _labels(source: CountSource, probe: Probe) -> Tensor | None:
-    """(examples, labels of one example)."""
-    return source.by_example(saved(source.node(probe.graph), "target"), len(probe.rows))
+def _in_default_layout(source: CountSource) -> CountSource:
+    """The source as ``CountSource.all_in`` gives it."""
+    return CountSource(source.kind, source.index, source.reader)
 
 
 def _before_views(node: Any) -> Any:

@@ -146,7 +146,8 @@ class OpacusRows(RowSource):
     def plan(self, calibration: Calibration, step: Step, earlier: Plan) -> Plan:
         """Find the step's random draws, and check that the loss's divisor depends on no data."""
         params = step.update.params
-        if (averaging := find_fixed_averaging(calibration.probes())) is None:
+        probes, _ = calibration.probes()
+        if (averaging := find_fixed_averaging(probes)) is None:
             raise NeedsReplay(COUPLED)
         # The row checks assume that the last parameter is the one nearest to the loss.
         nearest = calibration.nearest_parameter
