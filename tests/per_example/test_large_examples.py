@@ -69,14 +69,14 @@ def test_the_checks_get_one_pass_and_the_twins_come_two_by_two(uncopied, monkeyp
     assert sizes[-5:] == [3, 2, 2, 2, 1 + 3]
 
 
-def test_twins_stay_with_checked_rows_if_only_they_bring_padding():
+def test_twins_stay_with_checked_rows_if_there_is_any_padding():
     def needs_twins(real_lengths, twin_lengths):
         real, twins = ([torch.ones(n) for n in lengths] for lengths in (real_lengths, twin_lengths))
-        return RowChoice.of(real, [0], may_be_padded=True).needs_for_padding(twins)
+        return RowChoice.of(real, [0], may_be_padded=True).has_padding_with(twins)
 
     assert needs_twins([4, 4, 4], [4, 2])
     assert not needs_twins([4, 4, 4], [4, 4])
-    assert not needs_twins([4, 3, 4], [9, 2])
+    assert needs_twins([4, 3, 4], [4, 4])
 
 
 def test_calibration_holds_one_small_batch_at_a_time_under_accumulation(monkeypatch):

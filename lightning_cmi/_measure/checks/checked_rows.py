@@ -100,11 +100,11 @@ class RowChoice:
             return []
         return [row for row, length in enumerate(self.lengths) if length == longest]
 
-    def needs_for_padding(self, replacements: Sequence[Any]) -> bool:
-        """Whether only these replacements bring padding, so that no check sees it without them."""
-        if self.lengths is None or self.longest_rows:
+    def has_padding_with(self, replacements: Sequence[Any]) -> bool:
+        """Whether the batch's examples and these differ in length."""
+        if self.lengths is None:
             return False
-        return any(example_length(example) != self.lengths[0] for example in replacements)
+        return len({*self.lengths, *map(example_length, replacements)}) > 1
 
     def knowing(self, strengths: Sequence[float], strongest: int) -> "RowChoice":
         """The same, once the host has every row's gradient norm, and the row read after these."""

@@ -212,11 +212,12 @@ class BatchRows:
     def _is_checked_apart(self, replacements: Sequence[Any]) -> bool:
         """Whether the row checks get one pass of their own, in place of a part in every pass.
 
-        That pays if examples are so large that each pass holds only two replacements.
+        That pays if examples are so large that each pass holds only two replacements. With
+        padding it is not done, since each pass then tries another padded length.
         """
         if len(replacements) < 2 or self._pairs_that_fit:
             return False
-        return not self._row_choice.needs_for_padding(replacements)
+        return not self._row_choice.has_padding_with(replacements)
 
     def _checked_rows(self, member_row: int | None, others: Sequence[Any]) -> list[int]:
         """The real rows to run beside ``others``.
