@@ -27,3 +27,7 @@ def test_no_folds_llr_is_wrong_and_no_separable_step_stops(seed):
     assert "folds" in recipe.watchers
     outcome = outcome_of(recipe)
     assert outcome.result == "exact" or (outcome.result == "stopped" and recipe.may_stop), outcome
+
+
+def test_a_mask_that_varies_only_between_parts_of_the_pool_is_not_taken_for_blank():
+    assert outcome_of(draw_recipe(622)).result == "exact"

@@ -160,8 +160,10 @@ class Calibration:
         """
         draws = self._draws(self.draws_only)
         largest = max(self._micro.size + 1, _COPIES * NUM_TRIED)
-        num_parts = math.ceil(len(self._pool) / largest)
-        parts = [part.tolist() for part in np.array_split(range(len(self._pool)), num_parts)]
+        # Each part has example 0, so a mask that varies in the pool varies within some part.
+        later = range(1, len(self._pool))
+        num_parts = math.ceil(len(later) / (largest - 1))
+        parts = [[0, *part.tolist()] for part in np.array_split(later, num_parts)]
         batches = [_LARGE, parts[0], parts[0][1:], *parts[1:]]
         graph = self._graph(_SMALL, draws.mode(_SMALL))
         others = (Probe(self._graph(rows, draws.mode(rows)), rows) for rows in batches)
