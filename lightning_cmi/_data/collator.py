@@ -5,6 +5,7 @@ The engines later call the same collator with that state, on a list of examples 
 have taken a member's place.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -135,4 +136,7 @@ def _copied_part(values: Tensor | np.ndarray | list[Any]) -> Any:
         return values.copy(order="K")
     # A tokenized text is lists of numbers. Visiting each would take longer than collating them.
     is_flat = set(map(type, values)) <= {int, float, bool, str}
-    return type(values)(values if is_flat else [_copied(value) for value in values])
+    copied = copy.copy(values)  # a subclass keeps its type and attributes, whatever its constructor
+    if not is_flat:
+        copied[:] = map(_copied, values)
+    return copied

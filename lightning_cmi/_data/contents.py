@@ -98,10 +98,11 @@ def as_numpy(values: Any) -> np.ndarray:
     if not isinstance(values, Tensor):
         return np.asarray(values)
     tensor = values if values.is_cpu else values.cpu()
-    tensor = tensor.detach().to_dense()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
     if tensor.dtype == torch.bfloat16:  # NumPy has no such type
         tensor = tensor.float()
-    return tensor.numpy()
+    return tensor.numpy(force=True)
 
 
 def _text_as_array(text: str | bytes) -> np.ndarray:

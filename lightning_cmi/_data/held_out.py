@@ -210,10 +210,13 @@ def _distinctive_hashes(source: Source, indices: Sequence[int]) -> dict[int, byt
 
 def is_distinctive(example: Any) -> bool:
     """Whether an equal example must be a copy. Simple ones, such as ±1, recur by chance."""
-    arrays = [leaf for leaf in leaves(example) if leaf.dtype.kind in "biuf"]
-    if any(array.size >= _DISTINCTIVE_SIZE or _has_long_fraction(array) for array in arrays):
-        return True
-    return any(len(np.unique(array)) >= _DISTINCTIVE_NUM_VALUES for array in arrays)
+    return any(
+        array.size >= _DISTINCTIVE_SIZE
+        or _has_long_fraction(array)
+        or len(np.unique(array)) >= _DISTINCTIVE_NUM_VALUES
+        for array in leaves(example)
+        if array.dtype.kind in "biuf"
+    )
 
 
 def _has_long_fraction(array: np.ndarray) -> bool:

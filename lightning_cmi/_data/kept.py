@@ -38,8 +38,8 @@ class _Table(NamedTuple):
 
     def batch(self, pairs: Sequence[int]) -> list[Tensor]:
         """Return the batch of these pairs' examples. Each tensor is (len(pairs), ...)."""
-        rows = self.rows[list(pairs)].tolist()
-        return [tensor[upload(rows, tensor.device, torch.long)] for tensor in self.tensors]
+        rows = self.rows[list(pairs)]
+        return [x.index_select(0, upload(rows, x.device, torch.long)) for x in self.tensors]
 
     def layout(self) -> tuple[Any, ...]:
         """Return a value that stays equal for as long as earlier views show the right examples.

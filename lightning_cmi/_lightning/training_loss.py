@@ -88,7 +88,7 @@ class TrainingLoss(Evaluator):
         total = torch.zeros((), dtype=torch.float64, device="cpu")
         hashes: list[bytes] = []
         with self._progress_bar("Evaluating the training set") as advance, self._side_pass():
-            for examples, seed in self._pools():
+            for examples, seed in self._sorted_together():
                 hashes += map(digest, examples)
                 for batch in self._by_length(examples):
                     total += self._batch_losses(collator.seeded(batch, seed), len(batch)).sum()
@@ -105,7 +105,7 @@ class TrainingLoss(Evaluator):
     def _progress_bar(self, description: str) -> AbstractContextManager[Advance]:
         return progress_bar(self._trainer, description, len(self._source.indices))
 
-    def _pools(self) -> Iterator[tuple[list[Any], int]]:
+    def _sorted_together(self) -> Iterator[tuple[list[Any], int]]:
         """The chunks, of which several are joined wherever the examples differ in length."""
         chunks = self._chunks()
         for examples, seed in chunks:

@@ -24,6 +24,8 @@ from lightning_cmi import (
     UnsupportedSetupError,
     replace_batch_norm,
 )
+from lightning_cmi._measure.checks import step_checks
+from lightning_cmi._measure.step import BatchRejected
 from tests.helpers.setups import Setup, fit, langevin, mlp, vectors
 from tests.lightning.test_assumptions import Validates
 
@@ -143,6 +145,21 @@ def test_running_statistics_in_a_plain_attribute():
     assert "predictions read" in refusal(of_data)
     with pytest.warns(UserWarning, match="an attribute"):
         assert certifies(replace(PLAIN, net=lambda: mlp(Centres(lambda hidden: torch.ones(6)))))
+
+
+def test_running_statistics_in_a_step_that_cannot_run_twice_in_a_row(monkeypatch):
+    side_loss, rejected = step_checks.side_loss, []
+
+    def rejects_what_follows(runner, micro, examples, *, rewind=True):
+        if rewind:
+            return side_loss(runner, micro, examples)
+        rejected.append(examples)
+        raise BatchRejected(RuntimeError("a queue is full"), len(examples), micro.size)
+
+    monkeypatch.setattr(step_checks, "side_loss", rejects_what_follows)
+    of_data = replace(PLAIN, net=lambda: mlp(Centres(lambda hidden: hidden.mean(0))))
+    assert "predictions read" in refusal(of_data)
+    assert len(rejected) == 2
 
 
 def test_running_statistics_behind_a_head_of_zeros():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lightning_cmi._data.appearance import example_length, has_text, signs_of_being_ignored
+from lightning_cmi._data.collator import Collator
 from lightning_cmi._data.contents import digest, shapes
 
 
@@ -43,3 +44,20 @@ def test_length_and_text_are_found_in_any_container():
 )
 def test_signs_of_being_ignored(example, signs):
     assert signs_of_being_ignored(example) == signs
+
+
+def test_a_list_subclass_is_copied_whatever_its_constructor():
+    class Tokens(list):
+        def __init__(self, first, second, language):
+            super().__init__([first, second])
+            self.language = language
+
+    collator = Collator(lambda examples: examples)
+    flat, nested = Tokens(1, 2, "en"), Tokens(torch.ones(2), [3], "de")
+    flat_copy, nested_copy = collator.protect([flat, nested])
+    assert (type(flat_copy), flat_copy, flat_copy.language) == (Tokens, [1, 2], "en")
+    assert (type(nested_copy), nested_copy.language) == (Tokens, "de")
+    flat_copy.clear()
+    nested_copy[0].zero_()
+    nested_copy[1].clear()
+    assert (flat, nested[0].tolist(), nested[1]) == ([1, 2], [1, 1], [3])

@@ -97,6 +97,6 @@ def test_calibration_holds_one_small_batch_at_a_time_under_accumulation(monkeypa
     monkeypatch.setattr(LightningRunner, "loss", noted)
     setup = Setup(size=40, loader=lambda data: {"batch_size": 2})
     fit(setup, CMIBound(num_pairs=8), accumulate_grad_batches=20, max_epochs=1)
-    # The pool has 22 examples. Beside one batch, two graphs of three examples are kept.
-    assert max(sizes) == 9
-    assert max(totals) <= 9 + 2 * 3
+    # The pool has 22 examples. A mean shows already in two copies of three of them.
+    assert max(sizes) == 6
+    assert max(totals) <= 6 + 2

@@ -32,9 +32,10 @@ from lightning_cmi._measure.calibration.probes import Probe
 from lightning_cmi._measure.calibration.sum_or_mean import is_sum
 from lightning_cmi._measure.checks.rounding import measure_rounding
 from lightning_cmi._measure.checks.row_check import Picked, TwoPasses, check_all_layers
-from lightning_cmi._measure.checks.tolerance import Rounding, narrowest
+from lightning_cmi._measure.checks.tolerance import Rounding, Tolerance, narrowest
 from lightning_cmi._measure.checks.verdict import Verdict
 from lightning_cmi._measure.comparisons.comparison import Request, outside_examples
+from lightning_cmi._measure.comparisons.weighting import Counts
 from lightning_cmi._measure.engines.draws import BatchDraws
 from lightning_cmi._measure.engines.random_ops import DrawRecorder
 from lightning_cmi._measure.engines.side_pass import SidePasses
@@ -81,6 +82,7 @@ class Calibration:
 
     Attributes:
         draws_only: The part of a plan that holds also for a step that is not separable.
+        nearest_parameter: One of the layer nearest to the loss, if a layer rule finds one.
     """
 
     def __init__(
@@ -97,9 +99,14 @@ class Calibration:
         self._params = params
         self._passes_type = passes_type
         self._small_trace, self._large_trace = DrawRecorder(), DrawRecorder()
-        self._small_graph = self._graph(_SMALL, self._small_trace)
+        # No graph is kept, so that only one batch's activations are in memory at a time.
+        graph = self._graph(_SMALL, self._small_trace)
+        factors = saved_factors(graph)  # of products, among which dropout's masks are
+        self._dtypes = graph.dtypes
+        self._obstacle = graph.obstacle
+        self.nearest_parameter = _nearest_parameter(graph)
+        del graph
         self._graph(_LARGE, self._large_trace)
-        factors = saved_factors(self._small_graph)  # of products, among which dropout's masks are
         draws = self._small_trace.layout(self._large_trace, factors)
         self.draws_only = Plan(draws=draws, num_factors=len(factors))
 
@@ -107,12 +114,6 @@ class Calibration:
     def has_other_draws(self) -> bool:
         """Whether the step also draws in ways that a plan does not cover, as ``randperm`` does."""
         return self._small_trace.has_other_draws
-
-    @property
-    def nearest_parameter(self) -> Tensor | None:
-        """A parameter of the layer nearest to the loss, if a layer rule finds one."""
-        sites = self._small_graph.last_sites
-        return max(sites, key=lambda site: site.node._sequence_nr()).param if sites else None
 
     def plan(self, update: Update, rounding: Rounding, earlier: Plan, *, use_rules: bool) -> Plan:
         """Make a plan for reading the step by layer rules.
@@ -129,19 +130,25 @@ class Calibration:
         """
         if self._small_trace.has_hidden_masks:
             return self._plan_for_fused_attention(update, rounding, earlier, use_rules=use_rules)
-        rounding.note_dtype(narrowest([self._small_trace.narrowest, *self._small_graph.dtypes]))
-        if self._small_graph.obstacle:
-            raise NeedsReplay(self._small_graph.obstacle)
+        rounding.note_dtype(narrowest([self._small_trace.narrowest, *self._dtypes]))
+        if self._obstacle:
+            raise NeedsReplay(self._obstacle)
         if _has_pairwise_tensor(self._small_trace.shapes, self._large_trace.shapes):
             raise NeedsReplay(COUPLED)
 
         measure_rounding(self._runner, self._micro, update, rounding)
         rounding.read_measurement()
         plan = replace(self.draws_only, averaging=self._averaging(rounding))
-        if not self._is_mean_of_its_examples(plan, rounding):
+        passes = self._passes(plan)
+        of_three = self._gradient(_SMALL, self._runner.scale)
+        if not self._is_mean_of_its_examples(of_three, passes.counts, rounding):
             raise NeedsReplay(COUPLED)
 
-        first, last = (self._errors(plan, x, update, rounding) for x in (BATCH_FIRST, BATCH_LAST))
+        floor = float(rounding.error_of(norm(of_three)))
+        first, last = (
+            self._errors(passes, layout, update, rounding.tolerance, floor)
+            for layout in (BATCH_FIRST, BATCH_LAST)
+        )
         layouts, untried = choose_layouts(update.params, first, last, earlier)
         materialized = [param for param in update.params if not use_rules or param not in layouts]
         saw_nothing = all(error is None for error in (*first, *last))
@@ -159,14 +166,14 @@ class Calibration:
         Together they hold the whole pool. None needs much more memory than a real batch.
         """
         draws = self._draws(self.draws_only)
-        largest = max(self._micro.size + 1, _COPIES * NUM_TRIED)
+        largest = max(self._micro.size + 1, len(_LARGE))
         # Each part has example 0, so a mask that varies in the pool varies within some part.
         later = range(1, len(self._pool))
         num_parts = math.ceil(len(later) / (largest - 1))
         parts = [[0, *part.tolist()] for part in np.array_split(later, num_parts)]
         batches = [_LARGE, parts[0], parts[0][1:], *parts[1:]]
+        others = [Probe(self._graph(rows, draws.mode(rows)), rows) for rows in batches]
         graph = self._graph(_SMALL, draws.mode(_SMALL))
-        others = (Probe(self._graph(rows, draws.mode(rows)), rows) for rows in batches)
         return [Probe(graph, _SMALL), *others], graph
 
     def gradient_of_copies(self, copies: int, scale: Tensor | float) -> list[Tensor]:
@@ -223,29 +230,34 @@ class Calibration:
             raise NeedsReplay(COUPLED)
         return averaging
 
-    def _is_mean_of_its_examples(self, plan: Plan, rounding: Rounding) -> bool:
+    def _is_mean_of_its_examples(
+        self, of_three: list[Tensor], counts: Counts, rounding: Rounding
+    ) -> bool:
         """Whether the gradient of [a, b, c] is a mean of those of [a, a, a], [b, b, b] and so on.
 
         That holds for a sum as well. Such a batch has no padding, so this sees padding that reaches
         the loss, which the other experiments cannot: all their batches hold the longest example.
         """
-        counts, scale = self._passes(plan).counts, self._runner.scale
         shares = [1 / NUM_TRIED] * NUM_TRIED
         if isinstance(counts.each, Tensor):
             shares = (counts.each / counts.divisor).tolist()
         if not any(shares):
             return True
-        repeated = [self._gradient([row] * NUM_TRIED, scale) for row in _SMALL]
+        repeated = [self._gradient([row] * NUM_TRIED, self._runner.scale) for row in _SMALL]
         by_param = (torch.stack(grads, -1) for grads in zip(*repeated, strict=True))
         mean = [grads @ grads.new_tensor(shares) for grads in by_param]
-        error = norm(subtract(mean, self._gradient(_SMALL, scale)))
+        error = norm(subtract(mean, of_three))
         # A flipped ReLU is in one example, which is a third of the batch. NaN shows nothing.
         return not error > rounding.tolerance.relu_rtol / NUM_TRIED * max(map(norm, repeated))
 
-    def _errors(self, plan: Plan, layout: int, update: Update, rounding: Rounding) -> list[Error]:
-        """Each parameter's error, if all are read in this layout."""
-        passes = self._passes(replace(plan, layouts=dict.fromkeys(update.params, layout)))
-        small, large = (passes.read(self._batch(rows), rows) for rows in (_SMALL, _LARGE))
+    def _errors(
+        self, passes: SidePasses, layout: int, update: Update, tolerance: Tolerance, floor: float
+    ) -> list[Error]:
+        """Each parameter's error if all are read in this layout. ``floor`` is rounding error."""
+        layouts = dict.fromkeys(update.params, layout)
+        passes = replace(passes, plan=replace(passes.plan, layouts=layouts))
+        # In this order, the larger pass has the memory to itself.
+        large, small = (passes.read(self._batch(rows), rows) for rows in (_LARGE, _SMALL))
         all_passes = [small, large]
         if small.gradients.unmatched:
             # If only one of the three counts in a mean, both batches give its gradient, which would
@@ -253,8 +265,6 @@ class Calibration:
             all_passes += [passes.read(self._batch([row] * 2), [row] * 2) for row in _SMALL]
         in_small = Picked(small.gradients, slice(None))
         in_large = Picked(large.gradients, upload(_SMALL_IN_LARGE, self._runner.device, torch.long))
-        tolerance = rounding.tolerance
-        floor = float(rounding.error_of(norm(self._gradient(_SMALL, self._runner.scale))))
         errors: list[Error] = []
         for param, noise in zip(update.params, update.noise, strict=True):
             if has_data_without_rule(param, all_passes, tolerance):
@@ -281,10 +291,16 @@ class Calibration:
 
     def _passes(self, plan: Plan) -> SidePasses:
         """Side passes in which each example weighs what it does among the three."""
-        if (counts := plan.weighting.counts(self._small_graph, NUM_TRIED)) is None:
+        graph = self._graph(_SMALL, self._draws(self.draws_only).mode(_SMALL))
+        if (counts := plan.weighting.counts(graph, NUM_TRIED)) is None:
             raise NeedsReplay(CHANGED_DIVISOR)
         draws = self._draws(plan)
         return self._passes_type(self._runner, plan, self._micro, counts, draws, plan.weighting)
+
+
+def _nearest_parameter(graph: Graph) -> Tensor | None:
+    sites = graph.last_sites
+    return max(sites, key=lambda site: site.node._sequence_nr()).param if sites else None
 
 
 def _has_pairwise_tensor(small: set[torch.Size], large: set[torch.Size]) -> bool:

@@ -23,8 +23,11 @@ def is_sum(gradient_of_copies: Callable[[int], list[Tensor]], copies: int, rtol:
     """
     once = gradient_of_copies(1)
     after_one = norm(subtract(gradient_of_copies(2), once))
+    rounding_error = rtol * norm(once)
+    if (copies - 1) * after_one <= rounding_error:
+        return False  # the usual mean, which is thus spared the largest batch
     after_all = norm(subtract(gradient_of_copies(copies), once))
     # Their ratio is copies - 1 in a sum, and about 1 in a mean. The threshold lies halfway between
     # on a logarithmic scale.
     keeps_growing = after_all > (copies - 1) ** 0.5 * after_one
-    return bool(keeps_growing and after_all > rtol * norm(once))
+    return bool(keeps_growing and after_all > rounding_error)

@@ -6,6 +6,7 @@ examples that training has seen. A check that falls due waits until the budget c
 """
 
 from dataclasses import dataclass
+from enum import Enum
 
 #: So many steps wait for the device.
 _FIRST_STEPS = 3
@@ -20,8 +21,13 @@ _LATER_CARRYING_CHECK = 16
 
 #: Examples that the two checks may run, for each that training has seen.
 _SHARE = 1 / 8
-#: What each costs, in forward and backward passes over the examples of one update.
-_COSTS = {"audit": 3, "carrying_check": 2}
+
+
+class _Budgeted(Enum):
+    """The two checks. A value is the cost, in forward and backward passes over an update."""
+
+    AUDIT = 3
+    CARRYING_CHECK = 2
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Schedule:
     def __init__(self) -> None:
         self._count = 0
         self._spent = 0  # in passes over one update's examples
-        self._waiting: list[str] = []  # the checks that have fallen due, the oldest first
+        self._waiting: list[_Budgeted] = []  # the checks that have fallen due, the oldest first
 
     def advance(self, num_updates: int, *, has_new_graph: bool) -> Due:
         """What is due at the next measured step, which is the fit's update ``num_updates``.
@@ -67,9 +73,9 @@ class Schedule:
         self._count += 1
         count = self._count
         if count == _LATER_CARRYING_CHECK:
-            self._waiting.append("carrying_check")
+            self._waiting.append(_Budgeted.CARRYING_CHECK)
         if is_audit_due(count) and count not in _FIRST_AUDITS:
-            self._waiting.append("audit")
+            self._waiting.append(_Budgeted.AUDIT)
         paid = self._pay(num_updates)
 
         is_first = count <= _FIRST_STEPS
@@ -79,14 +85,14 @@ class Schedule:
             wait=is_first or is_new,
             copy_weights=is_first,
             full_row_check=is_new or is_early or count % _FULL_ROW_CHECK_INTERVAL == 0,
-            audit=is_new or count in _FIRST_AUDITS or "audit" in paid,
-            carrying_check=is_new or "carrying_check" in paid,
+            audit=is_new or count in _FIRST_AUDITS or _Budgeted.AUDIT in paid,
+            carrying_check=is_new or _Budgeted.CARRYING_CHECK in paid,
         )
 
-    def _pay(self, num_updates: int) -> list[str]:
+    def _pay(self, num_updates: int) -> list[_Budgeted]:
         """The waiting checks that the budget can pay for now. They wait no longer."""
         paid = []
-        while self._waiting and self._spent + _COSTS[self._waiting[0]] <= _SHARE * num_updates:
-            self._spent += _COSTS[self._waiting[0]]
+        while self._waiting and self._spent + self._waiting[0].value <= _SHARE * num_updates:
+            self._spent += self._waiting[0].value
             paid.append(self._waiting.pop(0))
         return paid

@@ -5,6 +5,7 @@ gradient. Each returns flags, and leaves it to the engine to read them.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -63,21 +64,24 @@ def check_carrying(
     """Compare what follows a step on the batch, and a step on a batch that repeats ``other``.
 
     The predictions are compared only with ``evaluate``, which runs the model in eval mode, and
-    waits for the device. If the step cannot take those batches, the other checks judge it.
+    waits for the device. What the step does not let us compare is left to the other checks.
     """
     losses, predictions = [], []
     for before in (micro.examples, [other] * micro.size):
-        try:
+        with suppress(BatchRejected):
             side_loss(runner, micro, before)
             if evaluate is not None:
                 predictions.append(evaluate())
-            losses.append(side_loss(runner, micro, micro.examples, rewind=False))
-        except BatchRejected:
-            return Carried()
+            losses.append(_without_graph(side_loss(runner, micro, micro.examples, rewind=False)))
     return Carried(
-        into_loss=losses_differ(losses[0], losses[1], rounding),
-        into_predictions=bool(predictions) and predictions[0].differ_from(predictions[1]),
+        into_loss=len(losses) == 2 and losses_differ(losses[0], losses[1], rounding),
+        into_predictions=len(predictions) == 2 and predictions[0].differ_from(predictions[1]),
     )
+
+
+def _without_graph(loss: Tensor | None) -> Tensor | None:
+    """The loss alone, so that its activations are freed before the next pass."""
+    return None if loss is None else loss.detach()
 
 
 class HookFindings(NamedTuple):

@@ -7,7 +7,7 @@ Every followed example needs that at every step, so it is most of the cost of hi
 import torch
 from torch import Tensor
 
-from lightning_cmi._base.tensors import inner
+from lightning_cmi._base.tensors import inner, upload
 from lightning_cmi._measure.comparisons.weighting import SUMMED, Blocks, Counts
 from lightning_cmi._optim.base import Update
 from lightning_cmi._per_example.products import Basis
@@ -38,10 +38,12 @@ class EqualAbsent:
         if counts is not SUMMED:
             share = 1 / (counts.total + 1)
             self._rescaling = counts.divisor * share
-            per_param = zip(data_gradient, update.gains, strict=True)
-            diluted = [grad * (share * gain) for grad, gain in per_param]  # a gain D
-            self._common = (inner(update.noise, diluted) - inner(diluted, diluted) / 2).sum()
-            direction = list(torch._foreach_sub(update.noise, diluted))
+            factors = share * upload(update.gains, self._common.device)  # a gain, (parameters,)
+            with_noise = inner(update.noise, data_gradient)
+            squares = inner(data_gradient, data_gradient)
+            self._common = factors @ (with_noise - factors / 2 * squares)
+            per_param = zip(update.noise, data_gradient, -factors, strict=True)
+            direction = [noise.addcmul(grad, factor) for noise, grad, factor in per_param]
         self._basis = Basis(update.params, update.gains, [direction], complete=True)
 
     def evidence(self, blocks: Blocks, num_candidates: int, counts: Tensor | float) -> Tensor:
