@@ -11,6 +11,7 @@ import resource
 import time
 import warnings
 from dataclasses import astuple, dataclass
+from unittest import mock
 
 import numpy as np
 import pytorch_lightning as pl
@@ -21,6 +22,9 @@ from tests.benchmarks.workloads import WORKLOADS
 # What the parent tells a training process that waits for its turn.
 _GO_ON = True
 _STOP = False
+#: By default glibc hands freed memory back, in a pattern that differs between processes by a tenth
+#: of a CNN's step. These variables stop that.
+KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 
 
 def use_one_core():
@@ -104,15 +108,13 @@ def compare(name, *, watched=True):
 
 def _one_pair(name, watched):
     """The `Comparison` from one fresh pair of processes."""
-    # By default glibc hands freed memory back, in a pattern that differs between processes by a
-    # tenth of a CNN's step.
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**36))
     context, workload = multiprocessing.get_context("spawn"), WORKLOADS[name]
     pipes, processes = [], []
     for flag in (False, watched):
         ours, theirs = context.Pipe()
         processes.append(context.Process(target=train, args=(name, flag, theirs), daemon=True))
-        processes[-1].start()
+        with mock.patch.dict(os.environ, KEEP_FREED if workload.keeps_freed_memory else {}):
+            processes[-1].start()
         theirs.close()
         pipes.append(ours)
     for pipe in pipes:

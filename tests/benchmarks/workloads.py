@@ -112,6 +112,7 @@ class Workload:
     module: Callable = Classifier
     collate: Callable | None = None
     poisson: bool = False
+    keeps_freed_memory: bool = True  # which steadies the times, but overstates large peaks
     trainer: dict = field(default_factory=dict)
     watcher: Callable = CMIBound  # from the held-out examples to a callback, or a list of them
 
@@ -164,6 +165,17 @@ ORDINARY = {
     "gpt2": replace(BERT, net=models.gpt2, module=LanguageModel),
     "vit": Workload(models.VisionTransformer, 64, 200, 2, warm_up=36),
 }
+# Every example of the batch is a member.
+GPT2_LONG = replace(
+    ORDINARY["gpt2"],
+    net=partial(models.gpt2, 50_000, 512),
+    data=partial(models.sentences, shortest=512, longest=512),
+    batch_size=4,
+    size=256,
+    steps=2,
+    turn=1,
+    warm_up=3,
+)
 WORKLOADS = {
     "mlp-full": MLP_FULL,
     "mlp": MLP,
@@ -189,17 +201,9 @@ WORKLOADS = {
         f"{name}-2000": replace(one, size=2000, steps=120, warm_up=20)
         for name, one in ORDINARY.items()
     },
-    # For its memory: every example of the batch is a member.
-    "gpt2-long": replace(
-        ORDINARY["gpt2"],
-        net=partial(models.gpt2, 50_000, 512),
-        data=partial(models.sentences, shortest=512, longest=512),
-        batch_size=4,
-        size=256,
-        steps=2,
-        turn=1,
-        warm_up=3,
-    ),
+    "gpt2-long": GPT2_LONG,
+    "gpt2-long-later": replace(GPT2_LONG, warm_up=8, steps=4),  # past the first full row checks
+    "gpt2-long-memory": replace(GPT2_LONG, keeps_freed_memory=False),
     "resnet": Workload(
         models.resnet, 64, 300, 2, partial(images, shape=(3, 32, 32)), size=50_000, warm_up=70
     ),

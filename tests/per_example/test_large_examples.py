@@ -67,6 +67,9 @@ def test_the_checks_get_one_pass_and_the_twins_come_two_by_two(uncopied, monkeyp
     check(setup, may_certify=False)
     # The last twin is alone, so it is joined by the three rows of the full check.
     assert sizes[-5:] == [3, 2, 2, 2, 1 + 3]
+    # After eight steps the check takes one row, which joins the first two twins.
+    check(replace(setup, trainer={"max_epochs": 9}), may_certify=False)
+    assert sizes[-4:] == [2 + 1, 2, 2, 1 + 1]
 
 
 def test_twins_stay_with_checked_rows_if_there_is_any_padding():

@@ -148,11 +148,7 @@ class BatchRows:
         materialized = self.passes.one_by_one(members, rows, counts[0])
 
         if replacements:
-            checked = []
-            if self._is_checked_apart(replacements):
-                self.check(rows[0])
-            else:
-                checked = self._checked_rows(rows[0], replacements)
+            checked = self._checked_beside(rows[0], replacements)
             batch = _SideBatch(replacements, rows, checked, checked)
             side, replaced = self._side_pass(self.passes, batch)
             picked.append(Picked(side.gradients, slice(len(rows))))
@@ -209,15 +205,20 @@ class BatchRows:
         is_emptied = len(swaps) == self._micro.size and not swaps[0].replacements
         return is_emptied and self.passes.weighting.has_penalties
 
-    def _is_checked_apart(self, replacements: Sequence[Any]) -> bool:
-        """Whether the row checks get one pass of their own, in place of a part in every pass.
+    def _checked_beside(self, member_row: int, replacements: Sequence[Any]) -> list[int]:
+        """The real rows that join a pass of replacements. Usually every pass gets some.
 
-        That pays if examples are so large that each pass holds only two replacements. With
-        padding it is not done, since each pass then tries another padded length.
+        If examples are so large that a pass holds only two replacements, a batch is checked just
+        once: by one row in its first pass, or by several in a pass of their own, to save memory.
+        With padding that is not done, since each pass then tries another padded length.
         """
-        if len(replacements) < 2 or self._pairs_that_fit:
-            return False
-        return not self._row_choice.has_padding_with(replacements)
+        are_large = len(replacements) >= 2 and not self._pairs_that_fit
+        if are_large and not self._row_choice.has_padding_with(replacements):
+            if self._num_checked > 1:
+                self.check(member_row)
+            if self._is_checked:
+                return []
+        return self._checked_rows(member_row, replacements)
 
     def _checked_rows(self, member_row: int | None, others: Sequence[Any]) -> list[int]:
         """The real rows to run beside ``others``.
