@@ -3,17 +3,41 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "_extensions"))
+DOCS = Path(__file__).resolve().parent
+sys.path[:0] = [str(DOCS / "_extensions"), str(DOCS.parent)]
 
 project = "lightning-cmi"
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "mathml"]
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx.ext.napoleon",
+    # These three are in `_extensions`.
+    "external_links",
+    "mathml",
+    "public_names",
+]
 exclude_patterns = ["_build"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+
+autodoc_default_options = {
+    "members": True,
+    "show-inheritance": True,
+    # Show what a class inherits from our own private bases, but nothing from these classes.
+    "inherited-members": "BaseException, Callback, Metric, Module, Optimizer, Sampler",
+}
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented"
+autosummary_generate = False
+napoleon_use_ivar = True
+python_use_unqualified_type_names = True
+toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = project
 html_math_renderer = "mathml"
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
+html_show_copyright = False

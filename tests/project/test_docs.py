@@ -1,10 +1,7 @@
-"""The docs build without a warning, their Python runs, and the API page matches the package."""
+"""The Python of the docs runs, and the README's links hold. `test_reference.py` builds the site."""
 
 import copy
-import importlib
-import inspect
 import re
-import subprocess
 import sys
 import types
 from pathlib import Path
@@ -22,10 +19,6 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 FIRST_SCRIPT = BLOCK.findall(PAGES["getting-started.md"])[
     0
 ]  # the module and data that other pages continue from
-PUBLIC_MODULES = [
-    "lightning_cmi",
-    *(f"lightning_cmi.{n}" for n in ("functional", "metrics", "schedules", "study")),
-]
 
 
 def run(code, monkeypatch, **names):
@@ -119,59 +112,16 @@ def test_every_logged_key_is_documented():
     ] == []
 
 
-def api_entries():
-    """Yield the owner, name and parameters of each item on the API page.
-
-    A nested item belongs to the one above it.
-    """
-    module = parent = None
-    for line in PAGES["api.md"].splitlines():
-        if heading := re.match(r"From `([\w.]+)`", line):
-            module = importlib.import_module(heading[1])
-        elif item := re.match(r"( *)- `(\w+)(\(.*?\))?`", line):
-            nested, name, parameters = item.groups()
-            yield (parent if nested else module), name, parameters
-            if not nested:
-                parent = getattr(module, name)
-
-
-def names_and_defaults(function):
-    return [
-        (p.name, p.kind, p.default)
-        for p in inspect.signature(function).parameters.values()
-        if p.name != "self"
-    ]
-
-
-@pytest.mark.parametrize("module", PUBLIC_MODULES)
-def test_the_api_page_lists_exactly_the_exports(module):
-    module = importlib.import_module(module)
-    exports = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
-    assert sorted(name for owner, name, _ in api_entries() if owner is module) == sorted(exports)
-
-
-def test_the_api_page_has_the_real_signatures():
-    for owner, name, parameters in api_entries():
-        real = getattr(owner, name)
-        if parameters is None:  # only exceptions and properties stand without
-            assert isinstance(real, property) or issubclass(real, Exception), name
-        else:
-            written = eval(f"lambda {parameters[1:-1]}: None", {})
-            assert names_and_defaults(written) == names_and_defaults(real), name
-
-
 def test_the_readme_lists_every_page_and_every_image_is_used():
     table = README.split("## Docs")[1]
-    assert set(re.findall(r"\(docs/(.+?\.md)\)", table)) == set(PAGES) - {"index.md"}
+    pages = {name for name in PAGES if name != "index.md" and not name.startswith("api-")}
+    assert set(re.findall(r"\(docs/(.+?\.md)\)", table)) == pages
     used = set(re.findall(r"images/([\w.-]+)", README + "".join(PAGES.values())))
     assert used == {image.name for image in ROOT.glob("docs/images/*")}
 
 
-def test_the_docs_build_and_the_readmes_links_hold(tmp_path):
+def test_the_readmes_links_hold():
     """Sphinx checks the links and anchors between pages, but does not read the README."""
-    subprocess.run(
-        [sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path], check=True
-    )
     for page, anchor in re.findall(r"\(docs/([\w-]+)\.md#(.+?)\)", README):
         headings = re.findall(r"^#+ (.+)", PAGES[f"{page}.md"], re.MULTILINE)
         assert anchor in [
