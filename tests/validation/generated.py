@@ -3,6 +3,18 @@
 python -m tests.validation.generated [--count 5000] [--first_seed 0] [--workers 2] [--device cuda]
 
 With `--certificate`, `RiskCertificate` watches those for which it has an oracle.
+
+Of the default 5,000 seeds, two are known to be wrong. In both, a coupling lasts a few steps and
+spares the checked examples:
+
+- 36 takes a maximum over padding behind a frozen body, in its last step.
+- 717 has a hinge loss, and drops the examples below the batch's median score.
+
+With `--certificate`, three seeds with a replayed sum differ from the oracle in how they scale it.
+Their stand-ins still read only the other folds, so those certificates hold:
+
+- In 1014 and 2288, a fold leaves one row, which does not show that the loss is a sum.
+- In 459, a part of a sum over the hardest examples is taken for a penalty.
 """
 
 import argparse
