@@ -3,8 +3,9 @@
 ``Format.read``, in ``stored.py``, calls one of the ``check_...`` functions after its migrations.
 Each raises a ValueError that names the first wrong entry.
 
-A callback's state has three parts. ``run`` is a flattened ``Run`` (``run.py``), ``sums`` has the
-built-in metrics' sums by name, and ``metrics`` has the states of the user's own metrics.
+A callback's state has four parts. ``run`` is a flattened ``Run`` (``run.py``), ``sums`` has the
+built-in metrics' sums by name, ``metrics`` has the states of the user's own metrics, and
+``history`` has the values that were reported so far (``history.py``).
 """
 
 import re
@@ -70,6 +71,7 @@ _NUMBERS = Kind("numbers", _is_numbers)
 _DECISION = Kind("a decision function's name", lambda value: value in _DECISION_NAMES)
 _CONFIDENCE = Kind("between 0 and 1", lambda value: type(value) is float and 0 < value < 1)
 _CHOICES = Kind("a whole number from 1", whole(1, MAX_CHOICES).holds)
+_FRACTION = Kind("a number from 0 to 1", lambda value: REAL.holds(value) and value <= 1)
 _INTEGER = Kind("an integer", lambda value: type(value) is int)
 #: The entries that a run may lack, since ``Run`` has defaults for them.
 _OPTIONAL_IN_RUN = {
@@ -197,10 +199,35 @@ def _check_run(
         **{name: kind for name, kind in _OPTIONAL_IN_RUN.items() if name in run},
     }
     require(run, kinds, "run.")
+    _check_history(state)
     lengths = {len(run[name]) for name in followed}
     if len(lengths) > 1:
         raise ValueError("`run.member` and `run.twin` differ in length.")
     return max(lengths, default=0)
+
+
+def _check_history(state: Mapping[str, Any]) -> None:
+    """Check a callback's ``history``. Its values may be any numbers, as a user's metric's may."""
+    require(state, {"history": MAPPING})
+    history = state["history"]
+    require(history, {"curves": MAPPING, "trivial_error": optional(_FRACTION)}, "history.")
+    require(history["curves"], dict.fromkeys(history["curves"], _NUMBERS), "history.curves.")
+    last_update = state["run"]["updates"]
+    for key, stored in history["curves"].items():
+        rows = torch.as_tensor(stored, dtype=torch.float64)
+        if rows.ndim != 2 or len(rows) != 2 or not rows.numel():
+            raise ValueError(
+                f"`history.curves.{key}` has shape {tuple(rows.shape)}, but must have (2, points)."
+            )
+        updates = rows[0]
+        are_whole = (updates == updates.round()).all()
+        are_rising = (updates.diff() > 0).all()
+        are_in_run = updates[0] >= 0 and updates[-1] <= last_update
+        if not (are_whole and are_rising and are_in_run):
+            raise ValueError(
+                f"The first row of `history.curves.{key}` must hold whole numbers that rise, from "
+                f"0 to the run's {last_update} updates."
+            )
 
 
 def _check_sum(

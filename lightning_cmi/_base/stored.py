@@ -142,27 +142,34 @@ def _dispersion_to_version_2(state: State) -> State:
     return _callback_to_version_2(run, sums, counts=("steps", "trace_step"))
 
 
+def _add_history(state: State) -> State:
+    """Add the ``history`` that ``plot()`` draws. It is empty, since earlier versions kept none."""
+    return {**state, "history": {"curves": {}, "trivial_error": None}}
+
+
 CMI_BOUND = Format(
     "CMIBound state",
-    migrations=(_cmi_bound_to_version_2,),
+    migrations=(_cmi_bound_to_version_2, _add_history),
     file="cmi_bound.json",
     check=states.check_cmi_bound,
 )
 LEAVE_ONE_OUT = Format(
     "LeaveOneOutBound state",
+    migrations=(_add_history,),
     file="leave_one_out_bound.json",
     kind="LeaveOneOutBound",
     check=states.check_leave_one_out,
 )
 CERTIFICATE = Format(
     "RiskCertificate state",
+    migrations=(_add_history,),
     file="risk_certificate.json",
     kind="RiskCertificate",
     check=states.check_certificate,
 )
 DISPERSION = Format(
     "GradientDispersion state",
-    migrations=(_dispersion_to_version_2,),
+    migrations=(_dispersion_to_version_2, _add_history),
     check=states.check_dispersion,
 )
 NOISE = Format("optimizer state", check=states.check_noise)

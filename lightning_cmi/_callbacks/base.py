@@ -9,8 +9,9 @@ fits, checkpoints and processes. Within one fit:
 4. ``_close`` detaches everything, however the fit ends.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from lightning_cmi._base.errors import UnsupportedSetupError, refuse
+from lightning_cmi._base.history import History
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.seeds import derive_seed
@@ -26,9 +28,10 @@ from lightning_cmi._base.stored import Format, State
 from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._callbacks.fit import Fit, Start
 from lightning_cmi._callbacks.handover import Handover
+from lightning_cmi._callbacks.plot import draw
 from lightning_cmi._callbacks.update_guard import CUT_SHORT, UpdateGuard
 from lightning_cmi._data.examples import Source
-from lightning_cmi._lightning import assumptions, internals, problems, sources
+from lightning_cmi._lightning import assumptions, charts, internals, problems, sources
 from lightning_cmi._lightning.dashboard import DIVERGED, Dashboard
 from lightning_cmi._lightning.key_clashes import refuse_key_clashes
 from lightning_cmi._lightning.namespaces import Callback
@@ -58,6 +61,8 @@ class WatchingCallback(Callback):
         self._given_seed = seed
         #: What the sums belong to. During a fit it lags behind: ``_current_run`` is up to date.
         self._run: Run | None = None
+        #: The values that the run has reported, for ``plot``.
+        self._history = History()
         #: None outside of training.
         self._fit: Fit | None = None
         #: Undoes whatever has been attached to the Trainer, the optimizer and the loaders.
@@ -75,9 +80,12 @@ class WatchingCallback(Callback):
 
     @property
     def metrics(self) -> RunMetrics:
-        """The live ``MetricCollection`` behind the logged values, ready to be read.
+        """The :class:`~torchmetrics.MetricCollection` from which the logged values are computed.
 
-        The built-in metrics join it when training starts.
+        The collection is live: it follows the training, and can be read at any step. It holds each
+        metric under the first key that the metric logs, as in ``callback.metrics["bound/tv"]``.
+        The built-in metrics join it when training starts. They cover the whole run, so the
+        collection can be neither reset nor replaced.
         """
         self._load_handover()
         if "metrics" in vars(self):
@@ -95,18 +103,69 @@ class WatchingCallback(Callback):
         vars(self)["metrics"] = value
 
     def compute(self) -> dict[str, Tensor]:
-        """The current value of every logged key, as float64 scalars on the CPU.
+        """Compute the value of every logged key, for the run so far.
+
+        Call it after ``trainer.fit``, or from any hook during the fit. It changes nothing in the
+        training or in later values.
+
+        Returns:
+            A float64 scalar on the CPU for each key. The bounds are NaN if training has diverged.
 
         Raises:
             RuntimeError: If the callback has not seen any training.
-            UnsupportedSetupError: If a check has failed, so that the sums are not exact.
+            UnsupportedSetupError: If a check has failed, so that the values would not be exact.
         """
         self._valid_run()
         self._evaluate_model()
         return self._metrics.compute()
 
+    def plot(self, ax: Any = None) -> tuple[Any, Any]:
+        """Draw the run so far: each bound against the number of updates.
+
+        A shaded band is a 95% interval. A dotted line marks the level from which a bound says
+        nothing (is vacuous), if the curves come near that level. ``RiskCertificate`` has a second
+        panel for its information, and ``GradientDispersion`` has one for the dispersion.
+
+        The curves are the values that the callback has reported, so they need no logger, and they
+        continue after a checkpoint is resumed. Of a long run, up to 257 evenly spread reports are
+        kept. During a fit the curves end at the latest report, since plotting never runs the model.
+
+        Args:
+            ax: The :class:`~matplotlib.axes.Axes` to draw the first panel on, or a list with one
+                Axes for each panel. By default all panels go side by side into a new figure.
+
+        Returns:
+            The :class:`~matplotlib.figure.Figure`, and its Axes. If a new figure has several
+            panels, their Axes come as an array.
+
+        Raises:
+            ImportError: If matplotlib is missing. It comes with the extra ``plot``.
+            RuntimeError: If the callback has not seen any training.
+            UnsupportedSetupError: If a check has failed, so that the values would not be exact.
+            ValueError: If ``ax`` holds anything but Axes, or more Axes than there are panels.
+        """
+        run = self._valid_run()
+        history = copy.deepcopy(self._history)
+        if self._fit is None:
+            # The last report may be older than the sums, as after an interrupt, and an earlier
+            # release stored no reports at all. After a failed fit, the members' losses are unknown,
+            # and `LeaveOneOutBound` has no value to add.
+            with suppress(RuntimeError):
+                values = self._metrics.compute()
+                history.add(run.updates, {key: float(value) for key, value in values.items()})
+        return draw(history, charts.panels(self._metrics.declared, history.curves), ax)
+
     def state_dict(self) -> State:
-        """The sums and what they belong to, as tensors and plain values, with a format version."""
+        """Return all that the callback knows of its run. Lightning puts this into checkpoints.
+
+        ``load_state_dict`` takes it back, in this release or a later one. It holds only tensors
+        and plain values, so a checkpoint still loads with ``weights_only=True``.
+
+        Returns:
+            A dict with the format's ``version``, a description of the ``run``, the ``sums`` behind
+            the logged values, the states of your own ``metrics``, and the ``history`` that
+            :meth:`plot` draws. Before any training, the dict is empty.
+        """
         self._evaluate_model()
         run = self._current_run()
         if run is None:
@@ -114,7 +173,8 @@ class WatchingCallback(Callback):
         stored_run = run.as_stored(
             baselines=not self._metrics.undefined(), diverged=self._metrics.diverged
         )
-        return self._format.write(run=stored_run, **self._metrics.stored())
+        history = self._history.as_stored()
+        return self._format.write(run=stored_run, **self._metrics.stored(), history=history)
 
     def __getstate__(self) -> dict[str, Any]:
         """What is pickled or copied: the run as it stands now, without the fit."""
@@ -184,7 +244,9 @@ class WatchingCallback(Callback):
         fit = Fit(
             trainer=trainer,
             ranks=ranks,
-            dashboard=Dashboard(trainer, self._name, self._metrics, self._run.warnings),
+            dashboard=Dashboard(
+                trainer, self._name, self._metrics, self._history, self._run.warnings
+            ),
             assumptions=self._assumptions(trainer, data, ranks),
             modes=TorchModes.current(pl_module.device),
         )
@@ -451,6 +513,7 @@ class WatchingCallback(Callback):
         state = self._format.read(stored, file)
         run = Run.from_stored(state["run"])
         self._metrics.restart(self._built_in_metrics(run), state)
+        self._history.load(state["history"])
         self._run = run
 
     def _close(self) -> None:

@@ -278,6 +278,8 @@ class RiskCertificate(ShiftCallback):
         run["choices"] = max(self._paid_choices, run["choices"])
         run["confidence"] = max(self._confidence, run["confidence"])
         super()._load({**state, "run": run}, file)
+        if run != state["run"]:  # then the certificates so far are too low, and must not be plotted
+            self._history.curves.pop(RISK_KEY, None)
 
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         problems = self._setup_problems(trainer)

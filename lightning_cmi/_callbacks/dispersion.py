@@ -1,6 +1,6 @@
 """The ``GradientDispersion`` callback.
 
-It follows no members, so it does not use the pipeline of the other two callbacks. This file hands
+It follows no members, so it does not use the pipeline of the other callbacks. This file hands
 Lightning's hooks to a ``DispersionEngine``, and that engine's terms to the ``Dispersion`` metric.
 ``base.py`` logs the values.
 """
@@ -47,34 +47,58 @@ class _DispersionFit(Fit):
 
 
 class GradientDispersion(WatchingCallback):
-    """Logs the results that rest on how far the applied gradient lies from a held-out mean.
+    r"""Logs the generalization results of Wang (2023) that rest on the gradients' dispersion.
 
-    A step's dispersion is V = ‖G - c‖², where G is its gradient, and c is what G would be if each
-    example had the mean gradient of some held-out examples (the twins). Take n training examples,
-    d parameters, T steps, the learning rate η and the noise's standard deviation σ. For
-    :class:`LangevinDynamics` and :class:`NoisyOptimizer`, with sums over the steps::
+    The dispersion of a step says how far its gradient :math:`G` lies from a typical one:
 
-        bound/dispersion = √((d / 4n) Σ ln(1 + η²V / (dσ²)))
-        bound/domain_adaptation = √(Σ η²V/σ² / 4n) + √(domain_kl / 2)
+    .. math::
+        V = \|G - c\|^2
 
-    For plain ``torch.optim.SGD`` there is no bound. At the end of a fit, with H the Hessian of the
-    training loss, it logs::
+    Here :math:`c` is what :math:`G` would be if each example in the batch had the mean gradient of
+    some held-out examples, called the twins. Finding :math:`c` costs a pass over the twins at every
+    step, and needs a loss that is a mean or a sum over the examples.
 
-        diagnostics/trajectory_flatness = (3/2) (R² (T/n) Σ η²V · tr H)^(1/3)
+    Let :math:`n` be the number of training examples, :math:`d` that of parameters, and :math:`T`
+    that of steps. Let :math:`\eta` be the learning rate, and :math:`\sigma` the standard deviation
+    of the noise. All sums are over the steps. With :class:`LangevinDynamics` or
+    :class:`NoisyOptimizer`, the callback logs an estimate of a bound on the expected generalization
+    gap, for a loss in [0, 1] (Theorem 7 of Wang's tutorial):
 
-    These are Theorems 7, 10 and 8 of Wang's 2023 tutorial. All values are scalars. Each step costs
-    a pass over the twins.
+    .. math::
+        \text{bound/dispersion}
+        = \sqrt{\frac{d}{4n} \sum \ln\left(1 + \frac{\eta^2 V}{d \sigma^2}\right)}
+
+    Given ``domain_kl``, it also logs ``bound/domain_adaptation``. That is an estimate of a bound on
+    the expected error in the target domain minus the training error (Theorem 10):
+
+    .. math::
+        \sqrt{\frac{1}{4n} \sum \frac{\eta^2 V}{\sigma^2}}
+        + \sqrt{\frac{\mathrm{KL}(\text{source} \| \text{target})}{2}}
+
+    Plain :class:`torch.optim.SGD` adds no noise, and so gets no bound. At the end of its fit, the
+    callback logs ``diagnostics/trajectory_flatness`` instead (Theorem 8), where :math:`H` is the
+    Hessian of the training loss at the final weights:
+
+    .. math::
+        \frac{3}{2} \left(\frac{R^2 T}{n} \, \mathrm{tr}(H) \sum \eta^2 V\right)^{1/3}
+
+    All logged values are scalars, and none has an interval. Training itself is untouched.
 
     Args:
-        twins: Held-out examples, as for :class:`CMIBound`.
-        num_twins: How many of them make up c.
-        domain_kl: KL(source ‖ target) in nats, if the model is meant for another domain than it is
-            trained on. None leaves ``bound/domain_adaptation`` out.
-        subgaussian: R, the training loss's subgaussian constant. A loss in [0, 1] has ½.
-        num_probes: How many Hessian-vector products, each on one training batch, estimate tr H.
+        twins: A map-style dataset of held-out examples, with the training transforms. By default
+            the twins come from the validation loader.
+        num_twins: How many held-out examples make up :math:`c`. More twins lower the bounds, and
+            cost more time.
+        domain_kl: The KL divergence from the training (source) domain to the target domain, in
+            nats. The callback cannot check it. None leaves ``bound/domain_adaptation`` out.
+        subgaussian: :math:`R`, the subgaussian constant of the training loss. Only the flatness
+            uses it. A loss in [0, 1] has 0.5.
+        num_probes: How many Hessian-vector products, each on one training batch, go into the
+            estimate of :math:`\mathrm{tr}(H)`.
         seed: Chooses the twins and the probes. None follows ``seed_everything``.
 
     Raises:
+        ValueError: If an argument is out of its range.
         UnsupportedSetupError: From ``fit``, if the values cannot be exact for the training.
 
     Example:

@@ -6,18 +6,18 @@ Each callback makes one ``Dashboard`` for a fit, and hands it the metrics' value
 import logging
 import textwrap
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from lightning_cmi._base.errors import AssumptionWarning
+from lightning_cmi._base.history import History
 from lightning_cmi._lightning import internals
+from lightning_cmi._lightning.charts import tensorboard_layout
+from lightning_cmi._lightning.clean_line import clean_line
 from lightning_cmi._lightning.namespaces import classes
-from lightning_cmi.metrics import _certificate as certificate
 from lightning_cmi.metrics._collection import RunMetrics
-from lightning_cmi.metrics._keyed import interval_keys
-from lightning_cmi.metrics._leave_one_out import ERRORS, RISK
 
 DIVERGED = (
     "Training has diverged: weights or gradients are not finite, so the bounds are NaN. "
@@ -57,7 +57,8 @@ class Dashboard:
     Args:
         trainer: The fit's Trainer.
         owner: The name of the callback.
-        metrics: The callback's metrics, for the names of their keys.
+        metrics: The callback's metrics, for the names of their keys and their count of updates.
+        history: The run's history, which gets every value that is published.
         warned: The warnings of the run's earlier fits, which are not given again.
 
     Attributes:
@@ -65,10 +66,12 @@ class Dashboard:
     """
 
     def __init__(
-        self, trainer: Any, owner: str, metrics: RunMetrics, warned: Sequence[str]
+        self, trainer: Any, owner: str, metrics: RunMetrics, history: History, warned: Sequence[str]
     ) -> None:
         self._trainer = trainer
         self._owner = owner
+        self._metrics = metrics
+        self._history = history
         self.warned = list(warned)
         self._writers = _tensorboard_writers(trainer)
         self._intervals = _report_intervals(trainer, metrics)
@@ -82,16 +85,8 @@ class Dashboard:
 
     def add_charts(self, collections: Sequence[RunMetrics]) -> None:
         """Lay out TensorBoard's custom charts, for all callbacks: a run takes only one layout."""
-        keys = [key for metrics in collections for key in metrics.declared]
-        bounds = [key.name for key in keys if key.has_interval and not key.needs_runs]
-        gap_bounds = [name for name in bounds if name != RISK.name]
-        layout: dict[str, Any] = {}
-        if charts := _test_error_charts({key.name for key in keys}):
-            layout["Test error"] = charts
-        if gap_bounds or not layout:
-            layout |= _gap_charts(gap_bounds)
         for writer in self._writers:
-            writer.add_custom_scalars(layout)
+            writer.add_custom_scalars(tensorboard_layout(collections))
 
     def is_due(self) -> bool:
         """Whether the step that has just ended is a logging step."""
@@ -108,13 +103,15 @@ class Dashboard:
         for key in self._last_keys - values.keys():  # such a key is no longer defined
             callback_metrics.pop(key, None)
         callback_metrics.update(values)
+        numbers = {key: float(value) for key, value in values.items()}
+        self._history.add(self._metrics.updates, numbers)
 
         step = self._step
         if step != self._last_step:
             self._last_keys = set()
             self._last_step = step
             self._last_epoch = self._trainer.current_epoch
-        new = {key: float(value) for key, value in values.items() if key not in self._last_keys}
+        new = {key: value for key, value in numbers.items() if key not in self._last_keys}
         self._last_keys = set(values)
         if new:
             self._log(new)
@@ -128,7 +125,8 @@ class Dashboard:
             return
         self._record(message, "notes")
         if self._trainer.is_global_zero:
-            _LOG.info(message)
+            with clean_line(self._trainer):
+                _LOG.info(message)
 
     def warn(self, message: str, category: type[Warning] = AssumptionWarning) -> None:
         """Warn once in a run, and keep the warning with the run."""
@@ -137,7 +135,8 @@ class Dashboard:
         self._record(message, "warnings")
         self.warned.append(message)
         if self._trainer.is_global_zero:
-            warnings.warn(message, category, stacklevel=2)
+            with clean_line(self._trainer):
+                warnings.warn(message, category, stacklevel=2)
 
     def warn_of(self, broken: Iterable[str]) -> None:
         """Warn of each of some broken conditions."""
@@ -194,41 +193,3 @@ def _logging_interval(trainer: Any) -> int:
     # Lightning's default is nobody's choice, so such a run gets a whole curve. But a user who has
     # raised the interval must not pay for more reports.
     return 1 if asked == _LIGHTNINGS_INTERVAL else max(1, updates // 2)
-
-
-def _test_error_charts(names: Collection[str]) -> dict[str, Any]:
-    """The charts of ``LeaveOneOutBound`` and ``RiskCertificate``, if ``names`` has their keys."""
-    charts: dict[str, Any] = {}
-    if certificate.RISK_KEY in names:
-        curves = [certificate.RISK_KEY, certificate.TRAIN_KEY]
-        title = "Certificate and training error"
-        if RISK.name in names:
-            curves.append(RISK.name)
-            title = "Certificate, training error and leave-one-out bound"
-        charts[title] = _lines_chart(curves)
-        charts["Certificate's information"] = _lines_chart([certificate.INFORMATION_KEY])
-    if RISK.name in names:
-        errors = [key.name for key in ERRORS]
-        charts["Bound, training error and held-out error"] = _lines_chart(errors)
-        charts["Bound with its 95% interval"] = _interval_chart(RISK.name)
-    return charts
-
-
-def _gap_charts(bounds: Sequence[str]) -> dict[str, Any]:
-    """The layout for the bounds on the gap. ``bounds`` are those whose intervals are shown."""
-    return {
-        "Generalization bounds": {
-            "All bounds": ["Multiline", ["bound/.*", "gap$"]],
-            "Without the baselines": _lines_chart([*bounds, "gap"]),
-        },
-        "95% intervals": {name.removeprefix("bound/"): _interval_chart(name) for name in bounds},
-    }
-
-
-def _lines_chart(keys: Sequence[str]) -> list[Any]:
-    """A chart with a curve for each key. TensorBoard takes them as regular expressions."""
-    return ["Multiline", [f"{key}$" for key in keys]]
-
-
-def _interval_chart(key: str) -> list[Any]:
-    return ["Margin", [key, *interval_keys(key)]]

@@ -24,7 +24,7 @@ def progress_bar(trainer: Any, description: str, total: int) -> Iterator[Advance
     is_wanted = trainers_bar is not None and getattr(trainers_bar, "is_enabled", True)
     if not (is_wanted and trainer.is_global_zero):
         yield lambda count: None
-    elif (display := _live_rich_display(trainers_bar)) is not None:
+    elif (display := live_rich_display(trainers_bar)) is not None:
         with _rich_task(display, description, total) as advance:
             yield advance
     else:
@@ -40,7 +40,7 @@ def progress_bar(trainer: Any, description: str, total: int) -> Iterator[Advance
             yield bar.update
 
 
-def _live_rich_display(trainers_bar: Any) -> Any:
+def live_rich_display(trainers_bar: Any) -> Any:
     """The ``Progress`` of a ``RichProgressBar``, while it is drawing. It would overwrite tqdm's."""
     display = getattr(trainers_bar, "progress", None)
     is_drawing = getattr(getattr(display, "live", None), "is_started", False)

@@ -73,6 +73,25 @@ def test_the_other_callbacks(trained, make, entry, change, cause):
         make().load_state_dict(changed(trained[1][make], entry, change))
 
 
+@pytest.mark.parametrize(
+    ("entry", "value", "cause"),
+    [
+        ("curves", [], "`history.curves` is"),
+        ("curves", {"bound/tv": [[1], [None]]}, "`history.curves.bound/tv` is"),
+        ("curves", {"bound/tv": [1, 0.5]}, r"has shape \(2,\), but must have \(2, points\)"),
+        ("curves", {"bound/tv": [[], []]}, "has shape"),
+        ("curves", {"bound/tv": [[2, 1], [0.5, 0.5]]}, "whole numbers that rise"),
+        ("curves", {"bound/tv": [[1.5], [0.5]]}, "whole numbers that rise"),
+        ("curves", {"bound/tv": [[99], [0.5]]}, "to the run's 3 updates"),
+        ("trivial_error", 2, "`history.trivial_error` is 2"),
+    ],
+)
+def test_the_history(trained, entry, value, cause):
+    state = changed(trained[1][CMIBound], f"history.{entry}", lambda _: value)
+    with pytest.raises(ValueError, match=f"is damaged: .*{cause}"):
+        CMIBound().load_state_dict(state)
+
+
 def test_a_checkpoint_is_named(trained, tmp_path):
     trained[0].save_checkpoint(path := tmp_path / "last.ckpt")
     checkpoint = torch.load(path, weights_only=True)

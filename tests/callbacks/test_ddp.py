@@ -46,7 +46,7 @@ def test_ddp_spawn_brings_the_sums_home(forkserver):
         )
         trainer.fit(module, DataLoader(module.train_set, 12), DataLoader(module.held_out))
         assert trainer.callback_metrics["bound/tv"] == pytest.approx(callback.compute()["bound/tv"])
-        results.append(callback.compute())
+        results.append([callback.compute(), callback.state_dict()["history"]])
     torch.testing.assert_close(*results)
     # The sums and the weights have both come home, so a second fit continues.
     trainer = pl.Trainer(**QUIET, callbacks=[callback], max_epochs=1, precision="64-true")

@@ -2,6 +2,7 @@
 
 import torch
 
+from lightning_cmi._base.history import History
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import CERTIFICATE
 from lightning_cmi.metrics._collection import RunMetrics, certificate_metrics
@@ -25,4 +26,4 @@ def made_up_state(**result):
     """What the callback would store of such a training."""
     metrics, run = made_up(**result)
     stored_run = run.as_stored(baselines=True, diverged=metrics.diverged)
-    return CERTIFICATE.write(run=stored_run, **metrics.stored())
+    return CERTIFICATE.write(run=stored_run, **metrics.stored(), history=History().as_stored())

@@ -9,10 +9,10 @@ import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
 from lightning_cmi import AssumptionWarning, CMIBound, LangevinDynamics, pool_runs
+from tests.helpers.charts import charts
 from tests.helpers.checks import check
 from tests.helpers.oracle import Oracle
 from tests.helpers.recording import record
@@ -63,10 +63,10 @@ def test_curves_are_read_back_from_the_event_file(setup, options, steps, tmp_pat
     )
     exposure = events.Histograms("exposure")[-1].histogram_value
     assert (exposure.num, exposure.sum / 8) == (8, pytest.approx(float(values["bound/tv"])))
-    layout = Layout.FromString(
-        events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
-    )
-    assert layout.category[0].chart[0].multiline.tag[0] == "bound/.*"
+    ((tv, cmi, *without_band),) = charts(trainer.logger.log_dir).values()
+    assert tv == ("bound/tv", "bound_low/tv", "bound_high/tv")
+    assert cmi == ("bound/cmi", "bound_low/cmi", "bound_high/cmi")
+    assert without_band == [("bound/negrea",), ("bound/li",), ("gap",)]
     assert pool_runs([trainer.logger.log_dir])["bound/cmi"] == float(values["bound/cmi"])
 
 

@@ -68,13 +68,12 @@ def test_it_ends_its_fit_before_or_after_another_callback(place, said, tmp_path)
 
 def test_the_charts(runs):
     alone, beside = (charts(runs[0] / name / "version_0") for name in ("alone", "all"))
-    assert list(alone) == ["Test error"]
-    curves = ["certificate/risk$", "certificate/train$"]
-    tags = [list(chart.multiline.tag) for chart in alone["Test error"]]
-    assert tags == [curves, ["certificate/information$"]]
-    assert list(beside) == ["Test error", "Generalization bounds", "95% intervals"]
-    assert list(beside["Test error"][0].multiline.tag) == [*curves, "risk/bound$"]
-    assert len(beside["Test error"]) == 4
+    assert list(alone.values()) == [
+        [(KEY,), ("certificate/train",)],
+        [("certificate/information",)],
+    ]
+    headlines = [category[0][0] for category in beside.values()]
+    assert headlines == [KEY, "risk/bound", "bound/tv", "certificate/information"]
 
 
 def test_each_run_has_a_line_with_what_it_logged_beside_the_pooled_bounds(runs, table, tmp_path):

@@ -48,18 +48,10 @@ def with_sums(template, seed, count=100, **sums):
 
 def test_the_charts(runs):
     alone, both = (charts(runs[0] / name / "version_0") for name in ("alone", "both"))
-    assert list(alone) == ["Test error"] and list(both) == [
-        "Test error",
-        "Generalization bounds",
-        "95% intervals",
-    ]
-    errors, interval = alone["Test error"]
-    assert list(errors.multiline.tag) == ["risk/bound$", "risk/train$", "risk/held_out$"]
-    assert [(x.value, x.lower, x.upper) for x in interval.margin.series] == [ENDS]
-    assert [chart.title for chart in both["95% intervals"]] == [
-        "tv",
-        "cmi",
-    ]  # one run has none for the baselines
+    assert alone == {
+        "Estimated bound on the expected test error": [ENDS, ("risk/train",), ("risk/held_out",)]
+    }
+    assert list(both) == [*alone, "Estimated bounds on the expected generalization gap"]
 
 
 def test_one_run_pools_to_what_it_logged(runs):
