@@ -8,9 +8,8 @@ training set, and keeps the resulting loss only while the model stays the same.
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,8 +33,9 @@ from lightning_cmi._callbacks.certificate_start import (
     check_data,
     dependence_on_batch,
 )
+from lightning_cmi._callbacks.closing import ClosingCallback
 from lightning_cmi._callbacks.fit import Fit, Start
-from lightning_cmi._callbacks.shifts import ShiftCallback, ShiftFit
+from lightning_cmi._callbacks.shifts import ShiftFit
 from lightning_cmi._callbacks.update_guard import call_after_updates
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.folds import Folds
@@ -47,7 +47,6 @@ from lightning_cmi._lightning.certificate_table import certificate_table
 from lightning_cmi._lightning.default_loss import LossKind
 from lightning_cmi._lightning.evaluator import Loss, check_loss
 from lightning_cmi._lightning.outside_changes import OutsideChanges
-from lightning_cmi._lightning.patches import patch_until_closed
 from lightning_cmi._lightning.training_loss import ModelVersion, TrainingLoss
 from lightning_cmi._measure.comparisons.comparison import Comparison
 from lightning_cmi._measure.comparisons.folds import FoldComparison
@@ -97,7 +96,7 @@ class _CertificateFit(ShiftFit):
     broken_condition: str | None = None
 
 
-class RiskCertificate(ShiftCallback):
+class RiskCertificate(ClosingCallback):
     """Certifies the true error of the very weights that a fit ends with, without held-out data.
 
     The n training examples are dealt at random into K folds. A fold's shift δ is how far an update
@@ -180,6 +179,7 @@ class RiskCertificate(ShiftCallback):
     """
 
     _format = CERTIFICATE
+    _ends_after_all_hooks = True
     _fit: _CertificateFit | None
     _running_fit: _CertificateFit
 
@@ -262,12 +262,6 @@ class RiskCertificate(ShiftCallback):
         if not fit.has_trained:
             fit.has_trained = True
             self._act_on_conditions(fit, fit.assumptions.broken())
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        """Put off the end until after all other hooks, which may still change the weights."""
-        # If this were set up earlier, another of our callbacks would undo it when it ends.
-        last_hook = partial(self._after_all_hooks, trainer, trainer.strategy.on_train_end)
-        patch_until_closed(self._stack, trainer.strategy, on_train_end=last_hook)
 
     # Starting.
 
@@ -471,11 +465,6 @@ class RiskCertificate(ShiftCallback):
 
     # Ending.
 
-    def _after_all_hooks(self, trainer: Any, strategy_hook: Callable[[], None]) -> None:
-        """End the fit. Lightning calls the strategy's ``on_train_end`` after all the others."""
-        strategy_hook()
-        super().on_train_end(trainer, trainer.lightning_module)  # this calls `_finish`
-
     def _finish(self) -> None:
         """Certify the model that the fit has ended with, and log, print and store the result."""
         fit = self._running_fit
@@ -484,13 +473,8 @@ class RiskCertificate(ShiftCallback):
         super()._publish()
         for doubt in fit.assumptions.doubts():
             fit.dashboard.warn(doubt, UserWarning)
-        table = certificate_table(
-            self._metrics,
-            self._valid_run(),
-            loss_kind=self._loss_kind,
-            num_classes=fit.training_loss.num_classes,
-        )
-        fit.dashboard.say(table)
+        task = fit.training_loss.task
+        self._print_table(certificate_table(self._metrics, self._valid_run(), task))
         self._write_state()
         fit.evaluated = None  # so that `_close` leaves this last loss with the metric
 

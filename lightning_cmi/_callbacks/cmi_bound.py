@@ -15,14 +15,14 @@ from lightning_cmi._base.arguments import cap_setting
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import CMI_BOUND
+from lightning_cmi._callbacks.closing import ClosingCallback
 from lightning_cmi._callbacks.fit import Start
-from lightning_cmi._callbacks.shifts import ShiftCallback
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
 from lightning_cmi._data.twins import choose_twins
 from lightning_cmi._lightning import sources
+from lightning_cmi._lightning.gap_table import gap_table
 from lightning_cmi._lightning.run_size import PAIRS
-from lightning_cmi._lightning.table import closing_table
 from lightning_cmi.functional._bounds import exposure
 from lightning_cmi.functional._sums import check_decision
 from lightning_cmi.metrics._collection import RunMetrics, pair_metrics
@@ -30,7 +30,7 @@ from lightning_cmi.metrics._keyed import KeyedMetric
 from lightning_cmi.metrics._own import TERMS, check_own
 
 
-class CMIBound(ShiftCallback):
+class CMIBound(ClosingCallback):
     """Logs estimates of bounds on the expected generalization gap, while the model trains.
 
     It follows ``num_pairs`` training examples (members), each with a held-out example (its twin).
@@ -167,6 +167,5 @@ class CMIBound(ShiftCallback):
 
     def _finish(self) -> None:
         self._report()
-        table = closing_table(self._metrics, self._valid_run(), self._batching())
-        self._running_fit.dashboard.say(table)
+        self._print_table(gap_table(self._metrics, self._valid_run(), self._batching()))
         self._write_state()

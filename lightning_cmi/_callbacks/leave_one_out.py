@@ -16,8 +16,9 @@ from lightning_cmi._base.arguments import count_setting
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.run import Run
 from lightning_cmi._base.stored import LEAVE_ONE_OUT
+from lightning_cmi._callbacks.closing import ClosingCallback
 from lightning_cmi._callbacks.fit import Fit, Start
-from lightning_cmi._callbacks.shifts import ShiftCallback, ShiftFit
+from lightning_cmi._callbacks.shifts import ShiftFit
 from lightning_cmi._callbacks.update_guard import call_after_updates
 from lightning_cmi._data import members as checks
 from lightning_cmi._data.examples import Source
@@ -27,8 +28,8 @@ from lightning_cmi._lightning import assumptions
 from lightning_cmi._lightning.evaluation_budget import EvaluationBudget
 from lightning_cmi._lightning.evaluator import Loss, check_loss, forward_problem, nan_problem
 from lightning_cmi._lightning.member_losses import MemberLosses
+from lightning_cmi._lightning.risk_table import risk_table
 from lightning_cmi._lightning.run_size import MEMBERS
-from lightning_cmi._lightning.table import risk_table
 from lightning_cmi._state.weights import current_norms
 from lightning_cmi.metrics._collection import RunMetrics, member_metrics
 from lightning_cmi.metrics._keyed import KeyedMetric
@@ -65,15 +66,17 @@ class _LeaveOneOutFit(ShiftFit):
         budget: Decides which reports can afford an evaluation.
         may_evaluate: False once the model must not be run any more.
         evaluated_at: When the metric was given the losses that it holds, or None.
+        published_at: The same for the values that were published last.
     """
 
     losses: MemberLosses
     budget: EvaluationBudget
     may_evaluate: bool = True
     evaluated_at: _Moment | None = None
+    published_at: _Moment | None = None
 
 
-class LeaveOneOutBound(ShiftCallback):
+class LeaveOneOutBound(ClosingCallback):
     """Logs an estimate of a bound on the expected test error, from the training set alone.
 
     It follows ``num_members`` training examples (members). A member's shift δ is how far an update
@@ -139,6 +142,7 @@ class LeaveOneOutBound(ShiftCallback):
     """
 
     _format = LEAVE_ONE_OUT
+    _ends_after_all_hooks = True
     _fit: _LeaveOneOutFit | None
     _running_fit: _LeaveOneOutFit
     #: Whether the user has fetched ``metrics``, and so may read them without the callback.
@@ -268,6 +272,7 @@ class LeaveOneOutBound(ShiftCallback):
         if fit.budget.spend():
             self._evaluate_model()
             super()._publish()
+            fit.published_at = fit.evaluated_at
         else:
             fit.reported_updates = None  # a later hook may yet need the values of this step
 
@@ -275,12 +280,16 @@ class LeaveOneOutBound(ShiftCallback):
         fit = self._running_fit
         fit.budget.waive()
         self._report()
-        self._evaluate_model()  # a hook may have changed the weights since the last report
+        self._evaluate_model()
+        # A hook may have changed the weights since the last report. NaN weights always differ.
+        if fit.evaluated_at != fit.published_at and not self._metrics.diverged:
+            fit.dashboard.publish({})  # it writes a key once a step, unless that has been withdrawn
+            super()._publish()
         # This is checked again, since the starting weights may have hidden it.
         if not self._metrics.diverged and fit.losses.depends_on_batch():
             fit.dashboard.warn(_DEPENDS_ON_BATCH)
-        loss_kind = fit.losses.loss_kind
-        fit.dashboard.say(risk_table(self._metrics, self._valid_run(), self._batching(), loss_kind))
+        task = fit.losses.task
+        self._print_table(risk_table(self._metrics, self._valid_run(), self._batching(), task))
         self._write_state()
 
     def _close(self) -> None:

@@ -19,6 +19,7 @@ from lightning_cmi._base.errors import UnsupportedSetupError, refuse
 from lightning_cmi._base.ranks import Ranks
 from lightning_cmi._base.undo import UndoStack
 from lightning_cmi._data.augmentation import AugmentationCheck
+from lightning_cmi._data.examples import Source
 from lightning_cmi._data.folds import Folds
 from lightning_cmi._data.origins import as_array
 from lightning_cmi._data.sample import Sample
@@ -158,8 +159,13 @@ class Pipeline:
             ]
             self._follow_loader()
         if self._num_epochs > 1:
-            train = self._comparisons[0].members.source
+            train = self.training_set
             refuse(self._owner, [check.epoch_starts(train) for check in self._augmentation])
+
+    @property
+    def training_set(self) -> Source:
+        """The examples of the present training loader."""
+        return self._comparisons[0].members.source
 
     @property
     def _hides_batches(self) -> bool:
@@ -193,9 +199,12 @@ class Pipeline:
             raise UnsupportedSetupError(untracked(self._trainer.train_dataloader))
         self._runner.collator = self._tracker.collator
         members = {index for one in self._comparisons for index in one.members.indices}
-        train = self._comparisons[0].members.source
         self.recorder.follow(
-            self._tracker, train, members, self._folds, hides_batches=self._hides_batches
+            self._tracker,
+            self.training_set,
+            members,
+            self._folds,
+            hides_batches=self._hides_batches,
         )
 
     def _update_problems(self, update: Update) -> list[str | None]:

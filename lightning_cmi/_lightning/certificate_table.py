@@ -12,8 +12,9 @@ import torch
 from lightning_cmi._base.rounding import exact_count, exact_percent, percent_up
 from lightning_cmi._base.run import Run
 from lightning_cmi._lightning import advice
+from lightning_cmi._lightning.advice import Need, Topic
 from lightning_cmi._lightning.default_loss import LossKind
-from lightning_cmi._lightning.table import on_warnings
+from lightning_cmi._lightning.table import Table, Task, on_warnings, values_of
 from lightning_cmi.functional._certificate import (
     Constants,
     budget_constants,
@@ -23,8 +24,11 @@ from lightning_cmi.functional._certificate import (
 from lightning_cmi.metrics._certificate import INFORMATION_KEY, RISK_KEY, TRAIN_KEY
 from lightning_cmi.metrics._collection import RunMetrics
 
-_DIVERGED = "Training has diverged, so there is no certificate. Lower the learning rate."
+_DIVERGED = "There is no certificate, since the weights or gradients were not finite."
 _NOT_EVALUATED = "The training loss of the last weights is not known, so there is no certificate."
+_QUOTE = (
+    "Quote the first sentence. It is a certificate for these very weights, and needs no interval."
+)
 _ON_START = (
     "The starting weights and any preprocessing must not have been fitted to these examples."
 )
@@ -43,42 +47,37 @@ class _Result(NamedTuple):
     constants: Constants
 
 
-def certificate_table(
-    metrics: RunMetrics, run: Run, *, loss_kind: LossKind, num_classes: int | None = None
-) -> str:
-    """The table of ``RiskCertificate``.
+def certificate_table(metrics: RunMetrics, run: Run, task: Task) -> Table:
+    """The table of ``RiskCertificate``, with what it asks of the next run.
 
-    Args:
-        metrics: The run's metrics, with the training loss of the last weights.
-        run: The run.
-        loss_kind: What the loss is, and so what the risk is called.
-        num_classes: How many classes there are, if that is known. Guessing among them sets the
-            error from which a certificate is vacuous. Otherwise that is one half.
+    The metrics hold the training loss of the last weights, and ``task`` is from that evaluation.
     """
     num_folds = run.settings["num_folds"]
     heading = f"Certificate for the trained model, after {run.updates} updates ({num_folds} folds)"
-    values = {name: float(value) for name, value in metrics.compute().items()}
+    values = values_of(metrics)
     if math.isnan(values[INFORMATION_KEY]):
-        return "\n".join([heading, _DIVERGED])
+        return Table([heading, _DIVERGED], advice.DIVERGED)
     if RISK_KEY not in values:
-        return "\n".join([heading, _NOT_EVALUATED])
+        return Table([heading, _NOT_EVALUATED])
 
     (n,) = run.sizes
     confidence = run.settings["confidence"]
     choices = run.settings["choices"]
     constants = budget_constants(even_fold_sizes(n, num_folds), confidence, choices)
     result = _Result(values[RISK_KEY], values[TRAIN_KEY], values[INFORMATION_KEY], constants)
-    claim = statement(result.risk, n=n, confidence=confidence, choices=choices, loss_kind=loss_kind)
+    claim = statement(
+        result.risk, n=n, confidence=confidence, choices=choices, loss_kind=task.loss_kind
+    )
     lines = [
         heading,
-        claim,
-        *_rows(result, loss_kind),
+        *claim.replace(" (n = ", "\n(n = ").splitlines(),
+        *_rows(result, task),
+        *(task.on_vacuous(result.risk) or [_QUOTE]),
         _on_choices(choices),
         _ON_START,
-        *_on_vacuous(result, run, loss_kind, None if loss_kind == "loss" else num_classes),
         *on_warnings(run),
     ]
-    return "\n".join(lines)
+    return Table(lines, _need(result, run, task), task.versus_constant)
 
 
 def statement(risk: float, *, n: int, confidence: float, choices: int, loss_kind: LossKind) -> str:
@@ -102,7 +101,7 @@ def statement(risk: float, *, n: int, confidence: float, choices: int, loss_kind
     )
 
 
-def _rows(result: _Result, noun: str) -> list[str]:
+def _rows(result: _Result, task: Task) -> list[str]:
     """The certificate and the training loss, then the budget and its parts."""
     constants = result.constants
     budget = result.information + sum(constants)
@@ -112,9 +111,10 @@ def _rows(result: _Result, noun: str) -> list[str]:
         share = f"{value / budget:7.0%}" if result.information >= 0 else ""
         return f"  {name:25}{label:32}{value:10.3g}{share}"
 
+    mark = task.mark(result.risk)
     return [
-        f"  {RISK_KEY:25}{'Certificate':32}{percent_up(result.risk):>10}",
-        f"  {TRAIN_KEY:25}{'Training ' + noun:32}{percent_up(result.train_loss):>10}",
+        f"  {RISK_KEY:25}{'Certificate':32}{percent_up(result.risk):>10}    {mark}".rstrip(),
+        f"  {TRAIN_KEY:25}{'Training ' + task.loss_kind:32}{percent_up(result.train_loss):>10}",
         f"  {'':25}{'Budget, in nats per example':32}{budget:10.3g}",
         part(INFORMATION_KEY, "  information", result.information),
         part("", "  constants: folds, confidence", constants.folds + constants.confidence),
@@ -125,48 +125,40 @@ def _rows(result: _Result, noun: str) -> list[str]:
 def _on_choices(choices: int) -> str:
     return (
         f"`choices={exact_count(choices).replace(',', '_')}` must cover every setting, seed and "
-        "checkpoint that you might have picked in place of this one."
+        "checkpoint that you might have picked instead."
     )
 
 
-def _on_vacuous(result: _Result, run: Run, noun: str, num_classes: int | None) -> list[str]:
-    """Lines on what to change, if the certificate is no better than a guess."""
-    num_guesses = max(num_classes or 2, 2)
-    chance = 1 - 1 / num_guesses
-    if result.risk < chance:
-        return []
-    if num_classes:
-        verdict = f"The certificate is vacuous: a guess among {num_guesses} classes does as well."
-    elif noun == "error":
-        verdict = "The certificate is 50% or more, which is vacuous for two classes."
-    else:
-        verdict = "The certificate is 50% or more, which is close to vacuous."
-
+def _need(result: _Result, run: Run, task: Task) -> Need | None:
+    """The remedy for the largest part of the certificate, if that is no better than a constant."""
+    if not task.mark(result.risk):
+        return None
+    trivial_risk = task.trivial_risk
     is_mostly_loss = result.train_loss >= result.risk - result.train_loss
     risk_without_loss = -math.expm1(-result.information - sum(result.constants))
-    if is_mostly_loss and risk_without_loss < chance:  # else a perfect fit would not help
-        remedy = (
-            f"Most of it is the training {noun}. Fit the data better: "
-            "train longer, raise the learning rate, or use less noise."
-        )
-    elif result.information > sum(result.constants):
-        remedy = (
-            "Most of the budget is information. "
-            f"Next, {advice.more_noise(run, _noise_factor(result, chance))}, larger batches, "
-            "or fewer steps or parameters."
-        )
+    is_budget_too_large = risk_without_loss >= trivial_risk  # a perfect fit would not help then
+    is_mostly_information = result.information > sum(result.constants)
+    lacks_noise = is_budget_too_large and is_mostly_information
+    if task.is_unlearned(result.train_loss) or (is_mostly_loss and not is_budget_too_large):
+        reason = f"Most of the certificate is the training {task.loss_kind}."
+        remedy = advice.to_fit_better(lacks_noise=lacks_noise)
+    elif is_mostly_information:
+        reason = "Most of the certificate's budget is information, which noise lowers."
+        more_noise = advice.more_noise(run, _noise_factor(result, trivial_risk))
+        remedy = f"{more_noise}, larger batches, or fewer steps or parameters"
     else:
-        remedy = f"Most of the budget is constants. Next, {_for_lower_constants(result, run)}."
-    return [verdict, remedy, _ADAPTED]
+        reason = "Most of the certificate's budget is constants."
+        remedy = _for_lower_constants(result, run)
+    return Need(Topic.CERTIFICATE, reason, remedy, [_ADAPTED], lacks_noise=lacks_noise)
 
 
-def _noise_factor(result: _Result, chance: float) -> float:
-    """The factor on the noise that would bring the certificate halfway from chance to the loss.
+def _noise_factor(result: _Result, trivial_risk: float) -> float:
+    """The factor on the noise that would bring the certificate halfway from trivial to the loss.
 
     It assumes that the gradients and the training loss stay the same, so that the information falls
     with the square of the noise.
     """
-    target = (result.train_loss + chance) / 2
+    target = (result.train_loss + trivial_risk) / 2
     budget = float(kl_from_below(*torch.tensor([result.train_loss, target], dtype=torch.float64)))
     constants = sum(result.constants)
     # Once the information is well below the constants, more noise gains little.

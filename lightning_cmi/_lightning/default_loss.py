@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_cmi._base.errors import UnsupportedSetupError
+from lightning_cmi._lightning.constant_prediction import Tally
 from lightning_cmi._lightning.evaluation import PASS_LOSS, mistakes, no_class_scores
 from lightning_cmi._lightning.scoring import Scorer, labels_of
 from lightning_cmi._lightning.trained_targets import IGNORED, trained_targets
@@ -66,6 +67,7 @@ class DefaultLoss:
     Attributes:
         kind: What the loss has turned out to be.
         num_classes: How many scores each prediction chooses from. None before the first batch.
+        tally: While this is set, it gets every prediction with its label.
     """
 
     def __init__(self, module: nn.Module, training_loss: Callable[[Any], Tensor | None]) -> None:
@@ -76,6 +78,7 @@ class DefaultLoss:
         self._offset: int | None = None
         self.kind: LossKind = "error"
         self.num_classes: int | None = None
+        self.tally: Tally | None = None
 
     def __call__(self, batch: Any, size: int) -> Tensor:
         """The losses of a batch, (size,), in float64 on the host. NaN scores give a NaN loss."""
@@ -130,7 +133,10 @@ class DefaultLoss:
 
     def _wrong_classes(self, batch: Any, scores: Tensor, labels: Tensor, size: int) -> Tensor:
         """The 0-1 loss, (size,), of scores of shape (size, classes)."""
-        losses = mistakes(scores.argmax(1), labels, size)
+        predicted = scores.argmax(1).cpu()
+        losses = mistakes(predicted, labels, size)
+        if self.tally is not None:
+            self.tally.add(predicted, labels)
         is_first_batch = self.num_classes is None
         if is_first_batch and not isinstance(batch, Mapping) and len(batch) > 2:
             self._check_labels_come_second(batch, scores)
@@ -159,7 +165,10 @@ class DefaultLoss:
         targets = _aligned(labels, self._offset or 0, positions=scores.shape[1])
         counts = targets != IGNORED
         highest, predicted = scores.max(2)  # the highest of scores with a NaN is NaN
-        num_wrong = (counts & (predicted.cpu() != targets)).sum(1)
+        predicted = predicted.cpu()
+        if self.tally is not None:
+            self.tally.add(predicted[counts], targets[counts])
+        num_wrong = (counts & (predicted != targets)).sum(1)
         shares = num_wrong.double() / counts.sum(1).clamp_min(1)
         return shares.masked_fill((counts & highest.isnan().cpu()).any(1), math.nan)
 

@@ -7,7 +7,7 @@ streams are put back afterwards, so training does not notice it.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,10 +19,13 @@ from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.batches import FixedBatches
 from lightning_cmi._data.contents import digest
 from lightning_cmi._data.sample import Sample
+from lightning_cmi._lightning.constant_prediction import Tally
 from lightning_cmi._lightning.default_loss import DefaultLoss, LossKind
 from lightning_cmi._lightning.evaluation import evaluating, per_example, transferred
+from lightning_cmi._lightning.patches import patched
 from lightning_cmi._lightning.runner import LightningRunner, loss_of
 from lightning_cmi._lightning.scoring import NO_FORWARD, scoring_model
+from lightning_cmi._lightning.table import Task
 from lightning_cmi._state.activations import watching_outputs
 
 #: The user's loss: a function of (module, batch) that gives one value per example.
@@ -81,8 +84,9 @@ class Evaluator:
         self._runner = LightningRunner(trainer)
         self._seed = derive_seed("evaluation", seed)
         self._is_first_pass = True
+        self._tally = Tally()
         loader = trainer.train_dataloader
-        self._nominal_size = _batch_size(loader)  # what fits in training also fits in eval mode
+        self._nominal_size = nominal_batch_size(loader)  # what fits in training fits in eval mode
         self.batches = FixedBatches(sample, loader.collate_fn, self._nominal_size, self._seed)
         self.batch_size = min(self._nominal_size, len(sample.source.indices))
 
@@ -92,9 +96,9 @@ class Evaluator:
         return self._loss.kind if isinstance(self._loss, DefaultLoss) else "loss"
 
     @property
-    def num_classes(self) -> int | None:
-        """How many classes the default loss has seen scores for. None with another loss."""
-        return self._loss.num_classes if isinstance(self._loss, DefaultLoss) else None
+    def task(self) -> Task:
+        """What the latest full evaluation has shown of the loss and the labels."""
+        return Task(self.loss_kind, self._tally.result())
 
     def is_augmented(self) -> bool:
         """Whether the dataset, the ``collate_fn`` or a transfer hook is random in an evaluation."""
@@ -165,6 +169,13 @@ class Evaluator:
             with torch.compiler.set_stance("force_eager"):
                 yield
 
+    def _tallying(self) -> AbstractContextManager[None]:
+        """Inside, the default loss's predictions are counted afresh, for ``task``."""
+        self._tally = Tally()
+        if isinstance(self._loss, DefaultLoss):
+            return patched(self._loss, tally=self._tally)
+        return nullcontext()
+
     def _training_loss(self, batch: Any) -> Tensor | None:
         """The loss that ``training_step`` returns for a transferred batch."""
         return loss_of(self._module.training_step(batch, *self._runner.context(0).arguments))
@@ -199,7 +210,7 @@ def _is_close(one: Tensor, other: Tensor) -> bool:
     return not ((one - other).abs() > tolerance).any()
 
 
-def _batch_size(loader: Any) -> int:
+def nominal_batch_size(loader: Any) -> int:
     """The number of examples in a batch of the loader, on average if it varies."""
     sampler = loader.batch_sampler
     if size := getattr(sampler, "batch_size", None):

@@ -53,7 +53,8 @@ class MemberLosses(Evaluator):
         """Evaluate the members and the validation examples at the current weights."""
         held_out = None
         with self._progress_bar(self.cost) as advance, self._side_pass():
-            members = self._all_losses(_counted(self.batches, advance))
+            with self._tallying():
+                members = self._all_losses(_counted(self.batches, advance))
             if self._held_out:
                 held_out = self._all_losses(_counted(self._held_out, advance)).mean()
         return Losses(members, held_out)

@@ -1,169 +1,107 @@
-"""The tables that a callback prints when a fit ends.
+"""What the tables at the end of a fit have in common.
 
-Each has the bounds with their intervals, what speaks against trusting them, and what to try next.
-The advice on noise comes from ``advice.py``.
+``gap_table.py``, ``risk_table.py`` and ``certificate_table.py`` each make a ``Table``: the numbers,
+which of them to quote, and what speaks against trusting them. The next step is no part of its
+lines, since a fit with several tables gets only one (``advice.py``).
 """
 
-import math
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from lightning_cmi._base.run import Run
-from lightning_cmi._lightning import advice
+from lightning_cmi._lightning.advice import Need
+from lightning_cmi._lightning.constant_prediction import VersusConstant
 from lightning_cmi._lightning.default_loss import LossKind
 from lightning_cmi.metrics._collection import RunMetrics
-from lightning_cmi.metrics._diagnostics import Occurrences
-from lightning_cmi.metrics._keyed import interval_keys
-from lightning_cmi.metrics._leave_one_out import RISK
 
 #: With fewer members than this, their mean is too far from normal for its interval to be trusted.
-_FEW_MEMBERS = 30
+FEW_MEMBERS = 30
 #: Before this, a run's values depend too much on its start for one run's interval to cover.
-_FEW_UPDATES = 30
-#: An interval for an error says little if it is wider than this.
-_WIDE = 0.2
-_NO_INTERVAL = "needs several runs"
-_POOL = (
-    "One run cannot see how values vary with the start and the trajectory. "
-    "Give three or more to `pool_runs`."
-)
-#: The keys' labels speak of an error, whatever the loss is. These lines say what that stands for.
-_MEANING_OF_ERROR: dict[LossKind, list[str]] = {
-    "error": [],
-    "token error": ['"Error" here means an example\'s share of wrong tokens.'],
-    "loss": ['"Error" here means the value of your `loss`.'],
-}
+FEW_UPDATES = 30
+#: A bound that saturates at 1, as a total variation does, counts as vacuous from here on.
+SATURATED = 0.99
+#: Above this total variation, a run gives nearly all its members away, and its bounds say little.
+GIVEN_AWAY = 0.9
+NO_INTERVAL = "none"
+_WIDTH = 100
 
 
-def closing_table(metrics: RunMetrics, run: Run, batching: advice.Batching) -> str:
-    """The table of ``CMIBound``: a row for each bound on the gap, and advice."""
-    values = _values(metrics)
-    num_trained = int(values[Occurrences.keys[0].name])
-    lines = [
-        "Estimated bounds on the expected generalization gap, "
-        f"after {run.updates} updates ({len(run.member)} pairs)",
-        f"  {'':36}{'estimate':>8}   95% interval",
-        *_gap_rows(metrics, values, run),
-        _POOL,
-        *advice.on_gap_bounds(metrics, values, run, batching),
-        *_on_untrained_members(run, num_trained, batching),
-        *on_warnings(run),
-    ]
-    return "\n".join(lines)
+class Table(NamedTuple):
+    """One callback's account of a fit.
+
+    Attributes:
+        lines: What it prints. A line of prose may be of any length.
+        need: What it asks of the next run, if anything.
+        versus_constant: The comparison with a constant prediction, if its evaluation has made one.
+    """
+
+    lines: Sequence[str]
+    need: Need | None = None
+    versus_constant: VersusConstant | None = None
 
 
-def risk_table(
-    metrics: RunMetrics, run: Run, batching: advice.Batching, loss_kind: LossKind = "error"
-) -> str:
-    """The table of ``LeaveOneOutBound``: the bound on the test error, the errors, and advice."""
-    values = _values(metrics)
-    lines = [
-        "Estimated bound on the expected test error of this training with one example fewer, "
-        f"after {run.updates} updates ({len(run.member)} members)",
-        f"  {'':47}{'estimate':>9}   95% interval",
-        *_risk_rows(metrics, values, run),
-        *_MEANING_OF_ERROR[loss_kind],
-        _POOL,
-        *_on_risk(metrics, values, run, batching),
-        *on_warnings(run),
-    ]
-    return "\n".join(lines)
+class Task(NamedTuple):
+    """What an evaluation has shown of the loss and the labels.
+
+    Attributes:
+        loss_kind: What the loss is, and so what the risk is called.
+        versus_constant: The comparison with a constant prediction. Only the default loss makes one.
+    """
+
+    loss_kind: LossKind
+    versus_constant: VersusConstant | None = None
+
+    @property
+    def trivial_risk(self) -> float:
+        """The risk that takes no training: that of the constant prediction, or else one half."""
+        return self.versus_constant.constant_error if self.versus_constant else 0.5
+
+    def mark(self, bound: float) -> str:
+        """The remark beside a bound on the risk, if it is not below the trivial one."""
+        if not bound >= self.trivial_risk:  # also for NaN
+            return ""
+        return "vacuous" if self.versus_constant or bound >= SATURATED else "may be vacuous"
+
+    def on_vacuous(self, bound: float) -> list[str]:
+        """The line that explains ``mark``, if there is one."""
+        if not self.mark(bound):
+            return []
+        if self.versus_constant is None:
+            return ["A bound of 50% or more says nothing if a coin flip would reach that loss."]
+        return [
+            "Vacuous means that it says nothing: always giving the most frequent label has "
+            f"{self.trivial_risk:.1%} error."
+        ]
+
+    def is_unlearned(self, train_loss: float) -> bool:
+        """Whether the training loss is known to be so high that no bound could say anything."""
+        return self.versus_constant is not None and train_loss >= self.trivial_risk
 
 
-def _values(metrics: RunMetrics) -> dict[str, float]:
+def as_text(lines: Sequence[str]) -> str:
+    """The lines as one message, with long prose wrapped. Rows, which are indented, stay whole."""
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(line if line.startswith(" ") else wrapper.fill(line) for line in lines)
+
+
+def values_of(metrics: RunMetrics) -> dict[str, float]:
+    """The value of every logged key."""
     return {name: float(value) for name, value in metrics.compute().items()}
 
 
-def _gap_rows(metrics: RunMetrics, values: Mapping[str, float], run: Run) -> list[str]:
-    """A row for each ``bound/`` key. Those of the user's own metrics have no source or interval."""
-    built_in = {key.name: key for key in metrics.declared}
-    rows = []
-    for name, value in values.items():
-        if not name.startswith("bound/"):
-            continue
-        key = built_in.get(name)
-        source = key.source if key else ""
-        if key and (key.needs_runs or run.updates < _FEW_UPDATES):
-            interval = _NO_INTERVAL
-        else:
-            ends = [values[end] for end in interval_keys(name) if end in values]
-            interval = " to ".join(f"{end:.3g}" for end in ends)
-        remark = ""
-        if advice.is_vacuous(name, value):
-            remark = "vacuous"
-        elif math.isnan(value):
-            remark = "diverged"
-        rows.append(f"  {name:13} {source:22}{value:8.3g}   {interval:20}{remark}".rstrip())
-    return rows
-
-
-def _on_untrained_members(run: Run, num_trained: int, batching: advice.Batching) -> list[str]:
-    """A line on the members that no batch has held, if that matters."""
-    if num_trained < _FEW_MEMBERS:
-        line = (
-            f"Only {num_trained} followed members were trained on: too few to trust these numbers. "
-            f"{advice.for_more_members(run, num_trained)}"
+def on_intervals(run: Run) -> str:
+    """A line on why the table has no interval, or on what its intervals leave out."""
+    if run.updates < FEW_UPDATES:
+        return (
+            f"There is no interval before {FEW_UPDATES} updates: until then the values depend too "
+            "much on the starting weights, which one run cannot vary. `pool_runs` makes an "
+            "interval from three or more runs."
         )
-        return [line.strip()]
-    num_untrained = len(run.member) - num_trained
-    if not num_untrained:
-        return []
-    line = (
-        f"{num_untrained} members were never trained on. "
-        "They count as 0, since the gap is over the whole training set."
+    return (
+        "One run's interval leaves out how runs differ. For a paper, give three or more to "
+        "`pool_runs`."
     )
-    if batching.is_sequential:
-        line += " For the gap on the examples in use, give the loader a `Subset` of exactly those."
-    return [line]
-
-
-def _risk_rows(metrics: RunMetrics, values: Mapping[str, float], run: Run) -> list[str]:
-    """A row for each key. Only the bound's has an interval."""
-    low, high = (values[end] for end in interval_keys(RISK.name))
-    if math.isnan(low):
-        interval = "diverged"
-    elif run.updates < _FEW_UPDATES:
-        interval = _NO_INTERVAL
-    else:
-        interval = f"{low:.3g} to {high:.3g}"
-    rows = []
-    for key in metrics.declared:
-        row = f"  {key.name:14}{key.label:33}{values[key.name]:9.3g}"
-        rows.append(f"{row}   {interval}" if key is RISK else row)
-    return rows
-
-
-def _on_risk(
-    metrics: RunMetrics, values: Mapping[str, float], run: Run, batching: advice.Batching
-) -> list[str]:
-    """Lines on the most pressing of: too few members, too little noise, and a wide interval."""
-    num_members = len(run.member)
-    if num_members < _FEW_MEMBERS:
-        return [
-            f"Only {num_members} members were followed: too few to trust the interval. "
-            "Raise `num_members`."
-        ]
-    if on_noise := advice.on_risk_bound(metrics, values, run, batching):
-        return on_noise
-    if run.updates < _FEW_UPDATES:  # then no interval is shown
-        return []
-
-    low, high = (values[end] for end in interval_keys(RISK.name))
-    if high - low > _WIDE:
-        verdict = "is too wide to say much"
-    elif low <= 0:
-        verdict = "reaches below 0"
-    else:
-        return []
-    (sums,) = metrics.sums()
-    variance_from_members, variance_from_noise = RISK.variances(sums)
-    (training_size,) = run.sizes
-    if variance_from_members > variance_from_noise and num_members < training_size:
-        remedy = "raise `num_members`"
-        on_hiding = []
-    else:
-        remedy = "add more noise"
-        on_hiding = batching.hiding_lines(RISK.name)
-    return [f"The interval {verdict}. To narrow it, {remedy}, or pool more runs.", *on_hiding]
 
 
 def on_warnings(run: Run) -> list[str]:

@@ -87,7 +87,11 @@ class TrainingLoss(Evaluator):
         collator = Collator(self._trainer.train_dataloader.collate_fn, self._source.dataset)
         total = torch.zeros((), dtype=torch.float64, device="cpu")
         hashes: list[bytes] = []
-        with self._progress_bar("Evaluating the training set") as advance, self._side_pass():
+        with (
+            self._progress_bar("Evaluating the training set") as advance,
+            self._side_pass(),
+            self._tallying(),
+        ):
             for examples, seed in self._sorted_together():
                 hashes += map(digest, examples)
                 for batch in self._by_length(examples):

@@ -22,6 +22,7 @@ from torch import Tensor
 from lightning_cmi._base.rounding import exact_count, percent_up
 from lightning_cmi._base.search import search_size
 from lightning_cmi._callbacks.certificate import RiskCertificate
+from lightning_cmi._callbacks.closing import beats_constant
 from lightning_cmi._lightning.certificate_table import statement
 from lightning_cmi._report.certificates import Certified, certified
 from lightning_cmi._report.noise_goals import Lowest, Trial, log_factor
@@ -128,7 +129,13 @@ class CertificateReader:
             )
             weights = {name: _host_copy(value) for name, value in module.state_dict().items()}
             self.best = CertifiedModel(result.risk, weights, noise, result.choices, sentence)
-        return _CertifiedTrial(noise, "trained", result.risk, step=_forecast_step(result))
+        return _CertifiedTrial(
+            noise,
+            "trained",
+            result.risk,
+            beats_constant=beats_constant(trainer),
+            step=_forecast_step(result),
+        )
 
     def _new_callback(self, trainer: Any) -> RiskCertificate:
         """The Trainer's callback, checked to be made for this training of this search."""

@@ -56,7 +56,7 @@ _STRIDE = math.log(2.5)
 
 @dataclass(frozen=True)
 class Trial:
-    """One training of a search. Only one whose `outcome` is "trained" has the last three fields.
+    """One training of a search. Only one whose `outcome` is "trained" has the last four fields.
 
     Attributes:
         noise: What `train` was given.
@@ -64,6 +64,7 @@ class Trial:
         value: The key's value at the end.
         interval: The ends of that value's 95% interval.
         llr: The test's log-likelihood ratios, of shape (pairs,), if the callback has them.
+        beats_constant: Whether the model does better than a constant prediction, if that is known.
     """
 
     noise: float
@@ -71,6 +72,7 @@ class Trial:
     value: float = math.nan
     interval: tuple[float, float] = (math.nan, math.nan)
     llr: Tensor | None = field(default=None, compare=False)
+    beats_constant: bool | None = None
 
     @property
     def log_noise(self) -> float:
@@ -152,7 +154,7 @@ class Target(_Goal):
     def suggestion(self, trained: Sequence[Trial]) -> float | None:
         """Return a noise that met the target, or else one between trials on both sides of it."""
         if self.is_met(trained):
-            return self._closest(trained).noise
+            return self.best(trained).noise
         above_target = [trial.value > self.target for trial in trained]
         if any(above_target) and not all(above_target):
             return math.exp(self.next_log_noise(trained))
@@ -162,7 +164,7 @@ class Target(_Goal):
         """Return why the search has not succeeded and what to do, or None if it has."""
         if self.is_met(trained):
             return None
-        closest = self._closest(trained)
+        closest = self.best(trained)
         seen = f"The closest `{self.key}` was {closest.value:.3g}, at noise {closest.noise:.3g}."
         if self.suggestion(trained) is not None:
             return (
@@ -185,7 +187,8 @@ class Target(_Goal):
             )
         return f"The target {self.target:g} is out of reach of these trainings. {seen} {remedy}"
 
-    def _closest(self, trained: Sequence[Trial]) -> Trial:
+    def best(self, trained: Sequence[Trial]) -> Trial:
+        """Return the trial that came closest to the target."""
         return min(trained, key=lambda trial: abs(trial.value - self.target))
 
     def _step(self, trial: Trial) -> float:
@@ -229,7 +232,7 @@ class Lowest(_Goal):
                 return guess
 
         # Go from the best trial halfway to its neighbour, on the side with more room.
-        best = self._best(trained)
+        best = self.best(trained)
         offsets = [trial.log_noise - best.log_noise for trial in trained]
         room_below = min((-offset for offset in offsets if offset < 0), default=math.inf)
         room_above = min((offset for offset in offsets if offset > 0), default=math.inf)
@@ -242,11 +245,11 @@ class Lowest(_Goal):
 
     def suggestion(self, trained: Sequence[Trial]) -> float | None:
         """Return the noise that gave the lowest value."""
-        return self._best(trained).noise
+        return self.best(trained).noise
 
     def shortfall(self, trained: Sequence[Trial]) -> str | None:
         """Return what to do if the lowest value lies at an end of the noises tried, else None."""
-        best = self._best(trained)
+        best = self.best(trained)
         noises = [trial.noise for trial in trained]
         if min(noises) < best.noise < max(noises):
             return None
@@ -255,7 +258,8 @@ class Lowest(_Goal):
             "trained. Search on from it."
         )
 
-    def _best(self, trained: Sequence[Trial]) -> Trial:
+    def best(self, trained: Sequence[Trial]) -> Trial:
+        """Return the trial with the lowest value."""
         return min(trained, key=lambda trial: trial.value)
 
     def _forecast_step(self, trial: Trial) -> float | None:
@@ -303,6 +307,29 @@ def unresponsive_note(key: str, trained: Sequence[Trial]) -> str | None:
     return (
         f"`{key}` was the same at every noise from {min(noises):.3g} to {max(noises):.3g}. Check "
         "that `train` passes its argument on to the optimizer."
+    )
+
+
+def unlearned_note(goal: Target | Lowest, trained: Sequence[Trial]) -> str | None:
+    """Return a note if the best trial's model does no better than a constant prediction."""
+    best = goal.best(trained)
+    if best.beats_constant is not False:
+        return None
+    note = (
+        f"At noise {best.noise:.3g}, where `{goal.key}` was {goal.describe(best.value)}, the model "
+        "does no better than a constant prediction, so no noise is suggested."
+    )
+    learned = [trial for trial in trained if trial.beats_constant]
+    if not learned:
+        return (
+            f"{note} No other training did better. Check that the model learns with very little "
+            "noise, and tune the learning rate."
+        )
+    other = goal.best(learned)
+    return (
+        f"{note} The best value of a model that has learned was {goal.describe(other.value)}, at "
+        f"noise {other.noise:.3g}. For a lower one, take more data, larger batches or a lower "
+        "learning rate."
     )
 
 

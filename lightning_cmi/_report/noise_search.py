@@ -15,6 +15,7 @@ from lightning_cmi._base.arguments import count_setting, real_setting
 from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.search import searching
 from lightning_cmi._callbacks.base import WatchingCallback
+from lightning_cmi._callbacks.closing import beats_constant
 from lightning_cmi._report import certificate_search
 from lightning_cmi._report.noise_goals import (
     TV_KEY,
@@ -24,6 +25,7 @@ from lightning_cmi._report.noise_goals import (
     is_total_variation,
     next_noise,
     trained_only,
+    unlearned_note,
     unresponsive_note,
 )
 from lightning_cmi.metrics._certificate import RISK_KEY as CERTIFICATE_KEY
@@ -77,12 +79,15 @@ class NoiseSearch:
             "noise": [trial.noise for trial in self._trials],
             self._goal.key: [trial.value for trial in self._trials],
             "outcome": [trial.outcome for trial in self._trials],
+            "beats_constant": [trial.beats_constant for trial in self._trials],
         }
 
     def suggestion(self) -> float | None:
         """Return the noise to use, or None if the target was out of reach."""
         trained = trained_only(self._trials)
-        return self._goal.suggestion(trained) if trained else None
+        if not trained or self._goal.best(trained).beats_constant is False:
+            return None
+        return self._goal.suggestion(trained)
 
     # The booleans can be passed by position, as to the `plot` of Lightning's learning-rate finder.
     def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:  # noqa: FBT001, FBT002
@@ -107,6 +112,10 @@ class NoiseSearch:
         highs = [high for _, high in intervals]
         ax.plot(noises, [trial.value for trial in trained], "o-", color="C0", label=self._goal.key)
         ax.vlines(noises, lows, highs, color="C0", alpha=0.5)
+        if unlearned := [trial for trial in trained if trial.beats_constant is False]:
+            points = [(trial.noise, trial.value) for trial in unlearned]
+            label = "no better than a constant prediction"
+            ax.plot(*zip(*points, strict=True), "x", color="C3", markersize=12, label=label)
         for outcome, marker in (("refused", "s"), ("diverged", "X")):
             failed = [trial.noise for trial in self._trials if trial.outcome == outcome]
             if failed:
@@ -197,16 +206,18 @@ def _find_lowest_certificate(
         trials = _run_trials(train, reader.read, goal, first_noise, max_runs)
     if problem := _problem(goal, trials):
         warnings.warn(problem, stacklevel=3)
-    if reader.best is not None:
+    search = NoiseSearch(goal, trials, reader.best)
+    if reader.best is not None and search.suggestion() is not None:
         _LOG.info(certificate_search.conclusion(reader.best))
-    return NoiseSearch(goal, trials, reader.best)
+    return search
 
 
 def _problem(goal: Target | Lowest, trials: Sequence[Trial]) -> str | None:
     """The warning for a search that has not reached its goal."""
     trained = trained_only(trials)
     if trained:
-        notes = [goal.shortfall(trained), unresponsive_note(goal.key, trained)]
+        verdict = unlearned_note(goal, trained) or goal.shortfall(trained)
+        notes = [verdict, unresponsive_note(goal.key, trained)]
     else:
         notes = ["No training gave a value. Lower the learning rate."]
     return f"find_noise: {' '.join(filter(None, notes))}" if any(notes) else None
@@ -242,6 +253,8 @@ def _run_trials(
             result = "diverged"
             if trial.outcome == "trained":
                 result = f"{goal.key} = {goal.describe(trial.value)}"
+            if trial.beats_constant is False:
+                result += ", but the model does no better than a constant prediction"
             del trainer  # Free it and its model before the next ones are built.
         trials.append(trial)
         _LOG.info(
@@ -286,4 +299,4 @@ def _read_trial(trainer: Any, noise: float, key: str) -> Trial:
     if not math.isfinite(value):
         return Trial(noise, "diverged")
     low, high = (float(values.get(end, math.nan)) for end in interval_keys(key))
-    return Trial(noise, "trained", value, (low, high), llr)
+    return Trial(noise, "trained", value, (low, high), llr, beats_constant(trainer))

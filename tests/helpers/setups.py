@@ -50,6 +50,12 @@ def vectors(count, shape=(4,)):
     return TensorDataset(torch.randn(count, *shape), torch.randint(3, (count,)))
 
 
+def learnable(count):
+    """Examples with 4 normal inputs, whose label says which of the first 3 is the largest."""
+    inputs = torch.randn(count, 4)
+    return TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+
 def tokens(count):
     """Examples with 5 random tokens out of 11, and a random label out of 3."""
     return TensorDataset(torch.randint(11, (count, 5)), torch.randint(3, (count,)))

@@ -16,10 +16,11 @@ from lightning_cmi import (
     LangevinDynamics,
     LeaveOneOutBound,
     PoissonSampler,
+    RiskCertificate,
     pool_runs,
 )
 from tests.helpers.leave_one_out import bounded_loss
-from tests.helpers.setups import Module, Setup, fit, vectors
+from tests.helpers.setups import Module, Setup, fit, learnable
 
 
 def shuffled(data):
@@ -31,26 +32,30 @@ def poisson(data):
 
 
 def train(said, beta, loader=shuffled, make=None, **options):
+    """The values of a short training that learns, and its table as one line."""
     torch.manual_seed(1)
-    callback = (make or CMIBound)(vectors(64))
+    callback = (make or CMIBound)(learnable(64))
     setup = Setup(
+        data=learnable,
         size=64,
         loader=loader,
-        optimizer=lambda net: LangevinDynamics(net.parameters(), 0.1, beta=beta),
+        optimizer=lambda net: LangevinDynamics(net.parameters(), 1.0, beta=beta),
     )
     fit(setup, callback, limit_val_batches=0, **{"max_epochs": 2} | options)
-    return callback.compute(), said[-1]
+    assert max(map(len, said[-1].splitlines())) <= 100
+    return callback.compute(), " ".join(said[-1].split())
 
 
-@pytest.mark.parametrize(("beta", "key"), [(1e9, "bound/tv"), (2e3, "bound/li")])
-def test_the_advised_noise_brings_a_vacuous_bound_to_about_a_half(said, beta, key):
-    _, table = train(said, beta)
-    assert re.search(f"{key} .*vacuous\n", table) and f"`{key}` is vacuous" in table
+def test_the_advised_noise_brings_the_headline_to_about_a_half_and_then_advice_ends(said):
+    _, table = train(said, 1e9)
+    assert "bound/tv total variation 1 none vacuous" in table and "`bound/tv` is vacuous" in table
     factor, advised = map(
         float, re.search(r"try (\S+) times the noise \(`beta=(.+?)`\)", table).groups()
     )
-    assert advised == pytest.approx(beta / factor**2, rel=0.01)
-    assert 0.3 < train(said, advised)[0][key] < 0.6
+    assert advised == pytest.approx(1e9 / factor**2, rel=0.01)
+    values, table = train(said, advised)
+    assert 0.3 < values["bound/tv"] < 0.6 and values["bound/li"] > 1
+    assert re.search(r"baseline \S+ none vacuous", table) and "Next" not in table
 
 
 def test_the_advised_noise_for_the_bound_on_the_error(said):
@@ -59,27 +64,33 @@ def test_the_advised_noise_for_the_bound_on_the_error(said):
 
     values, table = train(said, 1e9, make=make)
     assert values["risk/bound"] > 0.99 and "`risk/bound` is vacuous" in table
-    assert (
-        0.05
-        < train(said, float(re.search("`beta=(.+?)`", table)[1]), make=make)[0]["risk/tv"]
-        < 0.3
-    )
+    advised = float(re.search("`beta=(.+?)`", table)[1])
+    assert 0.05 < train(said, advised, make=make)[0]["risk/tv"] < 0.3
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0)])
+def test_several_callbacks_give_one_next_step_which_is_the_most_pressing(said, order):
+    kinds = [partial(CMIBound, learnable(64)), LeaveOneOutBound, RiskCertificate]
+    callbacks = [kinds[number](**{"loss": bounded_loss} if number else {}) for number in order]
+    _, table = train(said, 1e9, make=lambda twins: callbacks[0], callbacks=callbacks[1:])
+    text = "\n".join(said)
+    assert text.count("Next:") == text.count("times the noise") == 1 and "Next:" in table
+    assert ("certificate's budget" if 2 in order else "`risk/bound` is vacuous") in table
 
 
 @pytest.mark.parametrize(
-    ("loader", "make", "hiding"),
+    ("loader", "make", "ending"),
     [
         (shuffled, CMIBound, "with one `PoissonSampler` batch an update."),
-        (poisson, CMIBound, "would lower `bound/tv`: pass `hide_batches=True`."),
-        (poisson, partial(CMIBound, hide_batches=True), "or let `find_noise` search."),
-        (lambda data: {"batch_size": 64}, CMIBound, "every update uses every example."),
-        (shuffled, partial(CMIBound, num_pairs=32, engine="replay"), "needs the replay engine."),
+        (poisson, CMIBound, "would help too: pass `hide_batches=True`."),
+        (poisson, partial(CMIBound, hide_batches=True), "or use `find_noise`."),
+        (lambda data: {"batch_size": 64}, CMIBound, "or use `find_noise`."),
+        (shuffled, partial(CMIBound, num_pairs=32, engine="replay"), "or use `find_noise`."),
     ],
 )
-def test_whether_hiding_the_batches_would_apply(said, loader, make, hiding):
-    assert train(said, 1e10, loader, make, max_epochs=1 if loader is shuffled else 6)[1].endswith(
-        hiding
-    )
+def test_hiding_the_batches_is_advised_only_where_it_would_apply(said, loader, make, ending):
+    _, table = train(said, 1e10, loader, make, max_epochs=2 if loader is shuffled else 4)
+    assert table.endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +107,9 @@ def test_a_subset_is_advised_only_where_the_same_examples_are_always_left_out(sa
 
 def test_only_what_would_give_more_members_is_advised(said):
     fit(Setup(), CMIBound())
-    assert "For more, hold out more twins." in said[-1]
+    assert "Next: hold out more twins." in said[-1]
     fit(Setup(), CMIBound(num_pairs=7), max_steps=1)
-    assert "For more, train longer or raise `num_pairs`." in said[-1]
+    assert "Next: train longer, or raise `num_pairs`." in said[-1]
 
 
 @pytest.mark.parametrize("noisy", [True, False])

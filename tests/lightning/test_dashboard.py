@@ -135,22 +135,21 @@ def test_the_closing_table(said):
         callback,
         max_epochs=10,
     )
-    rows = {line.split()[0]: line for line in said[-1].splitlines()}
+    rows = {line.split()[0]: line for line in said[-1].splitlines() if line}
     for name in BOUNDS:
         value, high = (
             float(callback.compute()[f"{group}/{name}"]) for group in ("bound", "bound_high")
         )
-        interval = "needs several runs" if name in ("li", "negrea") else f"to {high:.3g}"
+        interval = "none" if name in ("li", "negrea") else f"to {high:.3g}"
         assert f"{value:.3g}" in rows[f"bound/{name}"] and interval in rows[f"bound/{name}"]
         assert ("vacuous" in rows[f"bound/{name}"]) == (value > 1)
     assert (
         said[-1].count("vacuous") in (1, 2, 3)
-        and "8 followed members were trained on: too few" in said[-1]
+        and "8 followed examples were trained on: too few" in said[-1]
     )
     fit(Setup(size=40), CMIBound(Setup(size=40).build(1)[1]))
-    assert "too few" not in said[-1] and said[-1].count("needs several runs") == len(
-        BOUNDS
-    )  # after 16 updates
+    assert "too few" not in said[-1] and said[-1].count(" none") == len(BOUNDS)
+    assert "no interval before 30 updates" in said[-1]
 
 
 def test_other_callbacks_read_fresh_values(tmp_path):

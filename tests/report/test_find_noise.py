@@ -8,7 +8,7 @@ import torch
 from lightning_cmi import CMIBound, LangevinDynamics, UnsupportedSetupError, find_noise
 from lightning_cmi._report.noise_goals import Lowest, Target, Trial, next_noise
 from lightning_cmi.functional._noise import noise_factor
-from tests.helpers.setups import Setup, fit, vectors
+from tests.helpers.setups import Setup, fit, learnable
 
 DRAWS = torch.randn(2, 4000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -32,11 +32,15 @@ def constant_shifts(noise):
 
 def training(noise, optimizer=LangevinDynamics):
     setup = Setup(
-        size=64, optimizer=lambda net: optimizer(net.parameters(), lr=0.1, noise_std=noise)
+        data=learnable,
+        size=64,
+        optimizer=lambda net: optimizer(net.parameters(), lr=1.0, noise_std=noise),
     )
     setup.loader = lambda data: {"batch_size": 64}
     torch.manual_seed(1)
-    return fit(setup, CMIBound(vectors(64)), max_epochs=3, precision="32-true", limit_val_batches=0)
+    return fit(
+        setup, CMIBound(learnable(64)), max_epochs=3, precision="32-true", limit_val_batches=0
+    )
 
 
 @pytest.mark.parametrize("size", [0.01, 0.5, 1.35, 3, 10, 1000])

@@ -8,8 +8,10 @@ from scipy import stats
 
 from lightning_cmi import CMIBound, LeaveOneOutBound, pool_runs
 from lightning_cmi._cli import main
-from lightning_cmi._lightning.advice import Batching
-from lightning_cmi._lightning.table import risk_table
+from lightning_cmi._lightning.advice import Batching, conclusion
+from lightning_cmi._lightning.constant_prediction import VersusConstant
+from lightning_cmi._lightning.risk_table import risk_table
+from lightning_cmi._lightning.table import Task
 from tests.helpers.charts import charts
 from tests.helpers.leave_one_out import bounded_loss
 from tests.helpers.setups import Setup, fit
@@ -106,6 +108,14 @@ def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
             "0.25   0.24 to 0.26",
             None,
         ),
+        ({"loss": torch.full((100,), 0.67)}, "vacuous", "use less noise"),
+        ({"llr": torch.full((100,), 1.1)}, "vacuous", "times the noise"),
+        ({"control": torch.full((100,), -0.01)}, "-0.01 to -0.01", "below 0 by chance"),
+        (
+            {"loss": torch.full((100,), 0.25), "control": torch.full((100,), -0.05)},
+            "0.2 to 0.2",
+            "below the training error by chance",
+        ),
         (
             {"control": torch.tensor([-1.1, 1.0] * 50)},
             "-0.05   -0.257 to 0.157",
@@ -119,11 +129,20 @@ def test_the_closing_table_shows_the_estimate_as_it_is_and_says_what_would_narro
     runs, sums, shown, advice
 ):
     (callback := LeaveOneOutBound()).load_state_dict(with_sums(runs[1][0], 0, **sums))
-    text = risk_table(callback.metrics, callback._run, Batching(hiding="", is_sequential=False))
+    text = closing_text(callback)
     assert "one example fewer" in text and text.splitlines()[2].endswith(shown)
-    assert advice in text if advice else "To narrow" not in text
+    assert advice in text if advice else "Next" not in text and "by chance" not in text
 
 
-def test_the_closing_table_has_no_interval_after_few_updates(runs):
-    text = risk_table(runs[1][0].metrics, runs[1][0]._run, Batching(hiding="", is_sequential=False))
-    assert "after 6 updates" in text and text.splitlines()[2].endswith("needs several runs")
+def test_the_closing_table_says_why_it_has_no_interval_after_few_updates(runs):
+    text = closing_text(runs[1][0])
+    assert "after 6 updates" in text and " none" in text.splitlines()[2]
+    assert "no interval before 30 updates: until then the values depend" in text
+
+
+def closing_text(callback):
+    """Its table and its next step, on two classes of equal size."""
+    versus = VersusConstant(100, 0.0, constant_error=0.5, is_better=None)
+    batching = Batching(hiding="", is_sequential=False)
+    lines, need, _ = risk_table(callback.metrics, callback._run, batching, Task("error", versus))
+    return "\n".join([*lines, *conclusion([need] if need else [], versus)])
