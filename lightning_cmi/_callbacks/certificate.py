@@ -97,51 +97,59 @@ class _CertificateFit(ShiftFit):
 
 
 class RiskCertificate(ClosingCallback):
-    """Certifies the true error of the very weights that a fit ends with, without held-out data.
+    r"""Certifies the true error of the weights that a fit ends with, without held-out data.
 
-    The n training examples are dealt at random into K folds. A fold's shift δ is how far an update
-    would have moved without that fold, in units of the noise. With ε the update's standard normal
-    noise, n_k the size of fold k, and kl the divergence between two coin flips::
+    With a probability of at least ``confidence``, over the draw of the data and the run, the
+    model's expected loss on a new example is at most ``certificate/risk``. That is no estimate, and
+    needs no interval. The callback only watches, so training is the same without it. The optimizer
+    must add noise: use :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's. Large
+    batches and few steps give the lowest certificates. :doc:`/certificate` is the guide.
 
-        llr_k = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        budget = (Σ over folds of (llr_k + ln 2√n_k) + K ln(choices / (1 - confidence))) / n
-        certificate/risk = the largest r with kl(certificate/train ‖ r) ≤ budget
+    The :math:`n` training examples are dealt at random into :math:`K` *folds* of sizes :math:`n_k`,
+    which are all trained on. A fold's *shift* :math:`\delta_{k,t}` is how far update :math:`t`
+    would have moved without it, in units of the noise. With :math:`\varepsilon_t` the update's
+    standard normal noise, each fold has the log-likelihood ratio
 
-    ``certificate/train`` is the mean loss over all training examples, in eval mode. With a
-    probability of at least ``confidence``, over the draw of the data and the run, the expected loss
-    on a new example is at most ``certificate/risk``. That is no estimate, and needs no interval.
+    .. math:: \mathrm{llr}_k = \sum_t \left( \frac{1}{2} \|\delta_{k,t}\|^2
+        - \langle \varepsilon_t, \delta_{k,t} \rangle \right)
 
-    Those two keys take a pass over the training set. It runs when the fit ends, after any weight
-    averaging, and also every ``every_n_epochs`` and in ``compute()``. ``certificate/information``,
-    which is Σ llr_k / n, is logged all along. Training itself is untouched. The optimizer must be
-    :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's. Large batches and few steps
-    give the lowest certificates.
+    Let :math:`\hat{R}` be the mean training loss in eval mode, :math:`M` the ``choices``,
+    :math:`1 - \alpha` the ``confidence``, and :math:`\mathrm{kl}` the KL divergence between two
+    coin flips. The certificate is the largest :math:`r` with
+
+    .. math:: \mathrm{kl}(\hat{R} \,\|\, r) \le \frac{1}{n} \left( \sum_k \left( \mathrm{llr}_k
+        + \ln(2 \sqrt{n_k}) \right) + K \ln\,\frac{M}{\alpha} \right)
+
+    ``certificate/information`` is :math:`\sum_k \mathrm{llr}_k / n`, and is logged all along.
+    ``certificate/train`` is :math:`\hat{R}`. It and the certificate take a pass over the training
+    set. That runs when the fit ends, after any weight averaging, and also every ``every_n_epochs``
+    and in ``compute()``.
 
     The examples must be independent draws from the test distribution, and must reach the model
     only through the optimizer's gradient. So the starting weights, the preprocessing, the batch
-    order and the schedule must not depend on them. The callback cannot see all of that: least of
-    all, what pretrained weights have been trained on.
+    order and the schedule must not depend on them. The callback cannot check all of that, and never
+    what pretrained weights have been trained on.
 
     One callback belongs to one model. Fitting again, or resuming from a checkpoint, continues its
     sums.
 
     Args:
-        num_folds: K, from 2 to 64. More folds lower the information a little, and raise the
-            constants. Each takes the memory of one gradient.
+        num_folds: :math:`K`, from 2 to 64. More folds lower the information a little, and raise the
+            other terms. Each takes the memory of one gradient.
         confidence: The probability with which the certificate holds, between 0 and 1.
-        choices: The number of models, fixed beforehand, among which you may choose this one in any
-            way: settings × seeds × checkpoints. A search must count every setting that it could
-            have reached. Only its logarithm enters, so be generous. :func:`find_noise`
-            multiplies it by the size of its own grid.
-        loss: A function of (module, batch) that gives one value in [0, 1] per example, with shape
-            (batch,). By default it is the 0-1 loss of the highest score, or with a label per token
-            the share of wrong tokens. A batch is then (inputs, labels, ...), or a dict with
-            ``labels``.
-        eval_dataset: The training set with the evaluation transforms, index for index. An augmented
-            training set needs it.
+        choices: The number of models, fixed beforehand, among which you may pick this one in any
+            way: settings × seeds × checkpoints, up to :math:`10^{300}`. A search must count every
+            setting that it could have reached. Only the logarithm enters, so be generous.
+            :func:`find_noise` multiplies the number by the size of its own grid.
+        loss: A function of ``(module, batch)`` that returns each example's loss in [0, 1], with
+            shape (batch,). The default is the 0-1 loss of the highest score, or, with a label for
+            each token, the share of wrong tokens. For the default, a batch must be
+            ``(inputs, labels, ...)`` or a dict with ``labels``.
+        eval_dataset: The training examples in the same order, with the evaluation transforms. An
+            augmented training set needs it.
         every_n_epochs: Also certify the weights after every so many epochs. Each certificate holds
             by itself. To pick among them, count them in ``choices``.
-        engine: As for :class:`CMIBound`.
+        engine: How the shifts are computed, as for :class:`CMIBound`.
         seed: Deals the folds. None follows ``seed_everything``.
 
     Raises:
@@ -212,11 +220,11 @@ class RiskCertificate(ClosingCallback):
             self._every_n_epochs = count_setting("every_n_epochs", every_n_epochs)
 
     def compute(self) -> dict[str, Tensor]:
-        """The current value of every logged key, as float64 scalars on the CPU.
+        """Return the current value of every logged key, as float64 scalars on the CPU.
 
-        During a fit, this goes over the training set. Outside of one the model is out of reach. So
-        after an interrupt, or from a checkpoint that was saved between two passes, there is only
-        ``certificate/information``.
+        During a fit, this goes over the training set. Outside a fit, the callback cannot run the
+        model. So after Ctrl-C, or from a checkpoint that was saved between two passes over the
+        training set, the result has only ``certificate/information``.
 
         Raises:
             RuntimeError: If the callback has not seen any training.
@@ -236,11 +244,14 @@ class RiskCertificate(ClosingCallback):
         return values
 
     def folds(self) -> dict[str, Tensor]:
-        """The folds, with their sums.
+        """Return the folds, and what the run has revealed of each.
 
         Returns:
-            ``fold``, the fold of each index of the dataset, or -1 for one that the sampler never
-            gives, and ``llr``, of shape (num_folds,).
+            A dict of two tensors.
+
+            - ``fold``: each index's fold, of shape (len(dataset),). It is -1 for an index that the
+              sampler never gives.
+            - ``llr``: each fold's log-likelihood ratio so far, of shape (num_folds,).
         """
         fold = torch.from_numpy(Folds.of_run(self._valid_run()).of_index).long()
         (sums,) = self._metrics.sums()

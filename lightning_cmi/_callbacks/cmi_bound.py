@@ -31,43 +31,61 @@ from lightning_cmi.metrics._own import TERMS, check_own
 
 
 class CMIBound(ClosingCallback):
-    """Logs estimates of bounds on the expected generalization gap, while the model trains.
+    r"""Logs estimates of bounds on the expected gap between test and training error.
 
-    It follows ``num_pairs`` training examples (members), each with a held-out example (its twin).
-    A pair's shift δ is how far an update would have moved had the twin stood in the member's place,
-    in units of the noise. With ε the update's standard normal noise, and θ the decision function::
+    The bounds are about your training method: they limit the gap on average over training sets and
+    runs, for any loss in [0, 1]. The callback only watches, so training is the same without it. The
+    optimizer must add noise: use :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        kl = Σ over steps of ½‖δ‖² θ(-llr before the step)²
-        bound/tv = mean over pairs of |tanh(llr / 2)|
-        bound/cmi = √(2 · mean over pairs of kl)
+    The callback follows :math:`m` training examples (*members*), and pairs each with a held-out
+    example (its *twin*). A pair's *shift* :math:`\delta_t` is how far update :math:`t` would have
+    moved had the twin stood in the member's place, in units of the noise. With
+    :math:`\varepsilon_t` the update's standard normal noise, each pair has the log-likelihood ratio
 
-    It logs these two, the baselines ``bound/li`` and ``bound/negrea``, their intervals and some
-    diagnostics, all as scalars. Training itself is untouched. The optimizer must be
-    :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
+    .. math:: \mathrm{llr}_T = \sum_{t=1}^{T} \left( \frac{1}{2} \|\delta_t\|^2
+        - \langle \varepsilon_t, \delta_t \rangle \right)
+
+    It says how strongly the run shows which of the two was trained on. The number to quote is
+
+    .. math:: \text{bound/tv} = \frac{1}{m} \sum_{\text{pairs}} \left| \tanh(\mathrm{llr}_T / 2)
+        \right|
+
+    The bound of Haghifam et al. (2020) is usually higher. With :math:`\theta` the ``decision``
+    function, it is
+
+    .. math:: \text{bound/cmi} = \sqrt{\frac{1}{m} \sum_{\text{pairs}} \sum_{t=1}^{T}
+        \|\delta_t\|^2 \, \theta({-\mathrm{llr}_{t-1}})^2}
+
+    The callback logs these two, the earlier bounds ``bound/li`` and ``bound/negrea``, the ends of
+    their 95% intervals, and some diagnostics. :doc:`/dashboard` lists the keys, and :doc:`/meaning`
+    has the conditions and derivations. A table at the end of the fit says what to quote.
 
     One callback belongs to one model. Fitting again, or resuming from a checkpoint, continues its
     sums.
 
     Args:
         twins: A map-style dataset of held-out examples, with the training transforms. By default
-            they come from the validation loader.
-        num_pairs: How many pairs to follow, at most as many as either dataset has examples.
-            By default 256. Without ``metrics``, that falls to 128 or 64 if the run is to see fewer
-            than 32 examples for each.
-        decision: The decision function θ of ``bound/cmi``: ``bayes``, ``erf``, ``tanh``, ``sign``
-            or ``half``.
-        engine: ``auto`` takes the fastest engine that is exact. ``layerwise``, ``per_example`` or
-            ``replay`` insists on one, and refuses where it would not be exact.
-        seed: Chooses the pairs and the twins' augmentation. None follows ``seed_everything``.
-        hide_batches: With a :class:`PoissonSampler`, do not tell the test which batches held the
-            member. That lowers ``bound/tv`` and ``diagnostics/information``, and costs a side pass
-            over all pairs at every step.
-        metrics: Metrics of your own, by the key that each is logged under. At every update,
-            ``update`` gets the terms that its arguments name, such as ``squared_shift`` and
-            ``noise_product``, each of shape (num_pairs,).
+            the twins come from the validation loader.
+        num_pairs: How many pairs to follow. The number is cut down to the size of either dataset,
+            and must then be at most 1,000,000. The default is 256. Unless you pass ``metrics``, a
+            short run follows 128 or 64, if it is to train on fewer than 32 examples for each pair.
+        decision: The function :math:`\theta`, which turns ``llr`` into a belief that the member was
+            trained on. ``"bayes"`` is the logistic function, and gives the lowest ``bound/cmi`` on
+            average. The others are ``"erf"`` (the paper's), ``"tanh"``, ``"sign"`` and ``"half"``.
+        engine: How the shifts are computed. ``"auto"`` takes the fastest way that is exact for your
+            training step. ``"layerwise"``, ``"per_example"`` or ``"replay"`` insists on one, and
+            refuses a step for which it would not be exact. See :doc:`/engines`.
+        seed: Chooses the pairs, and the twins' augmentation. None follows ``seed_everything``.
+        hide_batches: Whether to compute ``llr`` without revealing which batches held the member.
+            That lowers ``bound/tv`` and ``diagnostics/information`` for the same run. It needs a
+            :class:`PoissonSampler`, and costs an extra pass over all pairs at every update. See
+            :doc:`/noise`.
+        metrics: Metrics of your own, by the key that each is logged under. At every update, a
+            metric's ``update`` gets the terms that its arguments name, such as ``squared_shift``
+            and ``noise_product``, each of shape (num_pairs,). See :doc:`/extending`.
 
     Raises:
+        ValueError: If an argument is out of its range.
         UnsupportedSetupError: From ``fit``, if the values cannot be exact for the training.
 
     Example:
@@ -121,12 +139,20 @@ class CMIBound(ClosingCallback):
         self._settings = {"decision": check_decision(decision), "hide_batches": hide_batches}
 
     def pairs(self) -> dict[str, Tensor]:
-        """The pairs that are followed, with their sums.
+        r"""Return the pairs that are followed, and what the run has revealed of each.
 
         Returns:
-            ``member`` and ``twin`` (indices into their datasets), ``llr`` and ``kl``, each of shape
-            (num_pairs,). With ``hide_batches``, ``llr`` is that of the test which is not told the
-            batches.
+            A dict of four tensors, each of shape (num_pairs,).
+
+            - ``member``: the member's index in the training set.
+            - ``twin``: the twin's index in the held-out set.
+            - ``llr``: the pair's log-likelihood ratio so far. With ``hide_batches``, it is the one
+              that does not reveal the batches.
+            - ``kl``: the pair's sum of :math:`\frac{1}{2} \|\delta\|^2 \theta({-\mathrm{llr}})^2`.
+              ``bound/cmi`` is the root of twice its mean.
+
+        Raises:
+            RuntimeError: If the callback has not seen any training.
         """
         run = self._valid_run()
         test_sums, cmi_sums, *_ = self._metrics.sums()

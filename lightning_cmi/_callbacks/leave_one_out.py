@@ -77,43 +77,60 @@ class _LeaveOneOutFit(ShiftFit):
 
 
 class LeaveOneOutBound(ClosingCallback):
-    """Logs an estimate of a bound on the expected test error, from the training set alone.
+    r"""Logs an estimate of a bound on the expected test error, without held-out data.
 
-    It follows ``num_members`` training examples (members). A member's shift δ is how far an update
-    would have moved without it, in units of the noise. With ε the update's standard normal noise,
-    and H a control variate whose mean is 0::
+    The bound is about your training method, with one example fewer: it limits the test error on
+    average over training sets and runs. For the error of one model, use :class:`RiskCertificate`.
+    The callback only watches, so training is the same without it. The optimizer must add noise: use
+    :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's. :doc:`/test-error` is the guide.
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        risk/bound = mean over members of (1 - min(exp(-llr), 10) (1 - loss) + Σ over steps of H)
+    The callback follows :math:`m` training examples (*members*). A member's *shift*
+    :math:`\delta_t` is how far update :math:`t` would have moved without it, in units of the noise.
+    With :math:`\varepsilon_t` the update's standard normal noise, each member has the
+    log-likelihood ratio
 
-    The factor exp(-llr) says how likely the run's updates would have been without the member.
-    Weighted by it, the member's loss stands for the loss of a run that never saw it. So
-    ``risk/bound`` is about the training with one example fewer, averaged over data sets and runs,
-    and is no certificate for one model. Training itself is untouched. The optimizer must be
-    :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
+    .. math:: \mathrm{llr} = \sum_t \left( \frac{1}{2} \|\delta_t\|^2
+        - \langle \varepsilon_t, \delta_t \rangle \right)
 
-    A value takes an evaluation of the members. So values are logged only as often as keeps the
-    evaluated examples to an eighth of the trained ones, and always at the first report and at the
-    last step. ``compute()``, ``members()`` and ``metrics`` evaluate them when needed, and so are
-    always current.
+    The factor :math:`e^{-\mathrm{llr}}` says how likely the run's updates would have been without
+    the member. Weighted by it, the member's loss :math:`\ell` at the current weights stands for its
+    loss in a run that never saw it:
+
+    .. math:: \text{risk/bound} = \frac{1}{m} \sum_{\text{members}} \left( 1
+        - \min(e^{-\mathrm{llr}}, 10) \, (1 - \ell) + \sum_t H_t \right)
+
+    Each :math:`H_t` has the mean 0, and only makes the estimate less noisy. The callback also logs
+    the ends of the 95% interval (``risk_low/bound`` and ``risk_high/bound``), the members' mean
+    loss (``risk/train``), how far the run gives them away (``risk/tv``), and, if there is one
+    validation loader, the loss on some of its examples (``risk/held_out``).
+
+    Each logged value takes an evaluation of the members. So values are logged only as often as
+    keeps the evaluated examples to an eighth of the trained ones, and always at the first logging
+    step and at the last update. During a fit, ``compute()``, ``members()``, ``state_dict()`` and
+    ``metrics`` evaluate the members if the weights have moved, and so are always current. The final
+    value is for the weights after all ``on_train_end`` hooks.
 
     One callback belongs to one model. Fitting again, or resuming from a checkpoint, continues its
     sums.
 
     Args:
-        num_members: How many training examples to follow, at most all. By default 1,024, and down
-            to 64 if the run is to see fewer than 16 examples for each.
-        loss: A function of (module, batch) that gives one value in [0, 1] per example, with shape
-            (batch,). By default it is the 0-1 loss of the highest score, or with a label per token
-            the share of wrong tokens. A batch is then (inputs, labels, ...), or a dict with
-            ``labels``.
-        eval_dataset: The training set with the evaluation transforms, index for index.
-        engine: As for :class:`CMIBound`.
+        num_members: How many training examples to follow, up to 10,000,000. The number is cut down
+            to the size of the training set. The default is 1,024. A short run halves that, down to
+            64, until it is to train on 16 examples for each member.
+        loss: A function of ``(module, batch)`` that returns each example's loss in [0, 1], with
+            shape (batch,). The default is the 0-1 loss of the highest score, or, with a label for
+            each token, the share of wrong tokens. For the default, a batch must be
+            ``(inputs, labels, ...)`` or a dict with ``labels``.
+        eval_dataset: The training examples in the same order, with the evaluation transforms. Pass
+            it if the training set is augmented.
+        engine: How the shifts are computed, as for :class:`CMIBound`.
         seed: Chooses the members. None follows ``seed_everything``.
-        hide_batches: With a :class:`PoissonSampler`, do not tell the test which batches held the
-            member. That tightens the bound, and costs a side pass over all members at every step.
+        hide_batches: Whether to compute ``llr`` without revealing which batches held the member.
+            That tightens the bound for the same run. It needs a :class:`PoissonSampler`, and costs
+            an extra pass over all members at every update.
 
     Raises:
+        ValueError: If an argument is out of its range.
         UnsupportedSetupError: From ``fit``, if the values cannot be exact for the training.
 
     Example:
@@ -166,11 +183,17 @@ class LeaveOneOutBound(ClosingCallback):
         self._eval_dataset = checks.check_eval_dataset(eval_dataset)
 
     def members(self) -> dict[str, Tensor]:
-        """The members that are followed, with their sums.
+        """Return the members that are followed, and what the run has revealed of each.
 
         Returns:
-            ``member`` (indices into the dataset), ``llr``, and ``loss`` at the current weights,
-            each of shape (num_members,).
+            A dict of three tensors, each of shape (num_members,).
+
+            - ``member``: the member's index in the training set.
+            - ``llr``: its log-likelihood ratio so far.
+            - ``loss``: its loss at the current weights, in eval mode.
+
+        Raises:
+            RuntimeError: If the callback has not seen any training.
         """
         run = self._valid_run()
         self._evaluate_model()

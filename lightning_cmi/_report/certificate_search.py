@@ -42,9 +42,9 @@ class CertifiedModel:
     """The model with the lowest certificate of a search. It prints as one sentence for a paper.
 
     Attributes:
-        risk: The certificate, which has paid for the whole search.
+        risk: The certificate. It allows for having been picked as the lowest of the search.
         weights: The module's ``state_dict()``, on the CPU. The certificate is for these alone.
-        noise: What ``train`` was given.
+        noise: The noise that this model was trained with.
         choices: The run's own ``choices``, times the number of noises in the grid.
     """
 

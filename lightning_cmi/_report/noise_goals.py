@@ -317,7 +317,7 @@ def unlearned_note(goal: Target | Lowest, trained: Sequence[Trial]) -> str | Non
         return None
     note = (
         f"At noise {best.noise:.3g}, where `{goal.key}` was {goal.describe(best.value)}, the model "
-        "does no better than a constant prediction, so no noise is suggested."
+        "does no better than a constant prediction, so do not use that result."
     )
     learned = [trial for trial in trained if trial.beats_constant]
     if not learned:

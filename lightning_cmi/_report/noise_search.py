@@ -48,7 +48,7 @@ _UNPAID = (
 
 
 class NoiseSearch:
-    """The trainings that :func:`find_noise` made, and the noise that they suggest."""
+    """The result of :func:`~lightning_cmi.find_noise`: its trainings, and the noise to use."""
 
     def __init__(
         self,
@@ -62,18 +62,22 @@ class NoiseSearch:
 
     @property
     def certified(self) -> certificate_search.CertifiedModel | None:
-        """After a search for ``certificate/risk``, the lowest with the weights that it holds for.
+        """The model with the lowest certificate, after a search for ``certificate/risk``.
 
-        It has ``risk``, ``weights``, ``noise`` and ``choices``, and prints as one sentence. It is
-        None for another key, or if no training gave a value.
+        It has ``risk``, ``weights``, ``noise`` and ``choices``, and prints as one sentence for a
+        paper. It is None after a search for another key, or if no training gave a value.
         """
         return self._certified
 
     @property
     def results(self) -> dict[str, list[Any]]:
-        """Three lists with an entry for each training: ``noise``, the key, and ``outcome``.
+        """A dict of four lists, with an entry for each training in the order in which they ran.
 
-        The outcome is "trained", "diverged" or "refused". The key's value is NaN unless it trained.
+        - ``noise``: what ``train`` was given.
+        - The key of the search, such as ``bound/tv``: its value, or NaN if the training gave none.
+        - ``outcome``: ``"trained"``, ``"diverged"``, or ``"refused"`` by the callback.
+        - ``beats_constant``: whether the model does better than always predicting the most frequent
+          label, or None if that is not known.
         """
         return {
             "noise": [trial.noise for trial in self._trials],
@@ -83,15 +87,20 @@ class NoiseSearch:
         }
 
     def suggestion(self) -> float | None:
-        """Return the noise to use, or None if the target was out of reach."""
+        """Return the noise that met the target, or that gave the lowest value.
+
+        If two trainings lie on either side of the target and neither is close, the noise is
+        interpolated. It is None if the target was out of reach, or if no training gave a value. The
+        search has warned in these cases, and also if the model at this noise has learned nothing.
+        """
         trained = trained_only(self._trials)
-        if not trained or self._goal.best(trained).beats_constant is False:
-            return None
-        return self._goal.suggestion(trained)
+        return self._goal.suggestion(trained) if trained else None
 
     # The booleans can be passed by position, as to the `plot` of Lightning's learning-rate finder.
     def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:  # noqa: FBT001, FBT002
         """Plot the key against the noise, with any 95% intervals. This needs matplotlib.
+
+        A red cross marks each model that does no better than a constant prediction.
 
         Args:
             suggest: Whether to mark the suggested noise.
@@ -142,34 +151,41 @@ def find_noise(
     key: str = TV_KEY,
     max_runs: int = 6,
 ) -> NoiseSearch:
-    """Train a few times, to find the noise at which ``key`` is close to ``target``.
+    """Train a few times, to find the noise at which a bound meets a target, or is lowest.
 
-    Close means within 0.05 of the target, and also within a fifth of it. A training that diverges,
-    or is refused for too little noise, counts as a run, and the search goes on. If the target is
-    out of reach, there is a warning.
+    For a bound on the gap, such as ``bound/tv``, more noise always helps, so the search aims at
+    ``target``. It stops at a value that is within 0.05 of the target, and also within a fifth of
+    it. A bound on the error rises with too little noise and with too much. So for ``risk/bound``,
+    ``risk_high/bound`` and ``certificate/risk``, the search uses all its trainings to look for the
+    lowest value. :doc:`/noise` is the guide.
+
+    A training that diverges, or that is refused for too little noise, counts as a run, and the
+    search goes on. The search warns if the target is out of reach, and if the model that it has
+    found does no better than always predicting the most frequent label.
 
     With ``key="certificate/risk"``, every noise comes from one fixed grid of 121, from 1e-8 to 1e4.
-    A ``RiskCertificate`` that is made inside ``train`` multiplies its ``choices`` by 121, so the
-    lowest certificate holds although it was picked. It holds for the weights of its own training,
-    which the result has in ``certified.weights``.
+    A :class:`RiskCertificate` that is made inside ``train`` multiplies its ``choices`` by 121, so
+    the lowest certificate holds although it was picked. It holds only for the weights of its own
+    training, which the result has in ``certified.weights``.
 
     Args:
-        train: ``train(noise)`` trains a fresh model with a fresh callback, and returns its Trainer.
-            A larger number must mean more noise, best in proportion to its standard deviation.
+        train: A function that takes a noise, trains a new model with a new callback, and returns
+            the Trainer. A larger number must mean more noise, best in proportion to its standard
+            deviation: write ``beta=1 / noise**2``.
         start: The first noise to try. It may be off by a factor of 100 or more.
-        target: The value to reach.
-        key: A logged key that falls as the noise grows. For ``risk/bound`` and
-            ``certificate/risk`` the search ignores ``target``, and looks for the lowest value.
+        target: The value to reach. A search for the lowest value ignores it.
+        key: One of the three bounds on the error, or any logged key that falls as the noise grows.
         max_runs: The largest number of trainings.
 
     Returns:
-        An object with ``suggestion()``, ``results`` and ``plot()``, like that of Lightning's
-        ``lr_find``, and with ``certified``.
+        The trainings and what they suggest. Like the result of Lightning's ``lr_find``, it has
+        ``suggestion()``, ``results`` and ``plot()``. It also has ``certified``.
 
     Raises:
         UnsupportedSetupError: If the callback refuses the training whatever the noise.
-        ValueError: If an argument is out of its range, or if a training's certificate would not
-            hold for the model that the search reports.
+        TypeError: If ``train`` does not return a Trainer.
+        ValueError: If an argument is out of its range, if the Trainer has no value for ``key``, or
+            if a training's certificate would not hold for the model that the search reports.
     """
     first_noise = real_setting("start", start)
     target = real_setting("target", target)
@@ -188,7 +204,8 @@ def find_noise(
     if problem := _problem(goal, trials):
         warnings.warn(problem, stacklevel=2)
     search = NoiseSearch(goal, trials)
-    if (suggestion := search.suggestion()) is not None:
+    suggestion = search.suggestion()
+    if suggestion is not None and not _is_best_unlearned(goal, trials):
         _LOG.info(f"find_noise suggests the noise {suggestion:.3g}. {_CAVEAT}")
     return search
 
@@ -206,18 +223,25 @@ def _find_lowest_certificate(
         trials = _run_trials(train, reader.read, goal, first_noise, max_runs)
     if problem := _problem(goal, trials):
         warnings.warn(problem, stacklevel=3)
-    search = NoiseSearch(goal, trials, reader.best)
-    if reader.best is not None and search.suggestion() is not None:
+    if reader.best is not None and not _is_best_unlearned(goal, trials):
         _LOG.info(certificate_search.conclusion(reader.best))
-    return search
+    return NoiseSearch(goal, trials, reader.best)
+
+
+def _is_best_unlearned(goal: Target | Lowest, trials: Sequence[Trial]) -> bool:
+    """Whether the search has found a model that only guesses. It then ends with its warning."""
+    return goal.best(trained_only(trials)).beats_constant is False
 
 
 def _problem(goal: Target | Lowest, trials: Sequence[Trial]) -> str | None:
     """The warning for a search that has not reached its goal."""
     trained = trained_only(trials)
     if trained:
-        verdict = unlearned_note(goal, trained) or goal.shortfall(trained)
-        notes = [verdict, unresponsive_note(goal.key, trained)]
+        notes = [
+            goal.shortfall(trained),
+            unlearned_note(goal, trained),
+            unresponsive_note(goal.key, trained),
+        ]
     else:
         notes = ["No training gave a value. Lower the learning rate."]
     return f"find_noise: {' '.join(filter(None, notes))}" if any(notes) else None

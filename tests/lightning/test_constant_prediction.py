@@ -154,14 +154,14 @@ def test_a_step_that_cannot_be_read_gets_no_remark(loss, said):
 
 
 @pytest.mark.parametrize("key", ["bound/tv", "certificate/risk"])
-def test_find_noise_does_not_suggest_such_a_model(key, said):
+def test_find_noise_warns_of_such_a_model_in_place_of_recommending_it(key, said):
     def train(noise):
         callback = CMIBound(TWINS) if key == "bound/tv" else RiskCertificate()
         return fit(Classifier(lr=0.01, noise=noise), callback)
 
-    with pytest.warns(UserWarning, match=f"{REMARK}, so no noise is suggested. No other"):
+    with pytest.warns(UserWarning, match=f"{REMARK}, so do not use that result. No other"):
         search = find_noise(train, 0.001, key=key, max_runs=1)
-    assert search.suggestion() is None and search.results["beats_constant"] == [False]
+    assert search.suggestion() == 0.001 and search.results["beats_constant"] == [False]
     assert search.results["outcome"] == ["trained"] and math.isfinite(search.results[key][0])
     assert said[-1].endswith(REMARK)
 
@@ -174,7 +174,7 @@ def test_find_noise_names_the_best_model_that_has_learned(monkeypatch):
     monkeypatch.setattr(noise_search, "beats_constant", lambda trainer: trainer.has_learned)
     with pytest.warns(UserWarning, match="a model that has learned was 0.988, at noise 0.2"):
         search = find_noise(train, 0.2)
-    assert search.suggestion() is None and search.results["beats_constant"] == [True, False]
+    assert search.results["beats_constant"] == [True, False]
     (crosses,) = [line for line in search.plot().axes[0].lines if line.get_label() == REMARK]
     assert list(crosses.get_xdata()) == search.results["noise"][1:]
     assert find_noise(train, 0.2, target=0.8).suggestion() < 0.5
