@@ -1,5 +1,6 @@
 """Sphinx settings. Build with `sphinx-build -W docs docs/_build`, which needs no network."""
 
+import builtins
 import sys
 from pathlib import Path
 
@@ -32,8 +33,17 @@ autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"
 autosummary_generate = False
 napoleon_use_ivar = True
-python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
+
+# Every reference must resolve, except to these types, which are shown without a link.
+nitpicky = True
+nitpick_ignore_regex = [
+    ("py:.*", "|".join(dir(builtins))),
+    ("py:.*", r"(collections|concurrent|matplotlib|os|pathlib|typing)\..*"),
+    ("py:class", r"torch\.utils\.hooks\.RemovableHandle"),
+    # Users get these objects but never build them. The function that hands one out describes it.
+    ("py:class", r"lightning_cmi\..*\.(NoiseSearch|Update)"),
+]
 
 html_theme = "furo"
 html_title = project

@@ -1,8 +1,15 @@
-"""Generalization bounds that a PyTorch Lightning run logs about itself.
+"""Certificates and generalization bounds that a PyTorch Lightning run logs about itself.
 
-Train with a noisy optimizer, ``LangevinDynamics`` or ``NoisyOptimizer``, and add a callback such as
-``CMIBound`` to the Trainer. Afterwards, ``pool_runs`` combines the results of several runs. The
-formulas are in ``functional``, and the sums behind the logged numbers are in ``metrics``.
+Train with a noisy optimizer, ``LangevinDynamics`` or ``NoisyOptimizer``, and give the Trainer the
+callback that answers your question:
+
+- ``RiskCertificate``: how high can the true error of this trained model be?
+- ``LeaveOneOutBound``: how high can the expected test error of this training method be?
+- ``CMIBound``: how large can its expected generalization gap be, and which examples does it expose?
+
+``find_noise`` searches for the noise level, and ``pool_runs`` combines several runs. If you cannot
+add noise, ``lightning_cmi.study`` estimates bounds from many ordinary runs. For a training loop of
+your own, the running sums are in ``metrics``, and the formulas in ``functional``.
 """
 
 from lightning_cmi import functional, metrics, schedules

@@ -14,9 +14,12 @@ __all__ = ["StepDecay", "VarianceDecay"]
 
 @dataclass
 class StepDecay:
-    """A schedule that is multiplied by a constant factor at regular intervals.
+    r"""A schedule that is multiplied by a constant factor at regular intervals.
 
-    Called with the step count t, it returns ``start * factor ** (t // every)``.
+    Pass it as an optimizer's ``beta``, ``noise_std`` or ``gradient_noise``. The optimizer calls it
+    with the number :math:`t` of updates so far, and gets
+
+    .. math:: \text{start} \cdot \text{factor}^{\lfloor t / \text{every} \rfloor}
 
     Args:
         start: The value at step 0.
@@ -28,6 +31,7 @@ class StepDecay:
             whole number of at least 1.
 
     Example:
+        >>> from lightning_cmi.schedules import StepDecay
         >>> schedule = StepDecay(start=8.0, factor=0.5, every=2)
         >>> [schedule(step) for step in range(5)]
         [8.0, 8.0, 4.0, 4.0, 2.0]
@@ -50,11 +54,18 @@ class StepDecay:
 
 @dataclass
 class VarianceDecay:
-    """A schedule of standard deviations, whose variance moves exponentially to a final value.
+    r"""A schedule of standard deviations, whose variance moves exponentially to a final value.
 
-    Called with the step count t, it returns the square root of
-    ``end + (start - end) * exp(-rate * (t // every))``. So the settings are variances, as in Tables
-    2 to 5 of Haghifam et al. (2020), and the result suits ``noise_std`` or ``gradient_noise``.
+    Pass it as an optimizer's ``noise_std`` or ``gradient_noise``. The optimizer calls it with the
+    number :math:`t` of updates so far, and gets
+
+    .. math::
+
+        \sqrt{\text{end} + (\text{start} - \text{end}) \,
+        e^{-\text{rate} \, \lfloor t / \text{every} \rfloor}}
+
+    The settings are **variances**, as Tables 2 to 5 of Haghifam et al. (2020) give them, and the
+    result is a standard deviation.
 
     Args:
         start: The variance at step 0.
@@ -67,6 +78,7 @@ class VarianceDecay:
             not a whole number of at least 1.
 
     Example:
+        >>> from lightning_cmi.schedules import VarianceDecay
         >>> schedule = VarianceDecay(start=4.0, end=1.0, rate=0.5, every=50)
         >>> schedule(49), round(schedule(50), 3)
         (2.0, 1.679)

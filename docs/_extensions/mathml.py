@@ -3,17 +3,35 @@
 from docutils import nodes
 from latex2mathml.converter import convert
 
+#: What to write in place of some of the converter's output, so that it is spaced as TeX would.
+TYPOGRAPHY = {
+    "<mi>;</mi>": "<mo>;</mo>",
+    "<mo>&#x0002F;</mo>": '<mo lspace="0" rspace="0">/</mo>',
+    "<mo>min</mo>": "<mi>min</mi>",
+    "<mo>max</mo>": "<mi>max</mi>",
+    ' fence="true"': ' fence="true" lspace="0" rspace="0"',
+    "<mi>&#x02032;</mi>": '<mi class="prime">&#x02032;</mi>',
+}
+
+
+def to_mathml(formula, display):
+    """Convert LaTeX to a `math` element, whose `display` is "inline" or "block"."""
+    mathml = convert(formula, display=display)
+    for written, better in TYPOGRAPHY.items():
+        mathml = mathml.replace(written, better)
+    return mathml
+
 
 def visit_inline(translator, node):
     """Write a formula within a line."""
-    translator.body.append(convert(node.astext()))
+    translator.body.append(to_mathml(node.astext(), "inline"))
     raise nodes.SkipNode
 
 
 def visit_block(translator, node):
     """Write formulas on lines of their own. An empty line separates two of them."""
     for formula in node.astext().strip().split("\n\n"):
-        translator.body.append(f'<div class="formula">{convert(formula, display="block")}</div>')
+        translator.body.append(f'<div class="formula">{to_mathml(formula, "block")}</div>')
     raise nodes.SkipNode
 
 

@@ -20,25 +20,32 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def replace_batch_norm(module: _Module) -> _Module:
-    """Put a GroupNorm in the place of every BatchNorm inside ``module``.
+    """Put a GroupNorm in the place of every BatchNorm inside a model.
+
+    BatchNorm's running statistics carry the training data into the model without noise, which can
+    break the bounds. :class:`~torch.nn.GroupNorm` keeps no statistics, and treats each example on
+    its own. Call this function before you train.
 
     Each GroupNorm keeps its layer's weight and bias, and has up to 32 groups of at least 8
-    channels. The running statistics are dropped, so this is for a model that trains from scratch.
-    Freeze the BatchNorm of a pretrained model instead.
+    channels. A narrower layer gets one group. The running statistics are dropped, so this is for a
+    model that trains from scratch. Freeze the BatchNorm of a pretrained model instead.
 
     Args:
-        module: The model, which is changed in place.
+        module (torch.nn.Module): The model, which is changed in place.
 
     Returns:
-        ``module`` itself.
+        torch.nn.Module: ``module`` itself.
 
     Raises:
         ValueError: If ``module`` is itself a BatchNorm, or holds a subclass of one. No layer is
             replaced then.
 
     Example:
-        >>> replace_batch_norm(nn.Sequential(nn.BatchNorm2d(64)))[0].num_groups
-        8
+        >>> from torch import nn
+        >>> from lightning_cmi import replace_batch_norm
+        >>> model = replace_batch_norm(nn.Sequential(nn.BatchNorm2d(64)))
+        >>> type(model[0]).__name__, model[0].num_groups
+        ('GroupNorm', 8)
     """
     layers = {
         name: layer

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 
 
 class UnsupportedSetupError(ValueError):
-    """Raised when a quantity is undefined for this set-up, or cannot be computed exactly.
+    """Raised when a number is undefined for your training set-up, or cannot be computed exactly.
 
-    The message names the cause and the remedy.
+    The library stops in that case, and never logs an approximation in silence. The message names
+    the cause and the remedy. :doc:`/support` lists what works and what is refused.
 
     Example:
         >>> import torch
-        >>> from lightning_cmi import LangevinDynamics
+        >>> from lightning_cmi import LangevinDynamics, UnsupportedSetupError
         >>> try:
         ...     LangevinDynamics([torch.zeros(3, requires_grad=True)], lr=0.1, noise_std=0)
         ... except UnsupportedSetupError as error:
@@ -24,12 +25,17 @@ class UnsupportedSetupError(ValueError):
 
 
 class AssumptionWarning(UserWarning):
-    """Warns that a condition under which the logged numbers bound the gap looks broken.
+    """Warns that a condition of the bounds looks broken, so the logged numbers may not be bounds.
 
-    The numbers themselves are still exact. To stop the run instead, make the warning an error.
+    An example is early stopping, which lets the data decide how long training goes on. The numbers
+    are still computed exactly, but do not quote them as bounds before you have dealt with the cause
+    that the message names. :doc:`/meaning` lists the conditions.
 
     Example:
+        To stop the run instead, make the warning an error:
+
         >>> import warnings
+        >>> from lightning_cmi import AssumptionWarning
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", AssumptionWarning)
         ...     # Call `trainer.fit` here.

@@ -34,29 +34,40 @@ class Drawn(list[int]):
 
 
 class PoissonSampler(Sampler[list[int]]):
-    """A batch sampler in which each example joins each batch independently.
+    r"""A batch sampler in which each example joins each batch independently, by a coin flip.
 
-    With n examples and the rate q, every example is in a batch with probability q. So a batch's
-    size is Binomial(n, q), with mean nq. An epoch is ``round(1 / rate)`` batches, and each batch is
-    a sorted list of indices. Pass the sampler to a DataLoader as its ``batch_sampler``.
+    A callback with ``hide_batches=True`` needs batches that are drawn in this way. It then makes
+    use of the doubt over which batches held an example, which can lower its bound (see
+    :doc:`/noise`). Pass the sampler to a :class:`~torch.utils.data.DataLoader` as its
+    ``batch_sampler``.
 
-    Under ``torch.distributed`` each process gets the indices that equal its rank modulo the number
-    of processes, so give the Trainer ``use_distributed_sampler=False``.
+    Each of the first :math:`n` indices of the dataset is in a batch with probability :math:`q`. So
+    the size of a batch varies:
+
+    .. math:: \text{batch size} \sim \mathrm{Binomial}(n, q), \qquad \text{with the mean } n q
+
+    An epoch is ``round(1 / rate)`` batches, and each batch is a sorted list of indices. Under
+    ``torch.distributed`` each process gets the indices that equal its rank modulo the number of
+    processes, so give the Trainer ``use_distributed_sampler=False``.
 
     Args:
-        num_examples: n, the length of the dataset.
-        rate: q, usually the wanted batch size over ``num_examples``.
-        seed: None takes one draw from torch's global generator, and so follows ``seed_everything``.
+        num_examples: :math:`n`, the length of the dataset.
+        rate: :math:`q`, usually the batch size that you want, divided by ``num_examples``.
+        seed: It fixes the batches. None takes one draw from torch's global generator, and so
+            follows ``seed_everything``.
 
     Raises:
         ValueError: If ``num_examples`` is not a positive whole number, or ``rate`` not in (0, 1].
-        UnsupportedSetupError: If a process gets an empty batch with probability above 1e-9, so its
+        UnsupportedSetupError: If a process gets an empty batch with probability above 10⁻⁹, so its
             mean batch needs about 21 examples. A DataLoader cannot collate an empty batch, and
             drawing it again would change the distribution.
 
     Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from lightning_cmi import PoissonSampler
         >>> sampler = PoissonSampler(num_examples=1000, rate=0.1, seed=0)
-        >>> len(sampler), all(60 < len(batch) < 140 for batch in sampler)
+        >>> loader = DataLoader(range(1000), batch_sampler=sampler)
+        >>> len(loader), all(60 < len(batch) < 140 for batch in loader)
         (10, True)
     """
 

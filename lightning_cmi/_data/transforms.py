@@ -56,20 +56,33 @@ class WithTrainingTransforms(Dataset):
 
 
 def with_transforms(dataset: Dataset, like: Dataset) -> Dataset:
-    """Return the examples of ``dataset`` with the transforms of ``like``. Neither is changed.
+    """Return the examples of one dataset with the transforms of another. Neither is changed.
 
-    ``with_transforms(held_out, like=train)`` gives twins, and
-    ``with_transforms(train, like=held_out)`` gives an ``eval_dataset``.
+    Training data is usually augmented and held-out data is not, but the callbacks sometimes need it
+    the other way round:
+
+    - :class:`CMIBound` compares training examples with held-out ones (their *twins*), which must be
+      augmented alike. Pass it ``twins=with_transforms(held_out, like=train)``.
+    - :class:`RiskCertificate` and :class:`LeaveOneOutBound` measure the loss of training examples
+      without augmentation. Pass them ``eval_dataset=with_transforms(train, like=held_out)``.
+
+    Both datasets must be of one class, and either may be inside a
+    :class:`~torch.utils.data.Subset`.
 
     Args:
         dataset: The dataset that supplies the examples.
         like: The dataset that supplies the transforms. It must keep them in the attributes
             ``transform``, ``transforms`` or ``target_transform``, as torchvision's datasets do.
 
+    Returns:
+        A dataset with the length and the order of ``dataset``.
+
     Raises:
         TypeError: If the two are not of one class, inside any ``Subset``, with such an attribute.
 
     Example:
+        >>> from torch.utils.data import Dataset
+        >>> from lightning_cmi import with_transforms
         >>> class Numbers(Dataset):
         ...     def __init__(self, values, transform):
         ...         self.values = values

@@ -86,7 +86,18 @@ class NoiseOptimizer(Optimizer):
             )
 
     def register_observer(self, observer: Callable[[Update], None]) -> RemovableHandle:
-        """Call ``observer(update)`` once per real update, before the weights move.
+        r"""Call ``observer(update)`` once per update, before the weights move.
+
+        This is how a training loop of your own learns the noise that the metrics need.
+        ``update.step`` is the number of earlier updates. The other attributes of ``update`` are
+        lists, with one entry per trainable parameter:
+
+        - ``params``: the parameters, each with its final gradient in ``grad``.
+        - ``noise``: the standard normal draw :math:`\varepsilon`, in each parameter's shape.
+        - ``gains``: the factor that turns a change of the gradient into units of the noise. It
+          is :math:`\eta / \sigma` for :class:`LangevinDynamics`, and :math:`1 / s`
+          for :class:`NoisyOptimizer`.
+        - ``noise_stds``: the noise's standard deviation, :math:`\sigma` or :math:`s`.
 
         Args:
             observer: A function that must change nothing in the update.
@@ -108,6 +119,9 @@ class NoiseOptimizer(Optimizer):
 
         Ctrl-C waits from the end of the closure until the weights have moved, so that an update
         which the observers have seen is also made.
+
+        Args:
+            closure: A function that computes the loss and its gradients, as Lightning passes one.
 
         Returns:
             What the closure returned, or None.
@@ -179,9 +193,10 @@ class NoiseOptimizer(Optimizer):
         return stream
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's state, with the noise stream and the step count.
+        """Return the optimizer's state, with the seed of its noise and the step count.
 
-        It holds only tensors and plain values. A schedule is code, so only a mark is saved for it.
+        The state holds only tensors and plain values. A schedule is code, so only a mark is saved
+        for it: give the same schedule to the optimizer that loads the state.
         """
         state = super().state_dict()
         for group in state["param_groups"]:

@@ -14,24 +14,31 @@ from lightning_cmi._optim.levels import level_at, parse_level
 
 
 class LangevinDynamics(NoiseOptimizer):
-    """Gradient descent with Gaussian noise on the weights.
+    r"""Gradient descent that adds Gaussian noise to the weights at every step.
 
-    With the weights W, their gradient G, and a standard normal draw ε of the same shape, a step is
+    The callbacks need noise in every update, and need to know the draw. Return this optimizer from
+    ``configure_optimizers`` in place of SGD. For momentum or Adam, use :class:`NoisyOptimizer`. One
+    step is
 
-    ``W' = W - η (G + weight_decay W) + σ ε``.
+    .. math:: W' = W - \eta \, (G + \lambda W) + \sigma \varepsilon
+
+    Here :math:`W` are the weights, :math:`G` is the gradient of your loss after any clipping,
+    and :math:`\varepsilon` is a standard normal draw of the same shape. The bounds grow
+    with :math:`\eta / \sigma`, the learning rate over the noise's standard deviation. So more noise
+    lowers them, but usually costs accuracy.
 
     Every trainable parameter gets noise at every step, also where its gradient is None. Frozen ones
     get none. All settings but ``seed`` can be given per parameter group. Under
-    ``torch.distributed``, all ranks draw the same noise.
+    ``torch.distributed``, all ranks draw the same noise. See :doc:`/optimizers` for more.
 
     Args:
         params: Parameters, or parameter groups.
         lr: The step size η. LR schedulers change it as usual.
-        beta: The inverse temperature β, so that σ² = 2η/β. It is a number, or a function of the
-            step count, which starts at 0.
-        noise_std: σ itself, as a number or such a function. Give exactly one of ``beta`` and
-            ``noise_std``.
-        weight_decay: The L2 coefficient.
+        beta: The inverse temperature β, which sets the noise to σ² = 2η/β. A higher β means less
+            noise. It is a number, or a function of the step count, which starts at 0.
+        noise_std: The noise's standard deviation σ itself, as a number or a function of the step
+            count. Give exactly one of ``beta`` and ``noise_std``.
+        weight_decay: The L2 coefficient λ.
         seed: Together with the starting weights, it fixes the noise. None takes one draw from
             torch's global generator, and so follows ``seed_everything``.
 
@@ -41,7 +48,11 @@ class LangevinDynamics(NoiseOptimizer):
         UnsupportedSetupError: If the noise is zero, or a parameter is listed twice.
 
     Example:
+        In a LightningModule, return ``LangevinDynamics(self.parameters(), lr=0.5, beta=1e4)``.
+        Those settings mean a noise of 0.01, as one step without a gradient shows:
+
         >>> import torch
+        >>> from lightning_cmi import LangevinDynamics
         >>> weight = torch.zeros(100_000, requires_grad=True)
         >>> LangevinDynamics([weight], lr=0.5, beta=1e4, seed=0).step()
         >>> round(weight.std().item(), 3)

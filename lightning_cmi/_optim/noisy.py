@@ -48,26 +48,31 @@ else:
 
 
 class NoisyOptimizer(NoiseOptimizer):
-    """Wraps another optimizer, and adds Gaussian noise to the gradient that it gets.
+    r"""Wraps another optimizer, such as Adam, and adds Gaussian noise to the gradient that it gets.
 
-    With the gradient G, and a standard normal draw ε of the same shape, the other optimizer gets
+    The callbacks need noise in every update, and need to know the draw. Return this optimizer from
+    ``configure_optimizers`` to keep your momentum or Adam. In place of the gradient :math:`G`, the
+    wrapped optimizer gets
 
-    ``G - s ε``.
+    .. math:: G - s \, \varepsilon
 
-    Whatever it computes from that and the weights, such as momentum or Adam's moments, is
-    post-processing. So the bounds of :class:`LangevinDynamics` hold, with η/σ replaced by 1/s.
-    After the step, ``grad`` holds G again.
+    Here :math:`\varepsilon` is a standard normal draw of the same shape, and :math:`s` is
+    ``gradient_noise``. The wrapped optimizer sees the data only through this noisy gradient, so its
+    momentum or moments reveal nothing more. The bounds are therefore those
+    of :class:`LangevinDynamics`, with :math:`1 / s` in place of :math:`\eta / \sigma`. After the
+    step, each parameter's ``grad`` holds :math:`G` again. See :doc:`/optimizers` for more.
 
     Args:
         params: Parameters, or parameter groups. A group may have its own ``gradient_noise``.
         optimizer: An optimizer class, such as ``torch.optim.AdamW``, or its dotted name. It may
             also be a function that builds an optimizer from the parameters, such as a
             ``functools.partial``.
-        gradient_noise: The standard deviation s. It is a number, or a function of the step count,
-            which starts at 0.
+        gradient_noise: The noise's standard deviation s. It is a number, or a function of the step
+            count, which starts at 0.
         seed: Together with the starting weights, it fixes the noise. None takes one draw from
             torch's global generator, and so follows ``seed_everything``.
-        **kwargs: Passed to ``optimizer``. In YAML they go under ``init_args``.
+        **kwargs (typing.Any): The settings of ``optimizer``, such as ``lr``. In YAML they go under
+            ``init_args``.
 
     Raises:
         TypeError: If ``optimizer`` does not build an optimizer.
@@ -76,9 +81,16 @@ class NoisyOptimizer(NoiseOptimizer):
             needs sparse gradients or evaluates the loss itself, as L-BFGS does.
 
     Example:
+        In a LightningModule, pass ``self.parameters()`` and return the optimizer. Here the gradient
+        is pure noise, and Adam's first step moves each weight by ``lr``:
+
         >>> import torch
+        >>> from lightning_cmi import NoisyOptimizer
         >>> weight = torch.zeros(3, requires_grad=True)
-        >>> NoisyOptimizer([weight], torch.optim.Adam, gradient_noise=0.01, lr=0.1, seed=0).step()
+        >>> optimizer = NoisyOptimizer(
+        ...     [weight], torch.optim.Adam, gradient_noise=0.01, lr=0.1, seed=0
+        ... )
+        >>> optimizer.step()
         >>> weight.detach().abs().round(decimals=3)
         tensor([0.1000, 0.1000, 0.1000])
     """

@@ -1,7 +1,13 @@
 """The mathematics of the bounds, as pure functions of tensors.
 
-Nothing here keeps state or needs a Trainer. The classes in ``lightning_cmi.metrics`` keep the sums
-of a run, and call these functions to update them and to turn them into bounds.
+Nothing here keeps state or needs a Trainer. The functions are of two kinds:
+
+- The formulas behind the logged numbers. ``llr_increment`` and the other ``..._increment``
+  functions say what one training step adds to a sum. ``risk_certificate``,
+  ``total_variation_bound`` and their like turn the sums into a result. The classes in
+  ``lightning_cmi.metrics`` keep the sums of a run, and call these functions.
+- The closed forms of the papers, such as ``cmi_bound``. They turn an amount of information that you
+  already know into a bound, and need no training run.
 """
 
 from lightning_cmi.functional._bounds import (

@@ -44,17 +44,23 @@ def held_out_kl(grid: Tensor) -> Tensor:
 
 
 def trajectory_cmi_bound(kl: Tensor) -> Tensor:
-    """Compute ``bound/cmi``, which is √(2 mean kl).
+    r"""Estimate the conditional mutual information (CMI) bound on the gap, ``bound/cmi``.
 
-    This is Theorem 4.2 of Haghifam et al. (2020), with the mean moved inside the root.
+    This is Theorem 4.2 of Haghifam et al. (2020), with the mean moved inside the root. For
+    :math:`m` pairs of a training example and a held-out one, it is
+
+    .. math:: \sqrt{\frac{2}{m} \sum_{i=1}^{m} \mathrm{kl}_i}
 
     Args:
-        kl: Shape (..., pairs). Each pair's sum of :func:`kl_increment` over the steps.
+        kl: Each pair's sum of :func:`kl_increment` over the steps, of shape (..., pairs).
 
     Returns:
-        The bound on the expected gap, of shape (...).
+        An estimate of a bound on the expected generalization gap, of shape (...). From 1 on it says
+        nothing, since the loss lies in [0, 1].
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.functional import trajectory_cmi_bound
         >>> trajectory_cmi_bound(torch.tensor([0.0, 0.25]))
         tensor(0.5000)
     """
@@ -62,33 +68,59 @@ def trajectory_cmi_bound(kl: Tensor) -> Tensor:
 
 
 def total_variation_bound(llr: Tensor) -> Tensor:
-    """Compute ``bound/tv``, the mean exposure, which is mean ``|tanh(llr/2)|``.
+    r"""Estimate the total-variation bound on the gap, ``bound/tv``.
+
+    For :math:`m` pairs of a training example and a held-out one, it is
+
+    .. math:: \frac{1}{m} \sum_{i=1}^{m} \left| \tanh\,\frac{\mathrm{llr}_i}{2} \right|
+
+    Each term is the *exposure* of one training example. It is 0 if the run does not show which
+    example of the pair was trained on, and 1 if the run gives that away.
 
     Args:
-        llr: Shape (..., pairs). Each pair's sum of :func:`llr_increment` over the steps.
+        llr: Each pair's sum of :func:`llr_increment` over the steps, of shape (..., pairs).
 
     Returns:
-        The bound on the expected gap, of shape (...). It is never above 1.
+        An estimate of a bound on the expected generalization gap, of shape (...). It is never above
+        1.
 
     Example:
-        >>> total_variation_bound(torch.tensor([0.0, 100.0]))
+        One example stays hidden, and the other is given away:
+
+        >>> import torch
+        >>> from lightning_cmi.functional import total_variation_bound
+        >>> total_variation_bound(llr=torch.tensor([0.0, 100.0]))
         tensor(0.5000)
     """
     return exposure(llr).mean(-1)
 
 
 def negrea_bound(negrea: Tensor) -> Tensor:
-    """Compute ``bound/negrea``, which is √(mean negrea / 2) (Negrea et al. 2019).
+    r"""Estimate the incoherence bound of Negrea et al. (2019) on the gap, ``bound/negrea``.
+
+    The bound grows with how far a training example's gradient lies from those of the others. For
+    :math:`m` training examples, it is
+
+    .. math::
+
+        \sqrt{\frac{1}{2m} \sum_{i=1}^{m} \mathrm{negrea}_i}, \qquad
+        \mathrm{negrea}_i = \sum_{\text{steps}} \frac{1}{2}
+        \left\| \frac{\eta}{\sigma} w_i (g_i - \bar{g}) \right\|^2
+
+    Here :math:`g_i` is the example's gradient, :math:`w_i` its weight in the step's loss (0 if it
+    is not in the batch), and :math:`\bar{g}` the weighted mean gradient of the step's other
+    examples. :math:`\eta` is the learning rate, and :math:`\sigma` the standard deviation of the
+    noise.
 
     Args:
-        negrea: Shape (..., pairs). Each member's sum over the steps of ½‖(η/σ) w (g - m)‖². The
-            symbols are those of :func:`li_bound`, and m is the weighted mean gradient of the
-            step's other examples.
+        negrea: Each example's sum over the steps, of shape (..., examples).
 
     Returns:
-        The bound on the expected gap, of shape (...).
+        An estimate of a bound on the expected generalization gap, of shape (...).
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.functional import negrea_bound
         >>> negrea_bound(torch.tensor([0.5]))
         tensor(0.5000)
     """
@@ -96,17 +128,30 @@ def negrea_bound(negrea: Tensor) -> Tensor:
 
 
 def li_bound(li: Tensor) -> Tensor:
-    """Compute ``bound/li``, which is √(8 mean li) (Li et al. 2020, Theorem 9).
+    r"""Estimate the gradient-norm bound of Li et al. (2020) on the gap, ``bound/li``.
+
+    The bound, their Theorem 9, grows with the size of the training examples' gradients. For
+    :math:`m` training examples, it is
+
+    .. math::
+
+        \sqrt{\frac{8}{m} \sum_{i=1}^{m} \mathrm{li}_i}, \qquad
+        \mathrm{li}_i = \sum_{\text{steps}} \frac{1}{2}
+        \left\| \frac{\eta}{\sigma} w_i g_i \right\|^2
+
+    Here :math:`g_i` is the example's gradient, and :math:`w_i` its weight in the step's loss (0 if
+    it is not in the batch). :math:`\eta` is the learning rate, and :math:`\sigma` the standard
+    deviation of the noise.
 
     Args:
-        li: Shape (..., pairs). Each member's sum over the steps of ½‖(η/σ) w g‖². Here g is its
-            gradient, w its weight in the step, η the learning rate, and σ the standard deviation
-            of the noise.
+        li: Each example's sum over the steps, of shape (..., examples).
 
     Returns:
-        The bound on the expected gap, of shape (...).
+        An estimate of a bound on the expected generalization gap, of shape (...).
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.functional import li_bound
         >>> li_bound(torch.tensor([0.5]))
         tensor(2.)
     """

@@ -51,31 +51,48 @@ def risk_certificate(
     confidence: float = 0.95,
     choices: int = 1,
 ) -> Tensor:
-    """Compute ``certificate/risk``, an upper bound on the true risk of the trained weights.
+    r"""Compute the certificate ``certificate/risk``, a limit on the true risk of one trained model.
 
-    With R̂ the training loss, K folds of n_k examples, n = Σ n_k and α = 1 - ``confidence``, it is
-    the largest r in [R̂, 1] with::
+    The true risk is the model's mean loss on new examples, such as its test error. With probability
+    at least ``confidence``, over the data and the run, it is at most the result.
 
-        kl(R̂ ‖ r) ≤ B = (Σ_k (llr_k + ln 2√n_k) + K ln(choices/α)) / n
+    The :math:`n` training examples are dealt into :math:`K` *folds*, of :math:`n_k` examples each.
+    :math:`\mathrm{llr}_k` measures how much the run reveals of fold :math:`k`. The certificate is
+    the largest :math:`r` between the training loss :math:`\hat{R}` and 1 with
 
-    It is R̂ if B ≤ 0. Rounding errors only ever raise it.
+    .. math::
+
+        \mathrm{kl}(\hat{R} \,\|\, r) \le \frac{1}{n} \left(
+        \sum_{k=1}^{K} \left( \mathrm{llr}_k + \ln(2 \sqrt{n_k}) \right)
+        + K \, \ln\,\frac{M}{\alpha} \right)
+
+    Here :math:`\mathrm{kl}` is the KL divergence between two coin flips, :math:`M` is ``choices``,
+    and :math:`\alpha` is 1 less ``confidence``. If the right side is not positive, the certificate
+    is :math:`\hat{R}`. This function cannot check the conditions in :doc:`/meaning`; the callback
+    :class:`~lightning_cmi.RiskCertificate` checks those that it can see.
 
     Args:
-        train_loss: Shape (...). The mean loss in [0, 1] over all n training examples.
-        llr: Shape (..., folds). Each fold's sum of :func:`llr_increment` over the steps, where the
+        train_loss: :math:`\hat{R}`, the mean loss over all training examples, in [0, 1] and of
+            shape (...).
+        llr: Each fold's sum of :func:`llr_increment` over the steps, of shape (..., folds). The
             shift compares a step with the same step without that fold.
-        fold_sizes: Shape (folds,). How many examples each fold has.
-        confidence: The least probability, over the data and the run, with which the bound holds.
-        choices: The number of models, fixed beforehand, among which one may choose in any way:
-            settings × seeds × checkpoints.
+        fold_sizes: How many examples each fold has, of shape (folds,). There are at least 2 folds.
+        confidence: The least probability with which the certificate holds, above 0 and below 1.
+        choices: The number of models, fixed beforehand, among which you may then choose in any way:
+            settings × seeds × checkpoints. At most 10³⁰⁰.
 
     Returns:
-        The certificate, of shape (...), in float64. It is NaN where the loss or an ``llr`` is NaN.
+        The certificate, of shape (...), in float64. Rounding errors only ever raise it. It is NaN
+        where the loss or an ``llr`` is NaN.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
+        A model with 2% training error on 60,000 examples, picked from 100 models. With 95%
+        confidence, its true error is at most 3.9%:
+
+        >>> from lightning_cmi.functional import risk_certificate
         >>> risk_certificate(0.02, llr=[150.0, 160.0], fold_sizes=[30_000, 30_000], choices=100)
         tensor(0.0386, dtype=torch.float64)
     """

@@ -32,17 +32,27 @@ _NEWTON_STEPS = 8
 
 
 def iomi_bound(information: Numbers, n: Numbers) -> Tensor:
-    """Bound the expected gap by √(I / 2n), for a loss in [0, 1].
+    r"""Bound the expected gap by the information between the trained model and its training set.
 
-    This is Theorem 1.1 of Haghifam et al. 2020.
+    This is Theorem 1.1 of Haghifam et al. (2020), for a loss in [0, 1]. The input-output mutual
+    information (IOMI) :math:`I(W; S)` is that between the algorithm's output :math:`W` and its
+    training set :math:`S`:
+
+    .. math:: \text{expected gap} \le \sqrt{\frac{I(W; S)}{2n}}
 
     Args:
-        information: I(W; S), the mutual information in nats between the output and the training
-            set, or an upper bound on it.
+        information: :math:`I(W; S)` in nats, or an upper bound on it.
         n: The number of training examples.
 
+    Returns:
+        The bound, in float64 and in the shape that the arguments broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the shapes do not fit.
+
     Example:
-        >>> iomi_bound(2.0, 100)
+        >>> from lightning_cmi.functional import iomi_bound
+        >>> iomi_bound(information=2.0, n=100)
         tensor(0.1000, dtype=torch.float64)
     """
     information, n = broadcast(
@@ -52,17 +62,28 @@ def iomi_bound(information: Numbers, n: Numbers) -> Tensor:
 
 
 def cmi_bound(information: Numbers, n: Numbers) -> Tensor:
-    """Bound the expected gap by √(2I / n), for a loss in [0, 1].
+    r"""Bound the expected gap by the conditional mutual information (CMI).
 
-    This is Theorem 1.3 of Haghifam et al. 2020.
+    This is Theorem 1.3 of Haghifam et al. (2020), for a loss in [0, 1]. Draw a *supersample*
+    :math:`\tilde{Z}` with :math:`k \ge 2` candidates for each of the :math:`n` places in the
+    training set. A random :math:`U` picks one candidate per place to train on. The CMI is what the
+    algorithm's output :math:`W` reveals of :math:`U` to someone who knows all the candidates:
+
+    .. math:: \text{expected gap} \le \sqrt{\frac{2 \, I(W; U \mid \tilde{Z})}{n}}
 
     Args:
-        information: The CMI in nats, I(W; U | supersample), or an upper bound on it. It may be
-            that for any number k ≥ 2 of candidates per example.
+        information: The CMI in nats, for any :math:`k`, or an upper bound on it.
         n: The number of training examples.
 
+    Returns:
+        The bound, in float64 and in the shape that the arguments broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the shapes do not fit.
+
     Example:
-        >>> cmi_bound(2.0, 100)
+        >>> from lightning_cmi.functional import cmi_bound
+        >>> cmi_bound(information=2.0, n=100)
         tensor(0.2000, dtype=torch.float64)
     """
     information, n = broadcast(
@@ -72,23 +93,40 @@ def cmi_bound(information: Numbers, n: Numbers) -> Tensor:
 
 
 def cmi_k_bound(information: Numbers, n: Numbers, k: Numbers) -> Tensor:
-    """Bound the expected gap by the CMI with k > 2 candidates, for a loss in [0, 1].
+    r"""Bound the expected gap by the CMI with many candidates, for a better constant.
 
-    This is Theorem B.1 of Haghifam et al. 2020. The bound is the minimum over x > 0 of
-    I/(nx) + c (eˣ - x - 1)/x, with c = (k³ + 7k² - 8k - 16) / (4k³ - 8k²).
+    This is Theorem B.1 of Haghifam et al. (2020), for a loss in [0, 1]. :math:`I` is the
+    conditional mutual information of :func:`cmi_bound`, with :math:`k \ge 3` candidates for each
+    training example. At :math:`k = 3` or 4, :func:`cmi_bound` is lower.
+
+    .. math::
+
+        \text{expected gap} \le \min_{x > 0}
+        \left( \frac{I}{n x} + c \, \frac{e^x - x - 1}{x} \right),
+        \qquad c = \frac{k^3 + 7 k^2 - 8 k - 16}{4 k^3 - 8 k^2}
 
     The theorem gives the minimiser through Lambert's W, whose argument rounds to the branch point
-    when I/n is small. The minimum also equals c·y, where (1 + y) ln(1 + y) - y = I/(nc). This
-    function uses that form, which stays accurate down to I = 0.
+    when :math:`I / n` is small. The minimum also equals :math:`c y`, where
+    :math:`(1 + y) \, \ln(1 + y) - y = I / (n c)`. This function uses that form, which stays
+    accurate down to :math:`I = 0`.
 
     Args:
         information: The CMI in nats with ``k`` candidates per example, or an upper bound on it. The
-            CMI for a smaller k is too small.
+            CMI for fewer candidates is too small to use here.
         n: The number of training examples.
-        k: At least 3. With ``math.inf`` this is eq. 20, and ``information`` is I(W; S).
+        k: The number of candidates per example, at least 3. With ``math.inf`` the bound is the
+            paper's eq. 20, and ``information`` is the :math:`I(W; S)` of :func:`iomi_bound`.
+
+    Returns:
+        The bound, in float64 and in the shape that the arguments broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
-        >>> cmi_k_bound(2.0, 100, k=[3, 10, math.inf])
+        >>> import math
+        >>> from lightning_cmi.functional import cmi_k_bound
+        >>> cmi_k_bound(information=2.0, n=100, k=[3, 10, math.inf])
         tensor([0.2423, 0.1481, 0.1065], dtype=torch.float64)
     """
     k = as_float64("k", k)
@@ -103,19 +141,34 @@ def cmi_k_bound(information: Numbers, n: Numbers, k: Numbers) -> Tensor:
 
 
 def fano_error(information: Numbers, n: Numbers, k: Numbers = 2) -> Tensor:
-    """Bound from below the chance of failing to pick the whole training set out of the supersample.
+    r"""Bound from below the chance that an attacker fails to recover the whole training set.
 
-    Any test that sees the output and the supersample gets at least one of the n choices wrong with
-    probability at least max(0, 1 - (I + ln 2) / (n ln k)) (Haghifam et al. 2020, appendix A). This
-    is not an error rate per example.
+    The attacker sees the algorithm's output, and :math:`k` candidates for each of the :math:`n`
+    training examples. :math:`I` is the conditional mutual information of :func:`cmi_bound`. By
+    Fano's inequality (Haghifam et al. 2020, appendix A),
+
+    .. math::
+
+        P(\text{at least one wrong}) \ge
+        \max \left( 0, 1 - \frac{I + \ln\,2}{n \, \ln\,k} \right)
+
+    This is **not an error rate per example**: the attacker may still be right about most of them.
 
     Args:
         information: The CMI in nats with ``k`` candidates per example, or an upper bound on it.
         n: The number of training examples.
-        k: The number of candidates per example.
+        k: The number of candidates per example, at least 2.
+
+    Returns:
+        A lower bound on that probability, in float64 and in the shape that the arguments broadcast
+        to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
-        >>> fano_error(2.0, 100, 2)
+        >>> from lightning_cmi.functional import fano_error
+        >>> fano_error(information=2.0, n=100)
         tensor(0.9611, dtype=torch.float64)
     """
     information, n, k = broadcast(
@@ -136,25 +189,39 @@ def lipschitz_cmi_bound(
     steps: int | None = None,
     squared_error: Numbers = 0.25,
 ) -> Tensor:
-    """Bound the expected gap of full-batch Langevin dynamics by (√2 L/n) √(Σ βη e).
+    r"""Bound the expected gap of full-batch Langevin dynamics, from a limit on the gradients.
 
-    This is eq. 17 of Haghifam et al. 2020. The gap is that of a loss in [0, 1]. The bound does not
-    hold for minibatches.
+    This is eq. 17 of Haghifam et al. (2020). It needs no training run, only the schedule. It holds
+    for **full batches only**, and for the gap in a loss in [0, 1]:
+
+    .. math:: \text{expected gap} \le \frac{\sqrt{2} \, L}{n} \sqrt{\sum_t \beta_t \eta_t e_t}
+
+    The sum runs over the steps :math:`t`.
 
     Args:
-        lipschitz: L, a bound on the norm of every example's gradient of the training loss, at all
-            weights.
+        lipschitz: :math:`L`, a limit on the norm of every example's gradient of the training loss,
+            at all weights.
         n: The number of training examples.
-        lr: η, as one number or one per step.
-        beta: β, as one number or one per step.
+        lr: The learning rate :math:`\eta`, as one number or one per step.
+        beta: The inverse temperature :math:`\beta` of :class:`~lightning_cmi.LangevinDynamics`, as
+            one number or one per step.
         steps: The number of steps. Needed when no argument has one value per step.
-        squared_error: e, the expected θ(-llr)² of the membership test *before* each step, as one
-            number or one per step. The default is no test (θ = ½), which is always valid.
-            Averaging e over pairs moves the outer mean of eq. 17 inside the root, which can only
+        squared_error: :math:`e`, the expected squared error :math:`\theta({-\mathrm{llr}})^2` of
+            the test in :func:`kl_increment` *before* each step, as one number or one per step. The
+            default is that of no test (:math:`\theta = 1/2`), and is always valid. Averaging
+            :math:`e` over pairs moves the outer mean of eq. 17 inside the root, which can only
             raise the bound.
 
+    Returns:
+        The bound, in float64 and in the shape that ``lipschitz`` and ``n`` broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the number of steps is unknown or differs
+            between the arguments.
+
     Example:
-        >>> lipschitz_cmi_bound(1.0, 1000, lr=0.1, beta=100, steps=1000)
+        >>> from lightning_cmi.functional import lipschitz_cmi_bound
+        >>> lipschitz_cmi_bound(lipschitz=1.0, n=1000, lr=0.1, beta=100, steps=1000)
         tensor(0.0707, dtype=torch.float64)
     """
     squared_error = in_range("squared_error", squared_error, most=1)
@@ -166,13 +233,31 @@ def lipschitz_cmi_bound(
 def lipschitz_li_bound(
     lipschitz: Numbers, n: Numbers, *, lr: Numbers, beta: Numbers, steps: int | None = None
 ) -> Tensor:
-    """Bound the expected gap of full-batch Langevin dynamics by (√2 L/n) √(Σ βη).
+    r"""Give the bound of Li et al. (2020) for full-batch Langevin dynamics with limited gradients.
 
-    This is the result of Li et al. 2020, as eq. 18 of Haghifam et al. 2020 states it. The
-    assumptions and arguments are those of :func:`lipschitz_cmi_bound`.
+    This is the form of eq. 18 in Haghifam et al. (2020). Like :func:`lipschitz_cmi_bound`, it holds
+    for **full batches only**, and for the gap in a loss in [0, 1]:
+
+    .. math:: \text{expected gap} \le \frac{\sqrt{2} \, L}{n} \sqrt{\sum_t \beta_t \eta_t}
+
+    Args:
+        lipschitz: :math:`L`, a limit on the norm of every example's gradient of the training loss,
+            at all weights.
+        n: The number of training examples.
+        lr: The learning rate :math:`\eta`, as one number or one per step :math:`t`.
+        beta: The inverse temperature :math:`\beta`, as one number or one per step.
+        steps: The number of steps. Needed when no argument has one value per step.
+
+    Returns:
+        The bound, in float64 and in the shape that ``lipschitz`` and ``n`` broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the number of steps is unknown or differs
+            between the arguments.
 
     Example:
-        >>> lipschitz_li_bound(1.0, 1000, lr=0.1, beta=100, steps=1000)
+        >>> from lightning_cmi.functional import lipschitz_li_bound
+        >>> lipschitz_li_bound(lipschitz=1.0, n=1000, lr=0.1, beta=100, steps=1000)
         tensor(0.1414, dtype=torch.float64)
     """
     total = _lipschitz_total(lipschitz, steps, lr, beta)
@@ -183,13 +268,31 @@ def lipschitz_li_bound(
 def lipschitz_negrea_bound(
     lipschitz: Numbers, n: Numbers, *, lr: Numbers, beta: Numbers, steps: int | None = None
 ) -> Tensor:
-    """Bound the expected gap of full-batch Langevin dynamics by L √(Σ βη) / (2(n - 1)), for n ≥ 2.
+    r"""Give the bound of Negrea et al. (2019) for full-batch Langevin with limited gradients.
 
-    This is the result of Negrea et al. 2019, as eq. 19 of Haghifam et al. 2020 states it. The
-    assumptions and arguments are those of :func:`lipschitz_cmi_bound`.
+    This is the form of eq. 19 in Haghifam et al. (2020). Like :func:`lipschitz_cmi_bound`, it holds
+    for **full batches only**, and for the gap in a loss in [0, 1]:
+
+    .. math:: \text{expected gap} \le \frac{L}{2 (n - 1)} \sqrt{\sum_t \beta_t \eta_t}
+
+    Args:
+        lipschitz: :math:`L`, a limit on the norm of every example's gradient of the training loss,
+            at all weights.
+        n: The number of training examples, at least 2.
+        lr: The learning rate :math:`\eta`, as one number or one per step :math:`t`.
+        beta: The inverse temperature :math:`\beta`, as one number or one per step.
+        steps: The number of steps. Needed when no argument has one value per step.
+
+    Returns:
+        The bound, in float64 and in the shape that ``lipschitz`` and ``n`` broadcast to.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the number of steps is unknown or differs
+            between the arguments.
 
     Example:
-        >>> lipschitz_negrea_bound(1.0, 1000, lr=0.1, beta=100, steps=1000)
+        >>> from lightning_cmi.functional import lipschitz_negrea_bound
+        >>> lipschitz_negrea_bound(lipschitz=1.0, n=1000, lr=0.1, beta=100, steps=1000)
         tensor(0.0501, dtype=torch.float64)
     """
     total = _lipschitz_total(lipschitz, steps, lr, beta)

@@ -42,48 +42,62 @@ class _Supersamples(NamedTuple):
 def exact_information(
     distribution: Table, learner: Table, loss: Table, *, k: int = 2
 ) -> dict[str, Tensor]:
-    """Compute a small finite learner's expected gap, its information, and bounds on that gap.
+    r"""Compute the true gap of a small finite learner, and the inputs of the bounds on that gap.
 
-    The n training examples are independent draws from ``distribution``. The learner may be random
-    and may depend on their order. Nothing is sampled, so this also gives the bounds that need the
-    whole joint law. Theorems are numbered as in Haghifam et al. 2020.
+    Use it to compare bounds on a toy problem where every quantity is known. It goes through all
+    possible training sets and samples nothing, so the results are exact.
+
+    There are Z possible examples and W possible outputs. The n training examples are independent
+    draws from ``distribution``. The learner may be random, and may depend on their order. Theorems
+    are numbered as in Haghifam et al. (2020). The result has these keys:
+
+    ``risk``, ``train_loss``, ``gap``
+        The expected loss on a new example, that on a training example, and their difference.
+    ``iomi``
+        The mutual information between the output and the training set. It is the input of
+        :func:`iomi_bound`.
+    ``cmi``
+        The information between the output and the choice of which examples were trained on, given a
+        supersample with ``k`` candidates for each training example (Definition 1.2). It is the
+        input of :func:`cmi_bound`.
+    ``subset_information``, ``subset_bound``
+        Both have the shape (n,). Entry :math:`m - 1` is for a random subset of :math:`m` pairs of
+        candidates: the information on the choices in that subset, given the supersample and the
+        subset (Theorem 3.2), and the random-subset bound on the gap (Theorem 3.1).
+    ``individual_bound``
+        The individual-sample bound on the gap, from the CMI of each single pair (Theorem 3.4).
+    ``individual_information``
+        The information between the output and each training example, with no supersample, of
+        shape (n,). It is the input of :func:`domain_adaptation_bound`.
+    ``leave_one_out_information``
+        The input of :func:`leave_one_out_cmi_bound`. Two losses count as one value only if they are
+        exactly equal.
+    ``stability_information``, ``squared_change``
+        The inputs of :func:`stability_cmi_bound`, each of shape (n,). A random learner draws its
+        two outputs independently. These two keys are left out if :math:`Z W^2` exceeds 10⁷.
 
     Args:
-        distribution: Shape (Z,): the probability of each possible example.
-        learner: Shape (Z, ..., Z, W), with one axis per training example:
-            ``learner[z1, ..., zn, w]`` is the probability of output w given that training set.
-        loss: Shape (Z, W): ``loss[z, w]``, in [0, 1], is the loss of output w on example z.
+        distribution: The probability of each possible example, of shape (Z,).
+        learner: A table of shape (Z, ..., Z, W), with one axis per training example.
+            ``learner[z1, ..., zn, w]`` is the probability of output ``w`` given that training set.
+        loss: A table of shape (Z, W). ``loss[z, w]``, in [0, 1], is the loss of output ``w`` on
+            example ``z``.
         k: The number of candidates per training example, for ``cmi`` only. The other keys use
             pairs.
 
     Returns:
-        Float64 tensors on the CPU, with information in nats.
-
-        - ``risk``, ``train_loss``: the expected loss on a new example, and on a training example.
-        - ``gap``: their difference.
-        - ``iomi``: I(W; S), the mutual information between the output and the training set.
-        - ``cmi``: I(W; U | supersample), where U says which of each k candidates was trained on
-          (Definition 1.2).
-        - ``subset_information``: shape (n,); entry m - 1 is I(W; U_J | supersample, J) for a
-          random set J of m pairs.
-        - ``subset_bound``: shape (n,); entry m - 1 is the random-subset bound for m pairs
-          (Theorem 3.1).
-        - ``individual_bound``: the individual-sample bound on the CMI of each pair (Theorem 3.4).
-        - ``individual_information``: shape (n,); I(W; Z_i) for each training example, with no
-          supersample. It is the input of :func:`domain_adaptation_bound`.
-        - ``leave_one_out_information``: the input of :func:`leave_one_out_cmi_bound`. Two losses
-          count as one value only if they are exactly equal.
-        - ``stability_information``, ``squared_change``: shape (n,); the inputs of
-          :func:`stability_cmi_bound`. A random learner draws its two outputs independently. These
-          two keys are left out if Z · W² exceeds 10⁷.
+        A float64 tensor on the CPU for each key. Information is in nats.
 
     Raises:
         ValueError: If a table has the wrong shape, or values outside its range.
-        UnsupportedSetupError: Before any work, if C(k + Z - 1, k)ⁿ · max(W, Z, n) exceeds 10⁷.
+        ~lightning_cmi.UnsupportedSetupError: Before any work, if the problem is too large: if
+            :math:`\binom{k + Z - 1}{k}^n \max(W, Z, n)` exceeds 10⁷.
 
     Example:
         A learner that memorises one toss of a fair coin:
 
+        >>> import torch
+        >>> from lightning_cmi.functional import exact_information
         >>> result = exact_information([0.5, 0.5], learner=torch.eye(2), loss=1 - torch.eye(2))
         >>> keys = ("gap", "iomi", "cmi", "individual_bound")
         >>> {key: round(result[key].item(), 4) for key in keys}

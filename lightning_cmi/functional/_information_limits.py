@@ -31,22 +31,33 @@ _ROUNDINGS = 4
 
 
 def vc_information(dimension: Numbers, n: Numbers) -> Tensor:
-    """Limit the CMI of the predictions of a binary classifier of VC dimension d (Theorem 6).
+    r"""Limit the information in a binary classifier's predictions by its VC dimension.
 
-    On a supersample of 2n inputs, the class makes at most Σ_{j ≤ d} C(2n, j) vectors of predictions
-    (the lemma of Sauer and Shelah). The logarithm of that is at least the information between the
-    predictions and the choice of the training set. Pass it to :func:`cmi_bound`, for a bound on the
-    expected gap in the 0-1 loss. It does not limit the CMI of the weights, which may hold more.
+    This is Theorem 6 of Wang (2023). On :math:`2n` inputs, a class of VC dimension :math:`d` can
+    make only so many different vectors of predictions (the lemma of Sauer and Shelah). So the
+    information :math:`I` between the predictions and the choice of which :math:`n` inputs were
+    trained on is limited:
+
+    .. math:: I \le \ln\,\sum_{j=0}^{d} \binom{2n}{j}
+
+    The result does not limit the conditional mutual information of the weights, which may hold
+    more.
 
     Args:
-        dimension: d, a whole number. Halfspaces in p dimensions have p + 1.
+        dimension: :math:`d`, a whole number. Halfspaces in :math:`p` dimensions have :math:`p + 1`.
         n: The number of training examples.
+
+    Returns:
+        The limit in nats, in float64 and in the shape that the arguments broadcast to. Pass it to
+        :func:`cmi_bound`, for a bound on the expected gap in the 0-1 loss.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
-        >>> from lightning_cmi.functional import cmi_bound
+        A linear classifier of 784 pixels, trained on 60,000 images:
+
+        >>> from lightning_cmi.functional import cmi_bound, vc_information
         >>> cmi_bound(vc_information(785, 60_000), 60_000)
         tensor(0.3969, dtype=torch.float64)
     """
@@ -81,38 +92,50 @@ def _log_binomial(total: float, chosen: float) -> float:
 
 
 def sde_information(dispersion: Numbers, covariance: Tensor, *, pool_runs: bool = False) -> Tensor:
-    """Limit I(W; S) for the stochastic differential equation (SDE) that stands for SGD.
+    r"""Limit the information of the stochastic differential equation (SDE) that stands for SGD.
 
-    The SDE replaces a minibatch's gradient by the full batch's G plus normal noise that has the
-    minibatch's covariance C. With d parameters, the limit is::
+    The SDE replaces a minibatch's gradient by the full batch's gradient :math:`G`, plus normal
+    noise that has the minibatch's covariance :math:`C`. With :math:`d` parameters, and the
+    ``dispersion`` :math:`V`, the information between its output :math:`W` and the training set
+    :math:`S` is limited (Wang 2023, eq. 11):
 
-        ½ Σ over steps of (d ln((V + tr C) / d) - ln det C)
+    .. math::
 
-    Pass it to :func:`iomi_bound`. That bounds the gap of the SDE, and **not that of SGD**.
+        I(W; S) \le \frac{1}{2} \sum_{\text{steps}}
+        \left( d \, \ln\,\frac{V + \mathrm{tr}\,C}{d} - \ln\,\det\,C \right)
 
-    Usually C depends on the training set. The limit then has the expectation of V + tr C inside the
-    first logarithm, and that of ln det C. Estimate it from many runs, with ``pool_runs=True``. The
-    mean of single runs' values is too low, since it misses what the size of the noise gives away.
-    For the same reason, an estimate from only a few runs is too low on average.
+    Pass the result to :func:`iomi_bound`. That bounds the gap of the SDE, and **not that of SGD**.
 
-    The limit is infinite if a C is singular, to within the rounding of its dtype. So it is for a
-    covariance of n examples' gradients if d ≥ n, as in most neural networks.
+    Usually :math:`C` depends on the training set. The limit then has the expectation of
+    :math:`V + \mathrm{tr}\,C` inside the first logarithm, and the expectation of
+    :math:`\ln\,\det\,C`. Estimate it from many runs, with ``pool_runs=True``. The mean of single
+    runs' values is too low, since it misses what the size of the noise gives away. For the same
+    reason, an estimate from only a few runs is too low on average.
+
+    The limit is infinite if any :math:`C` is singular, to within the rounding of its dtype. The
+    covariance of :math:`n` examples' gradients is singular if :math:`d \ge n`, as in most neural
+    networks.
 
     Args:
-        dispersion: Shape (..., steps). V = E‖G - c‖² before each step, for a centre c that may
-            depend on the weights but not on the training set, such as the population's gradient.
-        covariance: Shape (..., steps, d, d). C at each step.
+        dispersion: :math:`V = \mathbb{E} \|G - c\|^2` before each step, of shape (..., steps). The
+            centre :math:`c` may depend on the weights but not on the training set, as the
+            population's gradient does.
+        covariance: :math:`C` at each step, of shape (..., steps, d, d).
         pool_runs: Whether the first axis of ``covariance`` runs over independent runs, each with a
-            new training set. ``dispersion`` may then hold each run's own ‖G - c‖².
+            new training set. ``dispersion`` may then hold each run's own :math:`\|G - c\|^2`.
 
     Returns:
-        Shape (...), less the first axis with ``pool_runs``.
+        The limit in nats, in float64 and of shape (...), less the first axis with ``pool_runs``.
 
     Raises:
         ValueError: If a covariance is not symmetric and positive semi-definite, the dispersion is
             negative, or the shapes do not fit.
 
     Example:
+        Ten steps with a single parameter:
+
+        >>> import torch
+        >>> from lightning_cmi.functional import sde_information
         >>> sde_information([0.1] * 10, torch.full((10, 1, 1), 0.4))
         tensor(1.1157, dtype=torch.float64)
     """

@@ -36,23 +36,38 @@ def member_risks(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0) -> Te
 
 
 def leave_one_out_bound(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0) -> Tensor:
-    """Compute ``risk/bound``, the mean over members of 1 - min(e^-llr, 10)(1 - loss) + control.
+    r"""Estimate the leave-one-out bound on the expected test error, ``risk/bound``.
 
-    Its expectation is at least the expected test error of the training with one example fewer.
+    A training example (a *member*) would be a test example for the run that left it out. The
+    likelihood ratio :math:`e^{-\mathrm{llr}}` reweights the real run into that run, so nothing is
+    trained again. For :math:`m` members, the estimate is
+
+    .. math::
+
+        \frac{1}{m} \sum_{i=1}^{m} \left(
+        1 - \min(e^{-\mathrm{llr}_i}, 10) \, (1 - \ell_i) + C_i \right)
+
+    Here :math:`\ell_i` is the member's ``loss``, and :math:`C_i` its ``control``. The cap of 10
+    keeps a rare large ratio from ruling the estimate, and can only raise the bound.
 
     Args:
-        llr: Shape (..., members). Each member's log-likelihood ratio of the run with it against the
-            run without it.
-        loss: Shape (..., members). Each member's loss at the current weights, in [0, 1].
-        control: Shape (..., members). Each member's sum of :func:`control_increment`. It lowers
-            the variance, and leaves the expectation as it is.
+        llr: Each member's sum of :func:`llr_increment` over the steps, of shape (..., members). The
+            shift compares a step with the same step without that member.
+        loss: Each member's loss at the current weights, in [0, 1] and of shape (..., members).
+        control: Each member's sum of :func:`control_increment`, of shape (..., members). It lowers
+            the variance of the estimate, and leaves its expectation as it is.
 
     Returns:
-        The estimate, of shape (...).
+        An estimate of a bound, of shape (...). Its expectation is at least the expected test error
+        of the same training with one example fewer.
 
     Example:
-        >>> leave_one_out_bound(torch.tensor([0.0, math.log(2)]), loss=torch.tensor([0.0, 0.0]))
-        tensor(0.2500)
+        Both members are classified correctly, but the run reveals something of the second:
+
+        >>> import torch
+        >>> from lightning_cmi.functional import leave_one_out_bound
+        >>> leave_one_out_bound(llr=torch.tensor([0.0, 0.7]), loss=torch.zeros(2))
+        tensor(0.2517)
     """
     return member_risks(llr, loss, control).mean(-1)
 
@@ -60,21 +75,35 @@ def leave_one_out_bound(llr: Tensor, loss: Tensor, control: Tensor | float = 0.0
 def control_increment(
     squared_shift: Tensor, noise_product: Tensor, llr: Tensor, variance: Tensor
 ) -> Tensor:
-    """Compute H, what one step with known batches adds to the control variate. Its mean is 0.
+    r"""Compute what one training step adds to the ``control`` of the leave-one-out bound.
 
-    With L = e^-llr, R = variance + ‖δ‖² and V(L, R) = E min(L e^N(-R/2, R), 10),
-    H = V(L after the step, R) - V(L before it, R + ‖δ‖²).
+    All followed training examples (the *members*) share each step's noise, so their mean stays
+    noisy however many they are. The control variate has the mean 0, and cancels much of that noise.
+    It is the change in a forecast :math:`V` of the capped likelihood ratio:
+
+    .. math:: H = V(L', R) - V(L, R + \|\delta\|^2)
+
+    .. math:: V(L, R) = \mathbb{E} \, \min(L e^X, 10), \qquad X \sim \mathcal{N}({-R/2}, R)
+
+    :math:`L` and :math:`L'` are :math:`e^{-\mathrm{llr}}` before and after the step, and :math:`R`
+    is ``variance`` plus :math:`\|\delta\|^2`. The shift :math:`\delta` and the noise
+    :math:`\varepsilon` are those of :func:`llr_increment`. This form is for a test that knows which
+    examples each batch held, so not for ``hide_batches=True``.
 
     Args:
-        squared_shift: Shape (members,). ‖δ‖², for this step's shift δ.
-        noise_product: Shape (members,). ⟨ε, δ⟩, for this step's noise ε.
-        llr: Shape (members,). The log-likelihood ratio before the step.
-        variance: Shape (members,). The sum of ‖δ‖² over the earlier steps.
+        squared_shift: :math:`\|\delta\|^2` for each member, of shape (members,).
+        noise_product: :math:`\langle \varepsilon, \delta \rangle` for each member, of
+            shape (members,).
+        llr: The log-likelihood ratio **before** the step, of shape (members,).
+        variance: The sum of ``squared_shift`` over the **earlier** steps, of shape (members,).
 
     Returns:
-        H, of shape (members,).
+        The increment :math:`H`, of shape (members,). Add it up over all steps, and pass the sum to
+        :func:`leave_one_out_bound`.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.functional import control_increment
         >>> zero = torch.tensor(0.0)
         >>> control_increment(torch.tensor(0.01), torch.tensor(0.1), llr=zero, variance=zero)
         tensor(0.0997)

@@ -21,22 +21,30 @@ _MIN_DIVISOR = 1e-300
 
 
 def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) -> Tensor:
-    """Bound the expected gap by Σ_k √(2 ρ_k² I_k / n), a sum over a chain of copies of the output.
+    r"""Bound the expected gap by a chain of ever finer copies of the trained model.
 
-    The copies W_0, W_1, ... of the output W grow ever finer. W_0 is a constant, and each is made
-    from the next without the data, as by rounding or by adding noise. The bound can be finite where
-    I(W; S) is not. It bounds the gap of the **last copy that you pass**, so pass levels until the
-    sum has settled. The loss need not be bounded.
+    Chaining can give a finite bound where the information :math:`I(W; S)` between the output and
+    the training set is infinite, as for an algorithm without noise. The copies
+    :math:`W_0, W_1, \ldots` of the output :math:`W` grow ever finer. :math:`W_0` is a constant, and
+    each copy is made from the next one without the data, for example by rounding or by adding
+    noise. Following Wang (2023), eq. 1,
+
+    .. math:: \text{expected gap} \le \sum_{k \ge 1} \sqrt{\frac{2 \rho_k^2 \, I(W_k; S)}{n}}
+
+    This bounds the gap of the **last copy that you pass**, so pass levels until the sum has
+    settled. The loss need not be bounded.
 
     Args:
-        information: Shape (..., levels). I_k = I(W_k; S), the information in nats between a copy
-            and the training set, from k = 1 on.
-        squared_distance: Shape (..., levels). ρ_k², the expected subgaussian variance proxy of the
-            difference between a new example's losses at W_k and at W_(k-1).
-        n: The number of training examples. Several need the shape (..., 1).
+        information: :math:`I(W_k; S)` in nats for each level from :math:`k = 1` on, of
+            shape (..., levels).
+        squared_distance: :math:`\rho_k^2` for each level, of shape (..., levels). It is the
+            expected subgaussian variance proxy of the difference between a new example's losses at
+            :math:`W_k` and at :math:`W_{k-1}`.
+        n: The number of training examples. To pass several, give them the shape (..., 1).
 
     Returns:
-        Shape (...). It is infinite if any I_k is, even where ρ_k² is 0.
+        The bound, in float64 and of shape (...). It is infinite if any level's information is, even
+        where that level's distance is 0.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
@@ -45,6 +53,8 @@ def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) 
         The mean of n = 10 normal values of variance 1 has a gap of 0.2 in the squared loss. Each
         noisy copy halves the part of the mean's variance that is still unexplained:
 
+        >>> import torch
+        >>> from lightning_cmi.functional import chaining_bound
         >>> k = torch.arange(1, 101, dtype=torch.float64)
         >>> chaining_bound(k * torch.log(torch.tensor(2.0)) / 2, 4 * 0.5**k / 10, n=10)
         tensor(0.6902, dtype=torch.float64)
@@ -61,29 +71,35 @@ def chaining_bound(information: Numbers, squared_distance: Numbers, n: Numbers) 
 
 @torch.no_grad()  # the gradient of a bisection is not that of its root
 def leave_one_out_cmi_bound(information: Numbers, n: Numbers, train_loss: Numbers) -> Tensor:
-    """Bound the expected **risk** by the leave-one-out CMI, for a loss in [0, 1].
+    r"""Bound the expected **risk**, such as the test error, by the leave-one-out CMI.
 
-    Draw n + 1 examples, leave one out at random, and train on the others. With Lₙ the expected
-    training loss, the bound is the largest r in [Lₙ, 1] with kl(r ‖ (r + nLₙ)/(n + 1)) ≤ I, where
-    kl is the divergence between two coin flips. At Lₙ = 0 it lies above I / ln(n + 1), which for
-    the 0-1 loss is a bound too (Haghifam et al. 2022, "Understanding generalization via
-    leave-one-out conditional mutual information").
+    Draw :math:`n + 1` examples, leave one out at random, and train on the others. :math:`I` is the
+    information between the losses on all :math:`n + 1` examples and the index of the one that was
+    left out. For a loss in [0, 1], the bound is the largest :math:`r` between the expected training
+    loss :math:`L_n` and 1 with
 
-    This is not :func:`leave_one_out_bound`, which a training run estimates.
+    .. math:: \mathrm{kl} \left( r \,\|\, \frac{r + n L_n}{n + 1} \right) \le I
+
+    Here kl is the divergence between two coin flips. At :math:`L_n = 0` the result lies above
+    :math:`I / \ln(n + 1)`, which for the 0-1 loss is a bound too (Haghifam et al. 2022,
+    "Understanding generalization via leave-one-out conditional mutual information").
+
+    This function is not :func:`leave_one_out_bound`, which a training run estimates.
 
     Args:
-        information: I, between the losses on all n + 1 examples and the index of the one that was
-            left out, in nats. Or an upper bound on it, such as the same given the examples.
+        information: :math:`I` in nats, or an upper bound on it, such as the same information given
+            the examples.
         n: The number of training examples.
-        train_loss: Lₙ.
+        train_loss: :math:`L_n`, in [0, 1].
 
     Returns:
-        One bound for each element. Nothing is reduced, and it has no gradient.
+        One bound for each element of the broadcast arguments, in float64. It has no gradient.
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
+        >>> from lightning_cmi.functional import leave_one_out_cmi_bound
         >>> leave_one_out_cmi_bound(0.1, n=99, train_loss=0.05)
         tensor(0.1753, dtype=torch.float64)
     """
@@ -106,20 +122,28 @@ def leave_one_out_cmi_bound(information: Numbers, n: Numbers, train_loss: Number
 
 
 def stability_cmi_bound(information: Numbers, squared_change: Numbers) -> Tensor:
-    """Bound the expected gap by the mean over training examples of √(2 E[Δ²] I) (Theorem 5).
+    r"""Bound the expected gap by an algorithm's stability and its information together.
 
-    For one place in the training set, draw two candidates. Train W with the first and W' with the
-    second, and the same examples elsewhere. A fair coin U picks one candidate, and Δ is the
-    difference between the losses of W and W' on it. A stable algorithm has a small Δ, so the bound
-    falls with n even where the information does not. The loss need not be bounded.
+    This is Theorem 5 of Wang (2023). For the place :math:`i` in the training set, draw two
+    candidates. Train :math:`W` with the first and :math:`W'` with the second, and with the same
+    examples elsewhere. A fair coin :math:`U` picks one candidate :math:`Z`, and :math:`\Delta_i` is
+    the difference between the losses of :math:`W` and :math:`W'` on it. With
+    :math:`I_i = I(Z; U \mid W, W')`,
+
+    .. math::
+
+        \text{expected gap} \le \frac{1}{n} \sum_{i=1}^{n} \sqrt{2 \, \mathbb{E}[\Delta_i^2] \, I_i}
+
+    A stable algorithm has a small :math:`\Delta_i`, so the bound falls with :math:`n` even where
+    the information does not. The loss need not be bounded.
 
     Args:
-        information: Shape (..., examples). I(the picked candidate; U | W, W') in nats, or an upper
-            bound on it. It is never above ln 2. One number will do if all places are alike.
-        squared_change: Shape (..., examples). E[Δ²].
+        information: :math:`I_i` in nats, or an upper bound on it, of shape (..., examples). The
+            true value is never above :math:`\ln\,2`. One number will do if all places are alike.
+        squared_change: :math:`\mathbb{E}[\Delta_i^2]`, of shape (..., examples).
 
     Returns:
-        Shape (...).
+        The bound, in float64 and of shape (...).
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
@@ -127,6 +151,7 @@ def stability_cmi_bound(information: Numbers, squared_change: Numbers) -> Tensor
     Example:
         An algorithm whose losses move by at most 0.01, about which nothing else is known:
 
+        >>> from lightning_cmi.functional import stability_cmi_bound
         >>> stability_cmi_bound(0.6932, 0.01**2)
         tensor(0.0118, dtype=torch.float64)
     """
@@ -141,28 +166,38 @@ def stability_cmi_bound(information: Numbers, squared_change: Numbers) -> Tensor
 def domain_adaptation_bound(
     information: Numbers, domain_kl: Numbers, subgaussian: Numbers = 0.5
 ) -> Tensor:
-    """Bound the expected risk on a target domain, less the training loss on the source (Theorem 9).
+    r"""Bound the expected gap when the test data comes from another distribution.
 
-    The bound is the mean over the source's training examples of √(2R² (I + KL)). At the same I, it
-    is never above the tutorial's sum of two roots. With KL = 0 it is the individual-sample bound on
-    the usual gap.
+    This is Theorem 9 of Wang (2023). The output :math:`W` is trained on :math:`n` examples
+    :math:`Z_i` of a *source* distribution, and tested on a *target* distribution. The gap is the
+    risk on the target, less the training loss on the source:
+
+    .. math::
+
+        \text{expected gap} \le \frac{1}{n} \sum_{i=1}^{n}
+        \sqrt{2 R^2 \left( I(W; Z_i) + \mathrm{KL}(\text{source} \,\|\, \text{target}) \right)}
+
+    At the same information, this is never above the sum of two roots that Wang gives. With
+    ``domain_kl=0`` it is the individual-sample bound on the usual gap.
 
     Args:
-        information: Shape (..., examples). I(W; Z_i) in nats, between the output and one labelled
-            source example. Or an upper bound on it, such as the same given the unlabelled target
-            data that training uses. One number will do if all examples are alike.
-        domain_kl: KL(source ‖ target), of one example with its label. Several need the shape
-            (..., 1). It may be infinite.
-        subgaussian: R. At any output, the loss of a target example must be R-subgaussian. The
-            default holds for a loss in [0, 1]. Several need the shape (..., 1).
+        information: :math:`I(W; Z_i)` in nats for each labelled source example, of
+            shape (..., examples). It may be an upper bound, such as the same information given the
+            unlabelled target data that training uses. One number will do if all examples are alike.
+        domain_kl: The KL divergence of the source from the target, for one example with its label.
+            It may be infinite. To pass several, give them the shape (..., 1).
+        subgaussian: :math:`R`. At any output, the loss of a target example must be
+            :math:`R`-subgaussian. The default holds for a loss in [0, 1]. To pass several, give
+            them the shape (..., 1).
 
     Returns:
-        Shape (...).
+        The bound, in float64 and of shape (...).
 
     Raises:
         ValueError: If an argument is out of its range, or the shapes do not fit.
 
     Example:
+        >>> from lightning_cmi.functional import domain_adaptation_bound
         >>> domain_adaptation_bound([0.1, 0.1], domain_kl=0.08)
         tensor(0.3000, dtype=torch.float64)
     """

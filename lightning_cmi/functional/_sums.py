@@ -41,20 +41,30 @@ def check_decision(decision: str) -> str:
 
 
 def decision_function(x: Tensor, decision: str = "bayes") -> Tensor:
-    """Compute θ(x), the membership test's belief in the member. It satisfies θ(-x) = 1 - θ(x).
+    r"""Turn a log-likelihood ratio into a test's belief that the member was trained on.
+
+    The test must tell a training example (the member) from a held-out one (its twin). Its belief
+    :math:`\theta(x)` lies in [0, 1], and satisfies :math:`\theta({-x}) = 1 - \theta(x)`.
+    ``bound/cmi`` is valid with every such function. The default is the exact posterior, which makes
+    the expected ``kl`` lowest:
+
+    .. math:: \theta(x) = \frac{1}{1 + e^{-x}}
 
     Args:
         x: Log-likelihood ratios of member against twin, of any shape.
-        decision: ``bayes`` is the exact posterior 1/(1 + e^-x). ``erf``, ``tanh`` and ``sign`` are
-            (1 + f(x))/2 for that function f. ``half`` is always ½.
+        decision: ``"bayes"`` is the posterior above. ``"erf"``, ``"tanh"`` and ``"sign"`` are
+            :math:`(1 + f(x)) / 2` for the function :math:`f` of that name; Haghifam et al. (2020)
+            use ``"erf"``. ``"half"`` is always ½, a test that never learns.
 
     Returns:
-        Values in [0, 1], in the shape of ``x``.
+        The beliefs, in the shape of ``x``.
 
     Raises:
         ValueError: If ``decision`` is none of those names.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.functional import decision_function
         >>> decision_function(torch.tensor([-1.0, 0.0, 1.0]), "sign")
         tensor([0.0000, 0.5000, 1.0000])
     """
@@ -62,40 +72,75 @@ def decision_function(x: Tensor, decision: str = "bayes") -> Tensor:
 
 
 def llr_increment(squared_shift: Tensor, noise_product: Tensor) -> Tensor:
-    """Compute ½‖δ‖² - ⟨ε, δ⟩, a step's part of the log-likelihood ratio of member against twin.
+    r"""Compute what one training step adds to the log-likelihood ratio ``llr``.
 
-    This is the step's term in Y₂ - Y₁ of Haghifam et al. (2020), eq. 13. Each of those two sums
-    also holds ‖ε‖², which is cancelled by hand here, since it would swamp the answer in float32.
+    The main bounds and the certificate rest on a test. An observer sees all the weights of the run,
+    and must tell whether a training example (the *member*) was trained on, or a held-out example
+    (its *twin*) in its place. ``llr`` is the observer's evidence for the member. One step adds
+
+    .. math:: \frac{1}{2} \|\delta\|^2 - \langle \varepsilon, \delta \rangle
+
+    Here :math:`\varepsilon` is the step's standard normal noise. The *shift*
+    :math:`\delta = (\eta / \sigma) (G - \tilde{G})` says how differently the step would have moved
+    with the twin, in units of the noise: :math:`\eta` is the learning rate, :math:`\sigma` the
+    noise's standard deviation, :math:`G` the step's gradient, and :math:`\tilde{G}` the gradient
+    with the twin. For the bound on the test error and for the certificate, :math:`\tilde{G}` is the
+    gradient with the member, or a whole part of the training set, left out.
+
+    The increment is the step's term in :math:`Y_2 - Y_1` of Haghifam et al. (2020), eq. 13. Each of
+    those two sums also holds :math:`\|\varepsilon\|^2`, which is cancelled by hand here, since it
+    would swamp the answer in float32.
 
     Args:
-        squared_shift: Shape (pairs,). ‖δ‖², where δ is how far the step would have moved with the
-            twin, in units of the noise.
-        noise_product: Shape (pairs,). ⟨ε, δ⟩, where ε is the step's standard normal noise.
+        squared_shift: :math:`\|\delta\|^2` for each pair of a member and its twin, of
+            shape (pairs,). It is 0 if the member was not in the batch.
+        noise_product: :math:`\langle \varepsilon, \delta \rangle` for each pair, of shape (pairs,).
 
     Returns:
-        The increment, of shape (pairs,).
+        The increment in nats, of shape (pairs,). Add it up over all steps of the run, from 0.
 
     Example:
-        >>> llr_increment(torch.tensor(4.0), torch.tensor(0.5))
-        tensor(1.5000)
+        Two pairs, of which only the first had its member in the batch:
+
+        >>> import torch
+        >>> from lightning_cmi.functional import llr_increment
+        >>> llr_increment(torch.tensor([4.0, 0.0]), noise_product=torch.tensor([0.5, 0.0]))
+        tensor([1.5000, 0.0000])
     """
     return squared_shift / 2 - noise_product
 
 
 def kl_increment(squared_shift: Tensor, llr: Tensor, decision: str = "bayes") -> Tensor:
-    """Compute ½‖δ‖² θ(-llr)², what one step adds to each pair's ``kl``.
+    r"""Compute what one training step adds to the divergence ``kl``, the sum behind ``bound/cmi``.
+
+    A step counts for less once a test can already tell that the member, and not its held-out twin,
+    is being trained on:
+
+    .. math:: \frac{1}{2} \|\delta\|^2 \, \theta({-\mathrm{llr}})^2
+
+    The shift :math:`\delta` and the log-likelihood ratio :math:`\mathrm{llr}` are those of
+    :func:`llr_increment`. :math:`\theta({-\mathrm{llr}})` is the belief that the test still has in
+    the twin, by the :func:`decision_function`.
 
     Args:
-        squared_shift: Shape (pairs,). ‖δ‖², as for :func:`llr_increment`.
-        llr: Shape (pairs,). The log-likelihood ratio before the step.
-        decision: The name of θ, as for :func:`decision_function`.
+        squared_shift: :math:`\|\delta\|^2` for each pair, of shape (pairs,).
+        llr: Each pair's log-likelihood ratio as it stood **before** the step, of shape (pairs,).
+        decision: The name of :math:`\theta`, as for :func:`decision_function`.
 
     Returns:
-        The increment, of shape (pairs,).
+        The increment in nats, of shape (pairs,). Add it up over all steps, and pass the sum to
+        :func:`trajectory_cmi_bound`.
+
+    Raises:
+        ValueError: If ``decision`` is not a known name.
 
     Example:
-        >>> kl_increment(torch.tensor(4.0), torch.tensor(0.0))
-        tensor(0.5000)
+        The same step, for a test that knows nothing yet and for one that is nearly sure:
+
+        >>> import torch
+        >>> from lightning_cmi.functional import kl_increment
+        >>> kl_increment(torch.tensor([4.0, 4.0]), llr=torch.tensor([0.0, 3.0]))
+        tensor([0.5000, 0.0045])
     """
     return squared_shift / 2 * decision_function(-llr, decision).square()
 

@@ -33,45 +33,71 @@ CHUNK_CELLS = 2**18
 def supersample_bounds(
     masks: Tensor, losses: Tensor, predictions: Tensor | None = None, *, lam: float | None = None
 ) -> dict[str, Tensor]:
-    """Estimate black-box bounds on the expected gap, from k2 runs on each of k1 supersamples.
+    r"""Estimate bounds on the gap of any training method, from many runs that you made yourself.
 
-    A supersample is n pairs of examples. Write U for a pair's mask, L₀ and L₁ for its losses,
-    ΔL = L₁ - L₀, F for its predicted labels, Lₙ for the mean training loss and "avg" for the mean
-    over pairs. Iₑ = avg I(L₀, L₁; U), and Iₛ is the mean of avg I(L₀; U) and avg I(L₁; U). Each
-    bound is computed per supersample and then averaged, unless it pools all runs.
+    :class:`~lightning_cmi.study.Study` makes such runs for you. A *supersample* is a table of
+    :math:`n` pairs of examples. A run trains on one example of each pair, which a fair coin (the
+    pair's *mask*) chooses, and then measures the loss of both. There are ``k1`` supersamples, with
+    ``k2`` runs on each. Every bound grows with how much the losses, or the predictions, reveal of
+    the masks. For example,
 
-    - ``f_cmi``, ``e_cmi``, ``ld_cmi``: avg √(2 I), with I between U and F, (L₀, L₁) or ΔL.
-    - ``ld_cmi_second_moment``: avg √(2 E[ΔL²] I(ΔL; U)), which is never above ``ld_cmi``.
-    - ``ld_cmi_pooled``: ``ld_cmi``, pooling all runs.
-    - ``single_loss``: avg 2√(2 I(L₀; U)), averaged with the same for L₁.
-    - ``binary_kl``: (the largest r ≤ 1 with kl(Lₙ ‖ (Lₙ + r)/2) ≤ Iₑ) - Lₙ.
-    - ``weighted``: the minimum of C₁Lₙ + Iₛ/C₂ over 0 < C₂ < (ln 2)/2, with
-      C₁ = -ln(2 - e^(2C₂))/(2C₂) - 1.
-    - ``weighted_closed_form``: 4Iₛ + 4√(LₙIₛ).
-    - ``interpolating``: avg I(ΔL; U)/ln 2, pooling all runs. Only for the 0-1 loss with Lₙ = 0.
-    - ``variance``, ``sharpness``: the minimum of C₁(Lₙ - (1 - λ²)m) + Iₛ/C₂ under
-      e^(2C₂) + e^(-2C₂(1 + C₁λ²)) ≤ 2. For ``variance``, m is the mean over runs of the squared
-      training error. For ``sharpness`` it is the mean over examples of the squared mean loss when
-      trained on, where an example counts as often as it was trained on. Only with ``lam``, and
-      only for the 0-1 loss.
+    .. math:: \frac{1}{n} \sum_{i=1}^{n} \sqrt{2 \, I(\Delta L_i; U_i)}
 
-    The masks must be fair coins. The information is the plug-in estimate, in nats, which is biased
-    upward. To see what is read where there is nothing to find, call again with the masks permuted
-    over runs.
+    is ``ld_cmi``, where :math:`I` is the mutual information, :math:`U` a pair's mask, and
+    :math:`\Delta L = L_1 - L_0` the difference between its two losses.
 
-    References: Harutyunyan et al. 2021 for ``f_cmi``; Wang's 2023 tutorial, "Black-Box
-    Algorithms", for all.
+    Below, "avg" is the mean over pairs, and :math:`L_n` the mean training loss. :math:`I_e` is avg
+    :math:`I(L_0, L_1; U)`, and :math:`I_s` is the mean of avg :math:`I(L_0; U)` and avg
+    :math:`I(L_1; U)`. Each bound is computed per supersample and then averaged, unless it pools all
+    runs.
+
+    ``f_cmi``, ``e_cmi``, ``ld_cmi``
+        The formula above, with the information between :math:`U` and, in this order, the pair's two
+        predicted labels, its two losses, or :math:`\Delta L`. ``f_cmi`` needs ``predictions``.
+    ``ld_cmi_second_moment``
+        avg :math:`\sqrt{2 \, \mathbb{E}[\Delta L^2] \, I(\Delta L; U)}`, which is never above
+        ``ld_cmi``.
+    ``ld_cmi_pooled``
+        ``ld_cmi``, with the information estimated from all runs together.
+    ``single_loss``
+        avg :math:`2 \sqrt{2 \, I(L_0; U)}`, averaged with the same for :math:`L_1`.
+    ``binary_kl``
+        The largest :math:`r \le 1` with :math:`\mathrm{kl}(L_n \,\|\, (L_n + r)/2) \le I_e`, less
+        :math:`L_n`. Here kl is the divergence between two coin flips.
+    ``weighted``
+        The minimum of :math:`C_1 L_n + I_s / C_2` over :math:`0 < C_2 < (\ln\,2) / 2`, with
+        :math:`C_1 = {-\ln(2 - e^{2 C_2})} / (2 C_2) - 1`.
+    ``weighted_closed_form``
+        This is :math:`4 I_s + 4 \sqrt{L_n I_s}`.
+    ``interpolating``
+        avg :math:`I(\Delta L; U) / \ln\,2`, from all runs together. Only for the 0-1 loss with
+        :math:`L_n = 0`.
+    ``variance``, ``sharpness``
+        The minimum of :math:`C_1 (L_n - (1 - \lambda^2) m) + I_s / C_2` under
+        :math:`e^{2 C_2} + e^{-2 C_2 (1 + C_1 \lambda^2)} \le 2`. For ``variance``, :math:`m` is the
+        mean over runs of the squared training error. For ``sharpness`` it is the mean over examples
+        of the squared mean loss when trained on, where an example counts as often as it was trained
+        on. Only with ``lam``, and only for the 0-1 loss.
+
+    The masks must be independent fair coins. The information, in nats, is estimated by counting,
+    which is biased upward. To see what the estimate reads where there is nothing to find, call this
+    function again with the masks permuted over the runs.
+
+    ``f_cmi`` is from Harutyunyan et al. (2021). All bounds follow the part "Black-Box Algorithms"
+    of Wang's 2023 tutorial.
 
     Args:
-        masks: Shape (k1, k2, n), with k2 ≥ 5. Mask m means that column m of the pair was trained
-            on.
-        losses: Shape (k1, k2, n, 2). In [0, 1], and discrete: at most 21 values.
-        predictions: Class labels shaped like ``losses``, which they must determine. Needed only
-            for ``f_cmi``.
-        lam: λ in (0, 1].
+        masks: For each run and pair, the column that was trained on, 0 or 1. The shape is (k1, k2,
+            n), with k2 at least 5.
+        losses: The loss of both examples of each pair, of shape (k1, k2, n, 2). The losses lie in
+            [0, 1], and take at most 21 different values.
+        predictions: The predicted class labels, shaped like ``losses``. An example's predicted
+            label must determine its loss. Needed only for ``f_cmi``.
+        lam: :math:`\lambda` in (0, 1], to get ``variance`` and ``sharpness``.
 
     Returns:
-        A float64 scalar for each key that applies.
+        A float64 scalar for each key that applies. Each is an estimate of a bound on the expected
+        generalization gap.
 
     Raises:
         ValueError: If an argument does not meet these conditions.
@@ -79,6 +105,8 @@ def supersample_bounds(
     Example:
         A learner that is right on what it was trained on and wrong elsewhere reveals every mask:
 
+        >>> import torch
+        >>> from lightning_cmi.functional import supersample_bounds
         >>> masks = torch.tensor([0, 1, 0, 1, 0, 1]).reshape(1, 6, 1)
         >>> bounds = supersample_bounds(masks, torch.stack([masks, 1 - masks], dim=-1))
         >>> round(bounds["ld_cmi"].item(), 4), round(bounds["interpolating"].item(), 4)

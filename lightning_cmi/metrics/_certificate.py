@@ -32,38 +32,45 @@ _NO_LOSS = (
 
 
 class Certificate(KeyedMetric):
-    """Computes ``certificate/risk``, an upper bound on the true risk of the trained weights.
+    r"""Computes the certificate ``certificate/risk``, a limit on the true risk of one model.
 
-    The training set is dealt into K folds of n_k examples. A fold's shift δ compares a step with
-    the same step without that fold. With ε the noise of a step, R̂ the mean training loss, and
-    α = 1 - ``confidence``::
+    With probability at least ``confidence``, the mean loss of the trained weights on new examples,
+    such as their test error, is at most the result. The :math:`n` training examples are dealt at
+    random into :math:`K` *folds*, of :math:`n_k` examples each. For each fold, the metric adds up
+    how much the run reveals of it:
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        B = (Σ over folds of (llr + ln 2√n_k) + K ln(choices/α)) / n
-        certificate/risk = the largest r with kl(R̂ ‖ r) ≤ B
+    .. math::
 
-    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
-    (folds,). It must see every step of the run. After the last, ``set_loss`` takes R̂, and
-    ``compute`` returns a scalar.
+        \mathrm{llr}_k = \sum_{\text{steps}}
+        \left( \frac{1}{2} \|\delta_k\|^2 - \langle \varepsilon, \delta_k \rangle \right)
 
-    Under DDP, give every process the terms of the whole step and the loss of the whole training
-    set. Nothing is then left to synchronise, and ``compute`` does not.
+    Here :math:`\varepsilon` is a step's standard normal noise. The *shift* :math:`\delta_k` says
+    how differently the step would have moved without fold :math:`k`, in units of the noise.
+    :func:`~lightning_cmi.functional.risk_certificate` has the formula that turns these sums and the
+    training loss into the certificate.
+
+    Call :meth:`update` at **every** step of the run. After the last one call :meth:`set_loss`, and
+    then :meth:`compute`. Under DDP, give every process the terms of the whole step and the loss of
+    the whole training set. Nothing is then left to synchronise, and ``compute`` does not.
 
     Args:
-        fold_sizes: How many examples each fold has.
-        confidence: The least probability, over the data and the run, with which the bound holds.
-        choices: The number of models, fixed beforehand, among which one may choose in any way:
-            settings × seeds × checkpoints.
+        fold_sizes: How many examples each fold has. There are at least 2 folds.
+        confidence: The least probability, over the data and the run, with which the certificate
+            holds.
+        choices: The number of models, fixed beforehand, among which you may then choose in any way:
+            settings × seeds × checkpoints. At most 10³⁰⁰.
 
     Attributes:
-        llr: The log-likelihood ratio of the run against the run without a fold, (folds,).
-        loss: R̂ at the current weights, a scalar. Each update makes it unknown.
+        llr: The sum above for each fold, of shape (folds,).
+        loss: The mean training loss at the current weights, a scalar. Each update makes it unknown.
 
     Raises:
-        ValueError: If an argument is out of its range, or a term has another shape.
+        ValueError: If an argument is out of its range, or ``update`` gets another shape.
         RuntimeError: If ``compute`` is called with no ``set_loss`` since the last ``update``.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import Certificate
         >>> metric = Certificate([500, 500])
         >>> metric.update(
         ...     squared_shift=torch.tensor([9.0, 4.0]), noise_product=torch.tensor([0.5, -1.0])
@@ -110,7 +117,12 @@ class Certificate(KeyedMetric):
         return (information,)
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (folds,)."""
+        r"""Add one training step.
+
+        Args:
+            squared_shift: :math:`\|\delta_k\|^2` for each fold, of shape (folds,).
+            noise_product: :math:`\langle \varepsilon, \delta_k \rangle`, in the same shape.
+        """
         squared_shift = self._checked_term("squared_shift", squared_shift)
         noise_product = self._checked_term("noise_product", noise_product)
         self.llr = self.llr + llr_increment(squared_shift, noise_product)
@@ -137,7 +149,13 @@ class Certificate(KeyedMetric):
         self.loss = transfer(loss.mean(), self.llr.device, self.llr.dtype)
 
     def compute(self) -> Tensor:
-        """The certificate for the current weights, a scalar. It is NaN once a sum is not finite."""
+        """Return the certificate for the current weights, a scalar.
+
+        It is NaN if a sum is not finite.
+
+        Raises:
+            RuntimeError: If ``set_loss`` has not been called since the last ``update``.
+        """
         if not self._knows_loss():
             raise RuntimeError(_NO_LOSS)
         return super().compute()
@@ -149,7 +167,11 @@ class Certificate(KeyedMetric):
         )
 
     def reset(self) -> None:
-        """Raise, since a certificate that misses steps is too low, with nothing to show it."""
+        """Refuse to reset, since a certificate that misses steps is too low without any sign.
+
+        Raises:
+            TypeError: Always. Use a new metric for a new model.
+        """
         raise TypeError(
             "A Certificate covers the whole run, and cannot be reset. Use a new one for a new "
             "model. Lightning resets a metric that is passed to `self.log`: log `compute()`."

@@ -149,7 +149,7 @@ class KeyedMetric(Metric):
         return self.keys
 
     def compute(self) -> Tensor:
-        """The estimate over the steps so far, a scalar. It is NaN once any sum is not finite."""
+        """Return the estimate over the steps so far, a scalar. It is NaN if a sum is not finite."""
         key = self.keys[0]
         return key.combine(key.values(self._sums()))
 

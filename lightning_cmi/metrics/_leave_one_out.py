@@ -167,29 +167,42 @@ class LeftOutMetric(PairMetric):
 
 
 class LeaveOneOut(LeftOutMetric):
-    """Estimates ``risk/bound``, a bound on the expected test error with one example fewer.
+    r"""Estimates the leave-one-out bound on the expected test error, ``risk/bound``.
 
-    Here a member's shift δ compares a step with the same step without that member. With ε the noise
-    of a step, and H the control variate of :func:`~lightning_cmi.functional.control_increment`::
+    The bound is for the same training with one example fewer. The metric follows :math:`m` training
+    examples (the *members*). For each it adds up the evidence :math:`\mathrm{llr}` that the member
+    was trained on, and not left out:
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        risk/bound = mean over members of (1 - min(exp(-llr), 10) (1 - loss) + Σ over steps of H)
+    .. math::
 
-    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
-    (num_members,), and 0 where the member was not in the batch. After the last update, ``set_loss``
-    takes the members' loss, in that shape too. Then ``compute`` returns a scalar, and ``interval``
-    the two ends of its 95% interval.
+        \mathrm{llr} = \sum_{\text{steps}}
+        \left( \frac{1}{2} \|\delta\|^2 - \langle \varepsilon, \delta \rangle \right)
+
+    .. math::
+
+        \text{risk/bound} = \frac{1}{m} \sum_{\text{members}}
+        \left( 1 - \min(e^{-\mathrm{llr}}, 10) \, (1 - \ell) + \sum_{\text{steps}} H \right)
+
+    Here :math:`\varepsilon` is a step's standard normal noise. The *shift* :math:`\delta` says how
+    differently the step would have moved without the member, in units of the noise. :math:`\ell` is
+    the member's loss at the current weights. The term :math:`H` of
+    :func:`~lightning_cmi.functional.control_increment` has the mean 0, and lowers the variance.
+
+    Call :meth:`update` at every step. After the last one call :meth:`set_loss`, and then
+    :meth:`compute`.
 
     Args:
-        num_members: How many training examples this process follows.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_members: How many training examples this process follows, from 1 to 10⁶.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same members.
 
     Raises:
-        ValueError: If ``num_members`` is below 1, or a term has another shape.
+        ValueError: If ``num_members`` is out of its range, or ``update`` gets another shape.
         RuntimeError: If a value is read with no ``set_loss`` since the last ``update``.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import LeaveOneOut
         >>> metric = LeaveOneOut(num_members=2)
         >>> metric.update(
         ...     squared_shift=torch.tensor([0.01, 0.0]), noise_product=torch.tensor([0.1, 0.0])
@@ -200,7 +213,12 @@ class LeaveOneOut(LeftOutMetric):
     """
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_members,)."""
+        r"""Add one training step. Both terms are 0 for a member that was not in the batch.
+
+        Args:
+            squared_shift: :math:`\|\delta\|^2` for each member, of shape (num_members,).
+            noise_product: :math:`\langle \varepsilon, \delta \rangle`, in the same shape.
+        """
         squared_shift = self._checked_term("squared_shift", squared_shift)
         noise_product = self._checked_term("noise_product", noise_product)
         self._add_step(

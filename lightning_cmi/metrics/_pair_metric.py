@@ -39,9 +39,10 @@ class PairMetric(KeyedMetric):
             self._add_sum(name, self.num_pairs)
 
     def interval(self) -> Tensor:
-        """The ends of the estimate's 95% interval for this run, shape (2,).
+        """Return the two ends of the estimate's 95% interval for this run, of shape (2,).
 
-        In a callback they are the logged ones.
+        The interval allows for the random choice of the followed examples, but not for how the
+        estimate varies from one training run to the next. In a callback, these are the logged ends.
         """
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             of_run = self._of_run or [self]
@@ -53,8 +54,11 @@ class PairMetric(KeyedMetric):
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the current value with its interval, or a curve through earlier values.
 
+        It needs matplotlib, which the ``plot`` extra installs.
+
         Args:
-            val: Results of ``compute``. By default, the current value is plotted.
+            val: Results of ``compute`` that you have collected. By default, the current value is
+                plotted.
             ax: The matplotlib axes to draw on. By default, those of a new figure.
 
         Returns:

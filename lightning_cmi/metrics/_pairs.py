@@ -41,26 +41,35 @@ from lightning_cmi.metrics._pair_metric import LlrMetric, SeparableMetric
 
 
 class TotalVariation(LlrMetric):
-    """Estimates ``bound/tv``, the total-variation bound on the expected generalization gap.
+    r"""Estimates the total-variation bound on the expected generalization gap, ``bound/tv``.
 
-    With δ a pair's shift and ε the noise of a step::
+    The metric follows :math:`m` pairs of a training example (the *member*) and a held-out example
+    (its *twin*). For each pair it adds up the evidence :math:`\mathrm{llr}` that the member was
+    trained on, and not the twin:
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        bound/tv = mean over pairs of |tanh(llr / 2)|
+    .. math::
 
-    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
-    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar in
-    [0, 1], and ``interval`` the two ends of its 95% interval.
+        \mathrm{llr} = \sum_{\text{steps}}
+        \left( \frac{1}{2} \|\delta\|^2 - \langle \varepsilon, \delta \rangle \right), \qquad
+        \text{bound/tv} = \frac{1}{m} \sum_{\text{pairs}}
+        \left| \tanh\,\frac{\mathrm{llr}}{2} \right|
+
+    Here :math:`\varepsilon` is a step's standard normal noise. The *shift* :math:`\delta` says how
+    differently the step would have moved with the twin, in units of the noise, as
+    :func:`~lightning_cmi.functional.llr_increment` defines it. The result lies in [0, 1], and is
+    usually the lowest of the bounds on the gap.
 
     Args:
-        num_pairs: How many pairs of member and twin this process follows.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_pairs: How many pairs this process follows, from 1 to 10⁶.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same pairs.
 
     Raises:
-        ValueError: If ``num_pairs`` is below 1, or a term has another shape.
+        ValueError: If ``num_pairs`` is out of its range, or ``update`` gets another shape.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import TotalVariation
         >>> metric = TotalVariation(num_pairs=1)
         >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
         >>> round(metric.compute().item(), 4)
@@ -85,7 +94,12 @@ class TotalVariation(LlrMetric):
     )
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_pairs,)."""
+        r"""Add one training step. Both terms are 0 for a member that was not in the batch.
+
+        Args:
+            squared_shift: :math:`\|\delta\|^2` for each pair, of shape (num_pairs,).
+            noise_product: :math:`\langle \varepsilon, \delta \rangle`, in the same shape.
+        """
         squared_shift = self._checked_term("squared_shift", squared_shift)
         noise_product = self._checked_term("noise_product", noise_product)
         self._add_to_llr(llr_increment(squared_shift, noise_product))
@@ -118,7 +132,12 @@ class _DiscountedMetric(LlrMetric):
     kl: Tensor
 
     def update(self, squared_shift: Tensor, noise_product: Tensor) -> None:
-        """Add one step: ‖δ‖² and ⟨ε, δ⟩, each of shape (num_pairs,)."""
+        r"""Add one training step. Both terms are 0 for a member that was not in the batch.
+
+        Args:
+            squared_shift: :math:`\|\delta\|^2` for each pair, of shape (num_pairs,).
+            noise_product: :math:`\langle \varepsilon, \delta \rangle`, in the same shape.
+        """
         squared_shift = self._checked_term("squared_shift", squared_shift)
         noise_product = self._checked_term("noise_product", noise_product)
         # `kl` comes first, since its discount needs `llr` as it stood before the step.
@@ -131,29 +150,35 @@ class _DiscountedMetric(LlrMetric):
 
 
 class CMI(_DiscountedMetric):
-    """Estimates ``bound/cmi``, after Theorem 4.2 of Haghifam et al. (2020).
+    r"""Estimates the conditional mutual information bound on the expected gap, ``bound/cmi``.
 
-    With δ a pair's shift, ε the noise of a step, and θ the decision function::
+    The bound is Theorem 4.2 of Haghifam et al. (2020), with the mean moved inside the root. The
+    metric follows :math:`m` pairs of a training example (the *member*) and a held-out example (its
+    *twin*). A step counts for less once a test can already tell which of the two is trained on:
 
-        llr = Σ over steps of (½‖δ‖² - ⟨ε, δ⟩)
-        kl = Σ over steps of ½‖δ‖² θ(-llr before the step)²
-        bound/cmi = √(2 · mean over pairs of kl)
+    .. math::
 
-    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
-    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar, and
-    ``interval`` the two ends of its 95% interval.
+        \mathrm{kl} = \sum_{\text{steps}} \frac{1}{2} \|\delta\|^2 \, \theta({-\mathrm{llr}})^2,
+        \qquad \text{bound/cmi} = \sqrt{\frac{2}{m} \sum_{\text{pairs}} \mathrm{kl}}
+
+    The shift :math:`\delta` and the evidence :math:`\mathrm{llr}` are those of
+    :class:`TotalVariation`, with :math:`\mathrm{llr}` as it stood before the step. :math:`\theta`
+    is the test's :func:`~lightning_cmi.functional.decision_function`.
 
     Args:
-        num_pairs: How many pairs of member and twin this process follows.
-        decision: The name of θ: ``bayes``, ``erf``, ``tanh``, ``sign`` or ``half``.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_pairs: How many pairs this process follows, from 1 to 10⁶.
+        decision: The name of :math:`\theta`: ``"bayes"``, ``"erf"``, ``"tanh"``, ``"sign"`` or
+            ``"half"``.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same pairs.
 
     Raises:
-        ValueError: If ``num_pairs`` is below 1, ``decision`` is unknown, or a term has another
-            shape.
+        ValueError: If ``num_pairs`` is out of its range, ``decision`` is unknown, or ``update``
+            gets another shape.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import CMI
         >>> metric = CMI(num_pairs=1)
         >>> metric.update(squared_shift=torch.tensor([4.0]), noise_product=torch.tensor([0.0]))
         >>> metric.compute().item()
@@ -199,27 +224,30 @@ class CMI(_DiscountedMetric):
 
 
 class OptimizedCMI(_DiscountedMetric):
-    """Estimates ``pathwise/cmi_opt``: CMI-OPT of Haghifam et al. (2020), appendix G.2.
+    r"""Computes the diagnostic ``pathwise/cmi_opt``, the CMI-OPT of Haghifam et al. (2020).
 
-    It is not a bound. It keeps the ``kl`` of :class:`CMI` for many decision functions θ(x/a), with
-    θ ``erf`` or ``tanh``, and a from 1/64 to 16 in steps of √2::
+    **It is not a bound.** It serves to compare with that paper's Table 1, and follows its appendix
+    G.2. The metric keeps the :math:`\mathrm{kl}` of :class:`CMI` for many decision functions
+    :math:`\theta(x / a)`, with :math:`\theta` ``"erf"`` or ``"tanh"``, and :math:`a` from 1/64 to
+    16 in steps of :math:`\sqrt{2}`. The pairs with an even index choose the function with the
+    lowest mean of :math:`\sqrt{\mathrm{kl}}`. The :math:`m` pairs with an odd index then give the
+    value:
 
-        θ, a = those with the lowest mean of √kl over the even pairs
-        pathwise/cmi_opt = mean over the odd pairs of √(2 kl)
-
-    ``update`` takes ``squared_shift`` (‖δ‖²) and ``noise_product`` (⟨ε, δ⟩), each of shape
-    (num_pairs,), and 0 where the member was not in the batch. ``compute`` returns a scalar, and
-    ``interval`` the two ends of its 95% interval.
+    .. math:: \frac{1}{m} \sum_{\text{odd pairs}} \sqrt{2 \, \mathrm{kl}}
 
     Args:
-        num_pairs: How many pairs of member and twin this process follows.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_pairs: How many pairs of a training example (the member) and a held-out example this
+            process follows, at most 10⁶.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same pairs.
 
     Raises:
-        ValueError: If a term has another shape, or ``compute`` has fewer than 2 pairs.
+        ValueError: If ``num_pairs`` is out of its range, ``update`` gets another shape, or
+            ``compute`` has fewer than 2 pairs.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import OptimizedCMI
         >>> metric = OptimizedCMI(num_pairs=2)
         >>> metric.update(squared_shift=torch.tensor([1.0, 4.0]), noise_product=torch.zeros(2))
         >>> round(metric.compute().item(), 4)
@@ -245,7 +273,7 @@ class OptimizedCMI(_DiscountedMetric):
         return (self.key,) if len(self.kl) > 1 else ()
 
     def compute(self) -> Tensor:
-        """The estimate over the steps so far, a scalar. It is NaN once any sum is not finite."""
+        """Return the value over the steps so far, a scalar. It is NaN if a sum is not finite."""
         if not self.keys:
             raise ValueError("CMI-OPT splits the pairs in two halves. Follow at least 2 pairs.")
         return super().compute()
@@ -255,27 +283,33 @@ class OptimizedCMI(_DiscountedMetric):
 
 
 class Li(SeparableMetric):
-    """Estimates ``bound/li``, the gradient-norm bound of Li et al. (2020), Theorem 9.
+    r"""Estimates the gradient-norm bound of Li et al. (2020) on the expected gap, ``bound/li``.
 
-    With g the member's gradient, w its weight in the batch's loss, and η/σ the learning rate over
-    the noise's standard deviation::
+    The bound is their Theorem 9. The metric follows :math:`m` training examples (the *members*):
 
-        li = Σ over steps of ½‖(η/σ) w g‖²
-        bound/li = √(8 · mean over pairs of li)
+    .. math::
 
-    ``update`` takes ``squared_gradient`` (‖(η/σ) w g‖²), of shape (num_pairs,), and 0 where the
-    member was not in the batch. ``compute`` returns a scalar, and ``interval`` the two ends of its
-    95% interval.
+        \mathrm{li} = \sum_{\text{steps}} \frac{1}{2} \left\| \frac{\eta}{\sigma} w g \right\|^2,
+        \qquad \text{bound/li} = \sqrt{\frac{8}{m} \sum_{\text{members}} \mathrm{li}}
+
+    Here :math:`g` is the member's gradient, and :math:`w` its weight in the batch's loss, such as 1
+    over the batch size. :math:`\eta` is the learning rate, and :math:`\sigma` the standard
+    deviation of the noise.
+
+    This metric cannot see how far the members share their noise. So outside a callback, its
+    ``interval`` takes them to be independent.
 
     Args:
-        num_pairs: How many members this process follows.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_pairs: How many members this process follows, from 1 to 10⁶.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same members.
 
     Raises:
-        ValueError: If ``num_pairs`` is below 1, or the term has another shape.
+        ValueError: If ``num_pairs`` is out of its range, or ``update`` gets another shape.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import Li
         >>> metric = Li(num_pairs=1)
         >>> metric.update(squared_gradient=torch.tensor([1.0]))
         >>> metric.compute().item()
@@ -297,33 +331,46 @@ class Li(SeparableMetric):
     li: Tensor
 
     def update(self, squared_gradient: Tensor) -> None:
-        """Add one step: ‖(η/σ) w g‖², of shape (num_pairs,)."""
+        r"""Add one training step.
+
+        Args:
+            squared_gradient: :math:`\|(\eta / \sigma) \, w g\|^2` for each member, of
+                shape (num_pairs,). It is 0 for a member that was not in the batch.
+        """
         squared_gradient = self._checked_term("squared_gradient", squared_gradient)
         self.li = self.li.add(squared_gradient, alpha=0.5)
 
 
 class Negrea(SeparableMetric):
-    """Estimates ``bound/negrea``, the gradient-incoherence bound of Negrea et al. (2019).
+    r"""Estimates the bound of Negrea et al. (2019) on the expected gap, ``bound/negrea``.
 
-    With g the member's gradient, w its weight in the batch's loss, ḡ the mean gradient of the
-    step's other examples, and η/σ the learning rate over the noise's standard deviation::
+    The bound grows with the *incoherence* of the gradients: how far one example's lies from those
+    of the others. The metric follows :math:`m` training examples (the *members*):
 
-        negrea = Σ over steps of ½‖(η/σ) w (g - ḡ)‖²
-        bound/negrea = √(½ · mean over pairs of negrea)
+    .. math::
 
-    ``update`` takes ``squared_incoherence`` (‖(η/σ) w (g - ḡ)‖²), of shape (num_pairs,), and 0
-    where the member was not in the batch. ``compute`` returns a scalar, and ``interval`` the two
-    ends of its 95% interval.
+        \mathrm{negrea} = \sum_{\text{steps}} \frac{1}{2}
+        \left\| \frac{\eta}{\sigma} w (g - \bar{g}) \right\|^2, \qquad
+        \text{bound/negrea} = \sqrt{\frac{1}{2m} \sum_{\text{members}} \mathrm{negrea}}
+
+    Here :math:`g` is the member's gradient, :math:`w` its weight in the batch's loss, and
+    :math:`\bar{g}` the mean gradient of the step's other examples. :math:`\eta` is the learning
+    rate, and :math:`\sigma` the standard deviation of the noise.
+
+    This metric cannot see how far the members share their noise. So outside a callback, its
+    ``interval`` takes them to be independent.
 
     Args:
-        num_pairs: How many members this process follows.
-        kwargs: Settings of torchmetrics' ``Metric``. Pass ``sync_on_compute=False`` if all
+        num_pairs: How many members this process follows, from 1 to 10⁶.
+        **kwargs: Settings of :class:`torchmetrics.Metric`. Pass ``sync_on_compute=False`` if all
             processes follow the same members.
 
     Raises:
-        ValueError: If ``num_pairs`` is below 1, or the term has another shape.
+        ValueError: If ``num_pairs`` is out of its range, or ``update`` gets another shape.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import Negrea
         >>> metric = Negrea(num_pairs=1)
         >>> metric.update(squared_incoherence=torch.tensor([1.0]))
         >>> metric.compute().item()
@@ -352,6 +399,11 @@ class Negrea(SeparableMetric):
     negrea: Tensor
 
     def update(self, squared_incoherence: Tensor) -> None:
-        """Add one step: ‖(η/σ) w (g - ḡ)‖², of shape (num_pairs,)."""
+        r"""Add one training step.
+
+        Args:
+            squared_incoherence: :math:`\|(\eta / \sigma) \, w (g - \bar{g})\|^2` for each member,
+                of shape (num_pairs,). It is 0 for a member that was not in the batch.
+        """
         squared_incoherence = self._checked_term("squared_incoherence", squared_incoherence)
         self.negrea = self.negrea.add(squared_incoherence, alpha=0.5)

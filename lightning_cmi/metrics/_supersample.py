@@ -27,35 +27,38 @@ MAX_CELLS = 2**27
 
 
 class SupersampleBounds(Metric):
-    """Estimates the bounds of :func:`~lightning_cmi.functional.supersample_bounds`, run by run.
+    r"""Estimates bounds on the gap of any training method, from one finished run at a time.
 
-    A supersample is a table of n pairs of examples. A run trains on one example of each pair, which
-    its random mask S chooses, and then measures the loss of both. Each bound rests on what some
-    output reveals of the mask. With ΔL the difference between a pair's two losses, for example::
+    It gives the bounds of :func:`~lightning_cmi.functional.supersample_bounds`, which defines each
+    one, without keeping the runs. A *supersample* is a table of :math:`n` pairs of examples. A run
+    trains on one example of each pair, which a fair coin (the pair's *mask* :math:`U`) chooses, and
+    then measures the loss of both. Each bound grows with how much the losses reveal of the masks.
+    With :math:`\Delta L` the difference between a pair's two losses, ``ld_cmi`` for example is the
+    mean over supersamples of
 
-        ld_cmi = mean over supersamples and pairs of √(2 I(ΔL; S))
-
-    ``update`` takes one run: the number of its supersample, its ``mask`` (n,), its ``losses``
-    (n, 2), and perhaps its ``predictions`` (n, 2). ``compute`` returns a dict of scalars.
+    .. math:: \frac{1}{n} \sum_{i=1}^{n} \sqrt{2 \, I(\Delta L_i; U_i)}
 
     The state is a table of counts for each pair, so it does not grow with the number of runs.
-    Metrics that saw different runs combine with ``merge_state``, or across processes like any
+    Metrics that saw different runs combine with :meth:`merge_state`, or across processes like any
     other metric.
 
     Args:
         k1: The number of supersamples.
-        n: The number of pairs in each.
-        levels: The values that the loss can take.
+        n: The number of pairs in each, which is the size of a training set.
+        levels: The values that the loss can take: at most 21, in [0, 1].
         num_classes: Give it, and predictions to ``update``, to get ``f_cmi``. Each pair then keeps
             ``2 * num_classes**2`` more counts.
-        lam: λ in (0, 1], to get the variance and sharpness bounds.
-        kwargs: Settings of torchmetrics' ``Metric``.
+        lam: :math:`\lambda` in (0, 1], to get the ``variance`` and ``sharpness`` bounds of the 0-1
+            loss.
+        **kwargs: Settings of :class:`torchmetrics.Metric`.
 
     Raises:
-        ValueError: If the tables would be too large, if a run does not fit the settings, or if
-            ``compute`` finds a supersample with fewer than 5 runs.
+        ValueError: If the tables would hold more than 2²⁷ counts, if a run does not fit the
+            settings, or if ``compute`` finds a supersample with fewer than 5 runs.
 
     Example:
+        >>> import torch
+        >>> from lightning_cmi.metrics import SupersampleBounds
         >>> metric = SupersampleBounds(k1=1, n=1)
         >>> for mask in [0, 1, 0, 1, 0, 1]:
         ...     metric.update(0, torch.tensor([mask]), torch.tensor([[mask, 1 - mask]]))
@@ -101,13 +104,13 @@ class SupersampleBounds(Metric):
     def update(
         self, supersample: int, mask: Tensor, losses: Tensor, predictions: Tensor | None = None
     ) -> None:
-        """Add one run.
+        """Add one finished training run.
 
         Args:
-            supersample: The number of its supersample, from 0 to k1 - 1.
-            mask: For each pair, the column that was trained on, 0 or 1. Shape (n,).
-            losses: The loss of both examples of each pair, (n, 2).
-            predictions: Their predicted labels, (n, 2), if the metric has ``num_classes``.
+            supersample: The number of the run's supersample, from 0 to k1 - 1.
+            mask: For each pair, the column that was trained on, 0 or 1, of shape (n,).
+            losses: The loss of both examples of each pair, of shape (n, 2).
+            predictions: Their predicted labels, of shape (n, 2), if the metric has ``num_classes``.
         """
         mask, losses, predictions = checks.as_tensors(mask, losses, predictions)
         if not 0 <= supersample < self.k1:
@@ -132,7 +135,7 @@ class SupersampleBounds(Metric):
         self.squared_run_loss[supersample] += training_errors.square()
 
     def compute(self) -> dict[str, Tensor]:
-        """Each bound that applies, as a scalar. Every supersample needs at least 5 runs."""
+        """Return each bound that applies, as a scalar. Every supersample needs at least 5 runs."""
         # Every pair counts each run once, so the first pair's counts add up to the number of runs.
         runs = self.loss_counts[:, 0].sum((1, 2, 3))  # (k1,)
         checks.check_runs(int(runs.min()))

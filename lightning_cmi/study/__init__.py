@@ -1,8 +1,12 @@
-"""Supersample studies: bounds for any optimizer, from many training runs.
+"""Supersample studies: bounds for any optimizer, without noise, from many training runs.
+
+``Study`` trains the runs, and returns a ``Report``. ``read_report`` reads one from a folder again.
 
 A *supersample* is n pairs of examples. A run trains on one example of each pair, as its *mask* of n
 fair coins chooses, and records the losses of all 2n. A study has k1 supersamples, with k2 runs on
 each. The bounds come from how much the losses tell of the masks.
+
+Inside this package:
 
 1. `_study` plans the runs and hands them to an executor, by default one of `_executors`.
 2. `_worker` trains one run. `_design` gives its random draws, `_build` its objects, `_evaluate`

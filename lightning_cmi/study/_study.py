@@ -33,38 +33,46 @@ _RESERVED_LOADER_ARGUMENTS = ("dataset", "sampler", "batch_sampler", "generator"
 
 
 class Study:
-    """Trains a module k1 × k2 times to estimate the supersample bounds on its expected gap.
+    r"""Estimates bounds on the expected gap of any training method, by training many times.
 
-    For each n, it draws k1 supersamples of n pairs from the dataset. On each it trains k2 times,
-    every time on one example of each pair, chosen by a fair coin. It records the losses and the
-    predictions of all 2n examples. Any optimizer will do.
+    A study needs no noise and works with any optimizer, at the price of ``k1 * k2`` trainings for
+    each ``n``. It draws ``k1`` *supersamples* from the dataset, each a table of ``n`` pairs of
+    examples. On each supersample it trains ``k2`` times, every time on one example of each pair,
+    which a fair coin chooses. It then records the losses and the predictions of all ``2 * n``
+    examples.
 
-    Each bound measures how much those records tell of the coins. For example, with S_i the coin of
-    pair i and F_i the two labels predicted for that pair, ``f_cmi`` is the mean over supersamples
-    of::
+    Each bound grows with how much those records reveal of the coins. For example, with :math:`U_i`
+    the coin of pair :math:`i`, and :math:`F_i` the two labels predicted for that pair, ``f_cmi`` is
+    the mean over supersamples of
 
-        (1/n) Σ_i √(2 I(F_i; S_i))
+    .. math:: \frac{1}{n} \sum_{i=1}^{n} \sqrt{2 \, I(F_i; U_i)}
 
-    where the mutual information I is estimated from a supersample's k2 runs.
+    The mutual information :math:`I` is estimated from a supersample's ``k2`` runs, so each result
+    is an estimate of a bound. :func:`~lightning_cmi.functional.supersample_bounds` defines all the
+    bounds, and :doc:`/studies` shows how to read them. Building a study trains nothing: call
+    :meth:`run`.
 
     Args:
-        module: Builds a new LightningModule when called without arguments: a class or a
-            ``functools.partial``.
-        trainer: The Trainer's keyword arguments, or a function that builds a new Trainer. With
-            keyword arguments, the defaults are one device, no logger and no checkpoints.
-        dataset: A map-style dataset of at least 2n examples, or a function that builds it in each
-            worker.
-        n: The size of the training set, or several sizes.
-        k1: Supersamples for each n. The intervals come from the spread between them.
-        k2: Runs on each supersample, at least 5. More runs lower the bounds' upward bias.
-        loader: The training DataLoader's keyword arguments, with ``batch_size``. ``shuffle``
-            defaults to True.
+        module: Builds a new :class:`~lightning.pytorch.LightningModule` when called without
+            arguments: a class or a ``functools.partial``.
+        trainer: The keyword arguments of the :class:`~lightning.pytorch.Trainer`, or a function
+            that builds a new Trainer for a single device. With keyword arguments, the defaults are
+            one device, no logger and no checkpoints.
+        dataset: A map-style :class:`~torch.utils.data.Dataset` of at least ``2 * n`` examples. If
+            it is large, give a function that builds it, which each worker calls once.
+        n: The size of the training set, or a list of up to 100 sizes.
+        k1: The number of supersamples for each ``n``. The intervals come from the spread between
+            them.
+        k2: The number of runs on each supersample, at least 5. More runs lower the bounds' upward
+            bias.
+        loader: The keyword arguments of the training :class:`~torch.utils.data.DataLoader`, with
+            ``batch_size`` and without a sampler. ``shuffle`` defaults to True.
         predict: ``predict(module, batch)`` returns the predicted labels, of shape (examples,). By
             default a batch is ``(inputs, labels)``, and the prediction is the class with the
             highest score in ``module(inputs)``.
-        loss: ``loss(module, batch)`` returns the losses, of shape (examples,), discrete and in
-            [0, 1]. By default it is the 0-1 loss. With ``loss`` and no ``predict``, there is no
-            ``f_cmi``.
+        loss: ``loss(module, batch)`` returns the losses, of shape (examples,). They lie in [0, 1],
+            and take at most 21 different values. By default it is the 0-1 loss. With ``loss`` and
+            no ``predict``, there is no ``f_cmi``.
         eval_dataset: The same examples as ``dataset``, in the same order, without its random
             augmentation.
         every_n_epochs: Also evaluate after every so many epochs, and not only at the end.
@@ -72,12 +80,15 @@ class Study:
 
     Raises:
         TypeError: If ``module``, ``trainer`` or ``loader`` is not of the kind described above.
-        ValueError: If a count or the seed is out of range, or ``loader`` sets a sampler.
+        ValueError: If a count or the seed is out of range, or ``loader`` sets a sampler. Summed
+            over all sizes, ``k1 * k2`` may reach 10⁵, and ``k1 * k2 * n`` 10⁹.
 
     Example:
         >>> import tempfile
         >>> import pytorch_lightning as pl
+        >>> import torch
         >>> from torch.utils.data import TensorDataset
+        >>> from lightning_cmi.study import Study
         >>> class Classifier(pl.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()
@@ -159,6 +170,8 @@ class Study:
     ) -> Report:
         """Train the runs that ``folder`` lacks, and return its report.
 
+        A study that was stopped goes on where it left off when you call this method again.
+
         1. One worker tries the set-up without training, and describes its settings.
         2. The settings are compared with those of the runs that the folder already holds.
         3. The missing runs are trained, and each is stored as it finishes.
@@ -166,10 +179,14 @@ class Study:
 
         Args:
             folder: Where the runs are stored. It may hold an earlier start of the same study, also
-                with other n, k1 or k2.
-            executor: Any ``concurrent.futures`` executor. It is not shut down.
-            max_workers: Without ``executor``, the number of local processes. 0 trains in this
-                process. By default there is one per core, up to 8, or one if there is a GPU.
+                with other ``n``, ``k1`` or ``k2``.
+            executor: Any ``concurrent.futures`` executor, such as a cluster's. It is not shut down.
+            max_workers: Without ``executor``, the number of local processes, at most 1,024. 0
+                trains in this process. By default there is one per core, up to 8, or one if there
+                is a GPU.
+
+        Returns:
+            The measured gap and the estimates of its bounds, with their intervals.
 
         Raises:
             ValueError: If the folder holds runs with other settings.
