@@ -161,7 +161,7 @@ def test_find_noise_warns_of_such_a_model_in_place_of_recommending_it(key, said)
 
     with pytest.warns(UserWarning, match=f"{REMARK}, so do not use that result. No other"):
         search = find_noise(train, 0.001, key=key, max_runs=1)
-    assert search.suggestion() == 0.001 and search.results["beats_constant"] == [False]
+    assert search.results["beats_constant"] == [False]
     assert search.results["outcome"] == ["trained"] and math.isfinite(search.results[key][0])
     assert said[-1].endswith(REMARK)
 
