@@ -122,9 +122,11 @@ class WatchingCallback(Callback):
     def plot(self, ax: Any = None) -> tuple[Any, Any]:
         """Draw the run so far: each bound against the number of updates.
 
-        A shaded band is a 95% interval. A dotted line marks the level from which a bound says
-        nothing (is vacuous), if the curves come near that level. ``RiskCertificate`` has a second
-        panel for its information, and ``GradientDispersion`` has one for the dispersion.
+        A shaded band is a 95% interval. It starts at the 30th update, since one run's interval is
+        not reliable before then. A dotted line marks the level from which a bound says nothing (is
+        vacuous), if the curves come near that level. :class:`~lightning_cmi.RiskCertificate` has a
+        second panel for its information, and :class:`~lightning_cmi.GradientDispersion` has one for
+        the dispersion.
 
         The curves are the values that the callback has reported, so they need no logger, and they
         continue after a checkpoint is resumed. Of a long run, up to 257 evenly spread reports are

@@ -55,6 +55,9 @@ class ClosingCallback(ShiftCallback):
         """Print this callback's table, and the conclusion if all the others have printed theirs."""
         fit = self._running_fit
         self._table = table
+        # `plot` marks the level from which the table calls a bound on the error vacuous.
+        own_versus = table.versus_constant
+        self._history.trivial_error = own_versus.constant_error if own_versus else None
         callbacks = _closing_callbacks(fit.trainer)
         conclusion = [""]  # only a gap before the next table
         if all(callback._fit is None for callback in callbacks if callback is not self):

@@ -6,13 +6,14 @@ it is imported only once something is to be drawn.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_cmi._base.history import Curve, History
 from lightning_cmi._lightning import charts
 from lightning_cmi._lightning.charts import Line, Panel
+from lightning_cmi._lightning.table import FEW_UPDATES
 from lightning_cmi.metrics._keyed import interval_keys
 
 #: The width and the height of one panel, in inches.
@@ -24,6 +25,14 @@ _FEW_POINTS = 12
 #: A baseline or the vacuous level may stretch the vertical axis to so many times the other curves'
 #: height. Beyond that they would flatten the curves that matter.
 _STRETCH = 2.0
+
+
+class _Band(NamedTuple):
+    """The ends of a curve's 95% interval, at some of its points. All three have shape (points,)."""
+
+    updates: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
 def draw(
@@ -72,7 +81,8 @@ def _draw_panel(axes: Any, panel: Panel, lines: Sequence[Line], history: History
     vacuous_level, vacuous_words = _vacuous_line(panel, history)
     bottom, top = _vertical_range(drawn, history, vacuous_level)
     for line in drawn:
-        _draw_line(axes, line, history, rank=lines.index(line), top=top)
+        if np.isfinite(history.curves[line.key].values).any():
+            _draw_line(axes, line, history, rank=lines.index(line), top=top)
     if vacuous_level <= top:
         axes.axhline(vacuous_level, color="0.35", linestyle=":", label=vacuous_words)
     diverged_at = _first_nan(history.curves[drawn[0].key])
@@ -115,23 +125,22 @@ def _draw_line(axes: Any, line: Line, history: History, *, rank: int, top: float
     )
     if not band:
         return
-    low, high = band
-    if num_finite == 1:  # a band would have no width
-        axes.vlines(curve.updates, low.values, high.values, color=colour, alpha=0.3, linewidth=6)
+    if len(band.updates) == 1:  # a band would have no width
+        axes.vlines(band.updates, band.low, band.high, color=colour, alpha=0.3, linewidth=6)
     else:
-        axes.fill_between(
-            curve.updates, low.values, high.values, color=colour, alpha=0.18, linewidth=0
-        )
+        axes.fill_between(band.updates, band.low, band.high, color=colour, alpha=0.18, linewidth=0)
 
 
-def _band(line: Line, history: History) -> list[Curve]:
-    """The curves of a line's lower and upper end, or none if it has no band."""
-    if not line.has_band:
-        return []
-    ends = [history.curves[key] for key in interval_keys(line.key) if key in history.curves]
-    updates = history.curves[line.key].updates
-    is_complete = len(ends) == 2 and all(end.updates == updates for end in ends)
-    return ends if is_complete else []
+def _band(line: Line, history: History) -> _Band | None:
+    """A line's interval wherever the closing table would state it, or None if that is nowhere."""
+    low, high = (history.curves.get(key) for key in interval_keys(line.key))
+    if not line.has_band or low is None or high is None or low.updates != high.updates:
+        return None
+    whole = _Band(np.array(low.updates), np.array(low.values), np.array(high.values))
+    is_shown = (whole.updates >= FEW_UPDATES) & np.isfinite(whole.low) & np.isfinite(whole.high)
+    if not is_shown.any():
+        return None
+    return _Band(*(column[is_shown] for column in whole))
 
 
 def _vacuous_line(panel: Panel, history: History) -> tuple[float, str]:
@@ -150,9 +159,13 @@ def _vertical_range(
     needed = [0.0]
     wanted = [vacuous_level]
     for line in lines:
-        curves = [history.curves[line.key], *_band(line, history)]
-        values = [value for curve in curves for value in curve.values if math.isfinite(value)]
-        (wanted if line.is_baseline else needed).extend(values)
+        values = list(filter(math.isfinite, history.curves[line.key].values))
+        if line.is_baseline:
+            wanted.append(max(values, default=0.0))
+        else:
+            needed += values
+        if band := _band(line, history):
+            needed += [band.low.min(), band.high.max()]
     bottom = min(needed)
     top = max(needed)
     if bottom == top:  # all values are 0 or NaN

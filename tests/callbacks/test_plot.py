@@ -26,7 +26,8 @@ from tests.helpers.leave_one_out import bounded_loss
 from tests.helpers.own_metrics import Divergence
 from tests.helpers.setups import Setup, fit
 
-TV = "Total variation bound, with 95% interval"
+STORED = Path(__file__).parents[1] / "stored"
+TV = "Total variation bound"
 VACUOUS = "Vacuous above this line"
 
 
@@ -64,18 +65,13 @@ def run(tmp_path_factory):
     return callbacks, logged, early, checkpoint
 
 
-def test_the_curves_and_bands_are_the_logged_values(run):
+def test_the_curves_are_the_logged_values(run):
     (bound, *_), logged, _, _ = run
     axes = on_new_axes(bound)
     lines = curves(axes)
     for label, key in [(TV, "bound/tv"), ("Your bound “mine”", "bound/mine")]:
         assert lines[label] == [[step, values[key]] for step, values in logged.items()]
-    tv_band, _ = axes.collections  # one run has no interval for the baselines
-    assert set(map(tuple, tv_band.get_paths()[0].vertices)) == {
-        (step, values[key])
-        for step, values in logged.items()
-        for key in ("bound_low/tv", "bound_high/tv")
-    }
+    assert not axes.collections  # six updates are too few for an interval
     assert len({line.get_color() for line in axes.lines}) == len(axes.lines)
 
 
@@ -123,7 +119,7 @@ def test_certificates_for_fewer_choices_are_not_shown(run):
 
 
 def test_a_state_of_an_earlier_release_gives_one_visible_point():
-    stored = json.loads((Path(__file__).parents[1] / "stored/8451400/CMIBound-1.json").read_text())
+    stored = json.loads((STORED / "8451400/CMIBound-1.json").read_text())
     (callback := CMIBound()).load_state_dict(stored["state"])
     axes = on_new_axes(callback)
     ((_, value),) = curves(axes)[TV]
@@ -132,13 +128,39 @@ def test_a_state_of_an_earlier_release_gives_one_visible_point():
     assert callback.state_dict()["history"]["curves"] == {}  # plotting changes nothing
 
 
-def drawn(callback, rows, trivial_error=None):
+def test_a_stored_history_opens():
+    stored = torch.load(STORED / "history-1/both-bounds.ckpt", weights_only=True)
+    (callback := CMIBound()).load_state_dict(stored["callbacks"]["CMIBound"])
+    updates, values = stored["callbacks"]["CMIBound"]["history"]["curves"]["bound/tv"]
+    points = torch.tensor(curves(on_new_axes(callback))[TV], dtype=torch.float64)
+    assert len(points) > 1
+    torch.testing.assert_close(points, torch.stack([updates, values], dim=1))
+
+
+def drawn(callback, rows):
     """The first panel of a callback's plot, for made-up values after 1, 2, ... updates."""
     history = History()
-    history.trivial_error = trivial_error
     for updates, values in enumerate(rows, start=1):
         history.add(updates, values)
     return draw(history, panels(callback.metrics.declared, ()), Figure().subplots())[1]
+
+
+@pytest.mark.parametrize("last", [30, 33])
+def test_a_band_starts_at_the_30th_update_and_a_baseline_has_none(run, last):
+    shares = {"bound": 1, "bound_low": 0.5, "bound_high": 2}
+    rows = [
+        {
+            f"{group}/{name}": share * step
+            for group, share in shares.items()
+            for name in ("tv", "li")
+        }
+        for step in range(1, last + 1)
+    ]
+    axes = drawn(run[0][0], rows)
+    (band,) = axes.collections
+    corners = {(step, share * step) for step in range(30, last + 1) for share in (0.5, 2)}
+    assert set(map(tuple, band.get_paths()[0].vertices)) == corners
+    assert f"{TV}, with 95% interval" in curves(axes) and axes.get_ylim()[1] > 2 * last
 
 
 @pytest.mark.parametrize(("tv", "has_line"), [(0.1, False), (0.6, True)])
@@ -149,9 +171,17 @@ def test_neither_a_baseline_nor_the_vacuous_line_flattens_the_bounds(run, tv, ha
     assert (VACUOUS in curves(axes)) == has_line
 
 
-def test_a_bound_on_the_error_is_vacuous_from_the_error_of_a_constant(run):
-    axes = drawn(run[0][2], [{"certificate/risk": 0.67}], trivial_error=0.5)
-    assert curves(axes)["Vacuous above: a constant does as well"] == [[0, 0.5], [1, 0.5]]
+def test_a_bound_on_the_error_is_vacuous_from_the_error_of_a_constant():
+    module, train, _ = Setup().build(0)
+    labels = [int(label) for _, label in train]
+    constant_error = 1 - max(map(labels.count, labels)) / len(labels)
+    module.forward = module.net.forward
+    callbacks = [LeaveOneOutBound(), RiskCertificate(num_folds=2)]
+    Setup().make_trainer(callbacks, max_epochs=1).fit(module, Setup().make_loader(train))
+    for callback in callbacks:
+        (loaded := type(callback)()).load_state_dict(callback.state_dict())
+        ((_, level), _) = curves(on_new_axes(loaded))["Vacuous above: a constant does as well"]
+        assert level == pytest.approx(constant_error)
 
 
 @pytest.mark.parametrize(
