@@ -211,7 +211,19 @@ class WatchingCallback(Callback):
         self._ckpt_path = trainer.ckpt_path if has_our_state else None
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Continue from what ``state_dict`` gave, in this release or an earlier one."""
+        """Take over the run that :meth:`state_dict` has saved, in this release or an earlier one.
+
+        Lightning calls this when it resumes from a checkpoint. Call it yourself to read a finished
+        run with :meth:`compute` or :meth:`plot`, without a Trainer.
+
+        Args:
+            state_dict: The saved state. A checkpoint has it under ``"callbacks"``, by the name of
+                the callback's class.
+
+        Raises:
+            ValueError: If the state is damaged, or is that of another kind of callback or of a
+                later release.
+        """
         file = self._ckpt_path
         self._ckpt_path = None
         if self._current_run() is not None and self._evaluating:
