@@ -85,7 +85,8 @@ class WatchingCallback(Callback):
         The collection is live: it follows the training, and can be read at any step. It holds each
         metric under the first key that the metric logs, as in ``callback.metrics["bound/tv"]``.
         The built-in metrics join it when training starts. They cover the whole run, so the
-        collection can be neither reset nor replaced.
+        collection can be neither reset nor replaced. A metric's ``interval()`` is the logged one,
+        and a metric whose key is left out of the logs gives NaN.
         """
         self._load_handover()
         if "metrics" in vars(self):

@@ -118,7 +118,7 @@ class RiskCertificate(ClosingCallback):
     coin flips. The certificate is the largest :math:`r` with
 
     .. math:: \mathrm{kl}(\hat{R} \,\|\, r) \le \frac{1}{n} \left( \sum_k \left( \mathrm{llr}_k
-        + \ln(2 \sqrt{n_k}) \right) + K \ln\,\frac{M}{\alpha} \right)
+        + \ln(2 \sqrt{n_k}) \right) + K \, \ln\,\frac{M}{\alpha} \right)
 
     ``certificate/information`` is :math:`\sum_k \mathrm{llr}_k / n`, and is logged all along.
     ``certificate/train`` is :math:`\hat{R}`. It and the certificate take a pass over the training

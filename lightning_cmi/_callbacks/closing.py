@@ -88,11 +88,13 @@ class ClosingCallback(ShiftCallback):
 
 def beats_constant(trainer: Any) -> bool | None:
     """After a fit, whether its model does better than a constant prediction. None if not known."""
-    for callback in _closing_callbacks(trainer):
-        if (left := callback._verdict_handover.collect()) is not None:
-            callback._beats_constant = left["beats_constant"]
-        return callback._beats_constant
-    return None
+    callbacks = _closing_callbacks(trainer)
+    if not callbacks:
+        return None
+    first = callbacks[0]  # they all have the same verdict
+    if (left := first._verdict_handover.collect()) is not None:
+        first._beats_constant = left["beats_constant"]
+    return first._beats_constant
 
 
 def _end_all(
