@@ -19,7 +19,7 @@ from examples.minibatch.experiment import Settings, measure
 from lightning_cmi import pool_runs
 
 KNOWN = "diagnostics/tv_known_batches"
-#: The keys to show, with their labels.
+#: The keys to show, with their headings in the printed table.
 BOUNDS = {
     "bound/tv": "bound/tv",
     KNOWN: "tv, known batches",
@@ -27,6 +27,18 @@ BOUNDS = {
     "bound/negrea": "bound/negrea",
     "bound/li": "bound/li",
 }
+#: Their names in the figure.
+NAMES = {
+    "bound/tv": "Total variation",
+    KNOWN: "Total variation, known batches",
+    "bound/cmi": "CMI",
+    "bound/negrea": "Negrea et al.",
+    "bound/li": "Li et al.",
+}
+CAPTION = (
+    "Each point is one noise level s. Bands are 95% intervals of the bounds, which are estimates. "
+    "No interval is computed for known batches."
+)
 
 
 def sweep(
@@ -74,33 +86,42 @@ def sweep(
             flush=True,
         )
         rows.append(row)
-    plot(rows).savefig(figure, dpi=130)
-    print(f"Saved {figure}")
+    plot(rows).savefig(figure, dpi=150)
+    print(f"Saved {figure}. For its caption: {CAPTION}")
     return rows
 
 
 def plot(rows: list[dict[str, float]]) -> Figure:
     """A figure of the test error against each bound, with a point for each noise level."""
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    figure = Figure(figsize=(7, 4.4), layout="constrained")
     axes = figure.subplots()
     errors = [row["error/test"] for row in rows]
-    for (key, name), marker in zip(BOUNDS.items(), "os^vD", strict=True):
-        axes.plot([row[key] for row in rows], errors, marker=marker, markersize=4, label=name)
+    for (key, name), marker in zip(NAMES.items(), "os^vD", strict=True):
+        bounds = [row[key] for row in rows]
+        axes.plot(bounds, errors, marker=marker, markersize=4, label=name)
     label_noise_levels(axes, rows)
     axes.set(
         xscale="log",
         yscale="log",
-        xlabel="estimated bound on the expected gap",
-        ylabel="test error",
+        xlabel="Estimated bound on the expected gap",
+        ylabel="Test error",
     )
     low, high = axes.get_xlim()
-    if high > 1:
-        axes.axvspan(1, high, color="0.92", zorder=0, label="vacuous")
+    high = max(high, 2)
     axes.set_xlim(low / 3, high)  # room for the noise levels
+    # The limits are fixed before the bands are drawn, since an interval may reach down to 0.
+    for key, line in zip(NAMES, axes.lines, strict=True):
+        ends = [key.replace("/", "_low/"), key.replace("/", "_high/")]
+        if ends[0] in rows[0]:
+            lows, highs = ([row[end] for row in rows] for end in ends)
+            axes.fill_betweenx(errors, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.axvspan(1, high, color="0.93", zorder=0)
+    axes.axvline(1, color="0.4", linewidth=0.9, label="Vacuous from 100%")
+    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:,g}%")
     axes.yaxis.get_major_locator().set_params(subs=(1, 1.5, 2, 3, 4, 5, 7))
     axes.yaxis.set(major_formatter=PercentFormatter(1, decimals=1), minor_formatter=NullFormatter())
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

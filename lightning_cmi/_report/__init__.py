@@ -5,8 +5,12 @@
 1. `runs` loads what each callback stored, and `logs` loads the curves that the logger wrote.
 2. `folders` finds the runs below a folder, and sorts them into experiments by their `settings`.
 3. `pooling` gives one estimate of each key from the runs of an experiment.
-4. `columns` gathers an experiment's estimates, curves and notes.
-5. `text`, `figure` and `tradeoff` present the columns, and `files` writes the result.
+4. `columns` gathers an experiment's estimates, its mean `curves` and its notes.
+5. `text`, `figure` and `tradeoff` present the columns in the `words` of a paper, and `files` writes
+   the result. `panels` has what the figures share.
+
+A fit without a callback stores nothing. `traces` reads what its folder shows, and `plain` sorts
+such fits into experiments of their own, which join the others at step 4.
 
 Certificates are never pooled. `certificates` loads them, and `certificate_text` lists them run by
 run. Both kinds of table are laid out by `markup`.

@@ -10,15 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_cmi._base.rounding import exact_count, exact_percent, percent_up
-from lightning_cmi._base.stored import CERTIFICATE
-from lightning_cmi._report.certificates import Certified, Entry, Listing
+from lightning_cmi._report.certificates import Certified, Entry
 from lightning_cmi._report.markup import (
     escape_latex,
     escape_markdown,
+    latex_foot,
+    latex_row,
     latex_table,
     markdown_note,
     markdown_table,
 )
+from lightning_cmi._report.words import VACUOUS, VACUOUS_LEGEND, VACUOUS_MARK, setting_words
 from lightning_cmi.metrics._certificate import RISK_KEY
 
 _HEADER = ["Run", "Setting", "Certificate", "Training loss", "n", "Confidence", "Choices"]
@@ -29,23 +31,30 @@ _LEGEND = [
 ]
 
 
-def markdown(listing: Listing) -> str:
+def markdown(entries: list[Entry]) -> str:
     """Return the table with its legend and notes, as Markdown."""
-    lines = [_HEADER, *(list(map(escape_markdown, _cells(entry))) for entry in listing.entries)]
-    notes = map(markdown_note, _notes(listing, escape_markdown))
-    return "\n\n".join([markdown_table(lines), "\n".join(_LEGEND), *notes])
+    lines = [_HEADER, *(list(map(escape_markdown, _cells(entry))) for entry in entries)]
+    legend = "\n".join([*_LEGEND, *_explained_marks(entries)])
+    notes = map(markdown_note, _notes(entries, escape_markdown))
+    return "\n\n".join([markdown_table(lines), legend, *notes])
 
 
-def latex(listing: Listing) -> str:
+def latex(entries: list[Entry]) -> str:
     """Return a `tabular` for the booktabs package, with the legend and the notes as comments."""
-    body = [list(map(escape_latex, _cells(entry))) for entry in listing.entries]
-    return latex_table([*_LEGEND, *_notes(listing, escape=str)], "llrrrrr", [[_HEADER], body])
+    in_words = [entry._replace(setting=setting_words(entry.setting)) for entry in entries]
+    body = [latex_row(map(escape_latex, _cells(entry))) for entry in in_words]
+    return latex_table(
+        comments=[*_LEGEND, *_notes(entries, escape=str)],
+        alignment="llrrrrr",
+        sections=[[latex_row(_HEADER)], body],
+        foot=latex_foot(_explained_marks(entries), len(_HEADER)),
+    )
 
 
-def csv_lines(listing: Listing) -> list[list[Any]]:
+def csv_lines(entries: list[Entry]) -> list[list[Any]]:
     """Return a line under `text.CSV_HEADER` for each run. A certificate has no interval."""
     lines = []
-    for name, _, certified in listing.entries:
+    for name, _, certified in entries:
         label = (
             f"Certificate (n={certified.n}, confidence={certified.confidence}, "
             f"choices={certified.choices})"
@@ -72,12 +81,21 @@ def _results(certified: Certified) -> tuple[str, str]:
         return "diverged", ""
     if math.isnan(certified.risk):
         return "not evaluated", ""
-    return percent_up(certified.risk), percent_up(certified.train_loss)
+    mark = VACUOUS_MARK if _is_vacuous(certified) else ""
+    return percent_up(certified.risk) + mark, percent_up(certified.train_loss)
 
 
-def _notes(listing: Listing, escape: Callable[[str], str]) -> list[str]:
+def _is_vacuous(certified: Certified) -> bool:
+    """Whether the certificate, which is rounded up to two decimals, is shown as 100%."""
+    return certified.risk > VACUOUS - 1e-4
+
+
+def _explained_marks(entries: list[Entry]) -> list[str]:
+    return [VACUOUS_LEGEND] if any(_is_vacuous(entry.certified) for entry in entries) else []
+
+
+def _notes(entries: list[Entry], escape: Callable[[str], str]) -> list[str]:
     """Each note once, with the escaped names of the runs that it is about."""
-    entries = listing.entries
     too_few_choices = (
         f"`choices` is below the {len(entries)} runs in this table. Such a certificate holds for a "
         "run that was chosen beforehand, but not for one that you pick from the table."
@@ -93,7 +111,4 @@ def _notes(listing: Listing, escape: Callable[[str], str]) -> list[str]:
     for note, concerned in names.items():
         is_about_all = len(concerned) == len(entries) > 1
         notes.append(f"Note on {'all runs' if is_about_all else '; '.join(concerned)}: {note}")
-    if listing.unfinished:
-        listed = ", ".join(map(str, listing.unfinished))
-        notes.append(f"Left out, having no {CERTIFICATE.file}: {listed}")
     return notes

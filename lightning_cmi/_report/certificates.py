@@ -60,13 +60,6 @@ class Entry(NamedTuple):
     certified: Certified
 
 
-class Listing(NamedTuple):
-    """The certificates below some folders, and the `unfinished` fits that were left out there."""
-
-    entries: list[Entry]
-    unfinished: list[Path]
-
-
 def certified(stored: Any, file: Path | None = None) -> Certified:
     """Check a `RiskCertificate`'s stored state, and compute its values from its sums."""
     state = CERTIFICATE.read(stored, file)
@@ -80,28 +73,23 @@ def certified(stored: Any, file: Path | None = None) -> Certified:
     return Certified(run, *(float(values.get(key, math.nan)) for key in keys))
 
 
-def read_listing(places: Sequence[tuple[str, str]]) -> Listing | None:
-    """Return the certificates below some folders, in the folders' order, or None if there are none.
+def read_listing(places: Sequence[tuple[str, str]]) -> list[Entry]:
+    """Return the certificates below some folders, in the folders' order.
 
     Args:
         places: A name, and a folder or glob pattern, for each place to look in.
     """
     names: dict[Path, str] = {}  # by log folder, so that a run in two places is listed once
-    unfinished = []
     for place_name, place in places:
-        found = find_folders(place)
-        for folder in found.certified:
+        for folder in find_folders(place).certified:
             names.setdefault(folder.resolve(), _run_name(folder, place_name, place))
-        if not found.to_pool:  # or else a note on the table of estimates names them
-            unfinished += found.unfinished
     if not names:
-        return None
+        return []
 
     files = [folder / CERTIFICATE.file for folder in names]
     runs = [certified(read_json(file), file) for file in files]
     settings = comparable([_settings(one) for one in runs], [one.run.updates for one in runs])
-    entries = list(map(Entry, names.values(), setting_labels(settings), runs))
-    return Listing(entries, unfinished)
+    return list(map(Entry, names.values(), setting_labels(settings), runs))
 
 
 def _settings(one: Certified) -> Settings:

@@ -2,18 +2,22 @@
 
 `lightning-cmi table` calls `read_column` for each experiment that `folders` found. The `Column`
 becomes a column of the table in `text`, a row of panels in `figure`, and a point in `tradeoff`.
+`read_plain_column` does the same for runs without a callback, which are a line in both figures.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from lightning_cmi._base.stored import CMI_BOUND
+from lightning_cmi._report.curves import MeanCurve, mean_curve
 from lightning_cmi._report.folders import Experiment
-from lightning_cmi._report.logs import Curve, Curves, read_curves
+from lightning_cmi._report.logs import Curves, read_curves
+from lightning_cmi._report.plain import PlainExperiment
 from lightning_cmi._report.pooling import PATHWISE, Estimate, estimates
 from lightning_cmi._report.runs import Finished, Readings, by_kind, group_runs
 from lightning_cmi._report.settings import Settings
@@ -26,7 +30,7 @@ from lightning_cmi.metrics._pairs import CMI, OptimizedCMI
 #: These are the family and the scale under which that grid holds the two that a table shows.
 _FAMILY_AND_SCALE = {"erf": ("erf", 1.0), "bayes": ("tanh", 2.0)}
 #: The errors and the gap, which the user measures and logs, each with its label.
-_MEASURED = {"error/train": "Training error", "error/test": "Test error", "gap": "Measured gap"}
+MEASURED = {"error/train": "Training error", "error/test": "Test error", "gap": "Measured gap"}
 #: The measured rows come before those of the bounds, whose places `Key.row` counts from 1.
 _MEASURED_PLACES = {"error/train": -3, "error/test": -2, "gap": -1}
 #: The rows of the user's own keys come after those of all bounds.
@@ -40,6 +44,13 @@ class RowName(NamedTuple):
     label: str
 
 
+class _Log(NamedTuple):
+    """One run's `curves` under the table's names, and its number of `updates`."""
+
+    curves: Curves
+    updates: int
+
+
 @dataclass
 class Column:
     """All that is reported on one experiment.
@@ -49,10 +60,13 @@ class Column:
         decision: The runs' decision function, or "" if their callback has none.
         sizes: The counts at the foot of the table, such as "Runs", as text.
         settings: What the runs have in common.
+        folders: The runs' log folders.
+        fewest_updates: The number of updates of the shortest run.
+        has_bounds: Whether the runs had a callback.
         own_keys: The user's own keys that have a row. Their unit is unknown.
         cells: The estimate in each row.
         places: For each key, a number by which its rows are sorted.
-        curves: For each key that all runs logged, its mean over the runs.
+        curves: For each key that all runs logged, its mean over the runs, with a band.
         notes: Remarks on the whole column.
         row_notes: Remarks on one row, by its key.
     """
@@ -61,10 +75,13 @@ class Column:
     decision: str
     sizes: dict[str, str]
     settings: Settings
+    folders: list[Path]
+    fewest_updates: int
+    has_bounds: bool = True
     own_keys: Sequence[str] = ()
     cells: dict[RowName, Estimate] = field(default_factory=dict)
     places: dict[str, int] = field(default_factory=_MEASURED_PLACES.copy)
-    curves: Curves = field(default_factory=dict)
+    curves: dict[str, MeanCurve] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     row_notes: dict[str, str] = field(default_factory=dict)
 
@@ -92,32 +109,80 @@ def read_column(
         decision=first.run.settings.get("decision", ""),
         sizes=_sizes(len(experiment.fits), runs_by_kind),
         settings=experiment.settings,
+        folders=list(experiment.fits),
+        fewest_updates=min(one.run.updates for one in runs),
     )
     column.notes += experiment.notes
     column.notes += dict.fromkeys(warning for one in folders for warning in one.run.warnings)
     for groups in groups_by_kind:
         _add_bounds(column, groups)
 
+    def log(one: Finished) -> _Log:
+        curves = read_curves(folders[one], one.run.updates)
+        return _Log(_with_our_names(curves, logged_as), one.run.updates)
+
+    logs = [[log(one) for one in group] for group in groups_by_kind[0]]
+    usual_keys = ("error/train", "gap") if first.kind is CMI_BOUND else ()
+    _add_logged_rows(column, logs, logged_as, own_keys, usual_keys)
+    readings = [reading for of_kind in runs_by_kind for reading in of_kind[0].readings.values()]
+    _add_curves(column, logs, {reading.key.name: reading.key for reading in readings})
+    return column
+
+
+def read_plain_column(
+    name: str, experiment: PlainExperiment, logged_as: dict[str, str], own_keys: Sequence[str] = ()
+) -> Column:
+    """Return the column of runs without a callback. The arguments are those of `read_column`."""
+    fits = experiment.fits
+    updates = _span([fit.updates for fit in fits])
+    if not all(fit.has_exact_updates for fit in fits):
+        updates = f"about {updates}"
+    column = Column(
+        name=name,
+        decision="",
+        sizes={"Runs": str(len(fits)), "Updates": updates},
+        settings=experiment.settings,
+        folders=[fit.folder for fit in fits],
+        fewest_updates=min(fit.updates for fit in fits),
+        has_bounds=False,
+        notes=list(experiment.notes),
+    )
+    logs = [[_Log(_with_our_names(fit.curves, logged_as), fit.updates)] for fit in fits]
+    _add_logged_rows(column, logs, logged_as, own_keys, usual_keys=())
+    _add_curves(column, logs, keys={})
+    return column
+
+
+def _add_logged_rows(
+    column: Column,
+    groups: list[list[_Log]],
+    logged_as: dict[str, str],
+    own_keys: Sequence[str],
+    usual_keys: Sequence[str],
+) -> None:
+    """Add the rows of the errors, the gap and the user's own keys, from each group's logs.
+
+    A measured key that no run logged gets a note only if the user named it, or if it is usual.
+    """
     column.own_keys = [key for key in dict.fromkeys(own_keys) if key not in column.places]
     for place, key in enumerate(column.own_keys, start=_FIRST_OWN_PLACE):
         column.places[key] = place
-
-    logs = {
-        one: _with_our_names(read_curves(folders[one], one.run.updates), logged_as) for one in runs
-    }
-    for key in _MEASURED:
+    for key in MEASURED:
         is_named_by_user = logged_as[key] != key
-        is_usual = first.kind is CMI_BOUND and key != "error/test"
-        is_logged = any(key in log for log in logs.values())
-        if is_named_by_user or is_usual or is_logged:
-            _add_last_value(column, key, logged_as[key], groups_by_kind[0], logs)
+        is_logged = any(key in log.curves for group in groups for log in group)
+        if is_named_by_user or is_logged or key in usual_keys:
+            _add_last_value(column, key, logged_as[key], groups)
     for key in column.own_keys:
-        _add_last_value(column, key, key, groups_by_kind[0], logs)
+        _add_last_value(column, key, key, groups)
 
-    for key in set.intersection(*map(set, logs.values())):
-        is_root = key in first.readings and first.readings[key].key.is_root
-        column.curves[key] = _mean_curve([log[key] for log in logs.values()], is_root=is_root)
-    return column
+
+def _add_curves(column: Column, groups: list[list[_Log]], keys: dict[str, Key]) -> None:
+    """Add the mean of each curve that all runs logged. `keys` defines the callbacks' own."""
+    curves = [[log.curves for log in group] for group in groups]
+    for name in set.intersection(*(set(one) for group in curves for one in group)):
+        curve = mean_curve(name, curves, keys.get(name))
+        if curve.steps:
+            column.curves[name] = curve
 
 
 def _sizes(num_fits: int, runs_by_kind: list[list[Finished]]) -> dict[str, str]:
@@ -191,51 +256,35 @@ def _with_our_names(curves: Curves, logged_as: dict[str, str]) -> Curves:
     return renamed
 
 
-def _add_last_value(
-    column: Column,
-    key: str,
-    logged_name: str,
-    groups: list[list[Finished]],
-    logs: dict[Finished, Curves],
-) -> None:
+def _add_last_value(column: Column, key: str, logged_name: str, groups: list[list[_Log]]) -> None:
     """Add a row with the mean of each run's last logged value, or a note on why there is none."""
-    missing = sum(key not in log for log in logs.values())
+    logs = [log for group in groups for log in group]
+    missing = sum(key not in log.curves for log in logs)
     if missing:
         column.row_notes[key] = (
             f"`{logged_name}` is not in the logs of {missing} of {len(logs)} runs, so its row is "
             "empty."
         )
         return
-    last_step = {one: max(log[key]) for one, log in logs.items()}
     # Steps count from 0, so a run's last update has the step `updates - 1`.
-    updates_since = max(one.run.updates - 1 - step for one, step in last_step.items())
+    updates_since = max(log.updates - 1 - max(log.curves[key]) for log in logs)
     if updates_since > 0:
         column.row_notes[key] = (
             f"`{logged_name}` was last logged up to {updates_since} updates before the end."
         )
 
+    def last_value(log: _Log) -> float:
+        curve = log.curves[key]
+        return curve[max(curve)]
+
     by_group = [  # each (runs in the group,)
-        torch.tensor([logs[one][key][last_step[one]] for one in group], dtype=torch.float64)
-        for group in groups
+        torch.tensor(list(map(last_value, group)), dtype=torch.float64) for group in groups
     ]
     # The runs of a group are not independent, so several groups give one value each.
     means = torch.stack([group.mean() for group in by_group])  # (groups,)
     values = means if len(groups) > 1 else by_group[0]
     mean = float(values.mean())
     reach = float(student_reach(values))
-    column.cells[RowName(key, _MEASURED.get(key, key))] = Estimate(
+    column.cells[RowName(key, MEASURED.get(key, key))] = Estimate(
         value=mean, error=float(standard_error(values)), low=mean - reach, high=mean + reach
     )
-
-
-def _mean_curve(curves: list[Curve], *, is_root: bool) -> Curve:
-    """The mean over runs, at the steps that all of them logged.
-
-    If the key `is_root` of a mean, the runs are averaged under the root, as pooling does.
-    """
-    steps = sorted(set.intersection(*map(set, curves)))
-    values = [[curve[step] for step in steps] for curve in curves]
-    table = torch.tensor(values, dtype=torch.float64)  # (runs, steps)
-    power = 2 if is_root else 1
-    means = table.pow(power).mean(dim=0).pow(1 / power)  # (steps,)
-    return dict(zip(steps, means.tolist(), strict=True))

@@ -1,112 +1,186 @@
 """Draws each experiment's curves over the updates, for `lightning-cmi table --figure`.
 
-Runs with `CMIBound` get the three panels of Figure 1 of Haghifam et al. (2020): the bounds, the
-incoherences and the error of the test. Runs with `LeaveOneOutBound` get a panel of the errors.
+Each experiment with a callback gets a row of panels. Runs with `CMIBound` have the three panels of
+Figure 1 of Haghifam et al. (2020): the bounds, the incoherences and the error of the test. Logged
+errors and the leave-one-out bound share a fourth. The runs without a callback are a line in the
+panels of every row, for comparison.
 """
 
-from typing import Any
+import itertools
+import textwrap
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_cmi._report.columns import Column
+from lightning_cmi._report import panels
+from lightning_cmi._report.columns import MEASURED, Column
+from lightning_cmi._report.curves import MeanCurve
+from lightning_cmi._report.words import heading_words, key_words, setting_words
 from lightning_cmi.metrics._diagnostics import GradientSizes
 from lightning_cmi.metrics._leave_one_out import ERRORS, RISK
 from lightning_cmi.metrics._pairs import CMI, Li, Negrea, TotalVariation
 
 _, _TRAINING_SET_INCOHERENCE, _TWO_SAMPLE_INCOHERENCE = GradientSizes.keys
 _, _, _DECISION_ERROR = CMI.keys
+_, _MEMBERS_ERROR, _HELD_OUT_ERROR = ERRORS
+#: A curve of measured values with at most this many points gets a marker on each.
+_MOST_MARKERS = 20
+#: A row's heading is wrapped at this many letters, to fit the height of a panel.
+_HEADING_WIDTH = 26
 
-# Each of these maps the keys of one panel to matplotlib's format strings.
+
+class _Panel(NamedTuple):
+    """One kind of panel.
+
+    Attributes:
+        title: What it shows.
+        styles: For each of its keys, the arguments of matplotlib's `plot`.
+        plain_key: The key that the runs without a callback add to it, if any.
+    """
+
+    title: str
+    styles: dict[str, dict[str, Any]]
+    plain_key: str | None = None
+
+
+def _style(label: str, colour: str, linestyle: str = "-") -> dict[str, Any]:
+    return {"label": label, "color": colour, "linestyle": linestyle}
+
+
 # A bound is solid, and the pathwise estimator of the same metric is dashed.
 _BOUND_STYLES = {
-    key.name: colour + ("-" if key.has_interval else "--")
-    for metric, colour in ((Li, "C3"), (Negrea, "C1"), (CMI, "C0"), (TotalVariation, "C2"))
+    key.name: (
+        _style(f"{key_words(key.name, key.label)} bound", colour)
+        if key.has_interval
+        else _style(f"{key_words(key.name, key.label)} (not a bound)", colour, "--")
+    )
+    for metric, colour in ((TotalVariation, "C2"), (CMI, "C0"), (Negrea, "C1"), (Li, "C3"))
     for key in metric.keys
     if key.row is not None
-} | {"gap": "k.-"}
-_INCOHERENCE_STYLES = {_TRAINING_SET_INCOHERENCE.name: "C1-", _TWO_SAMPLE_INCOHERENCE.name: "C0-"}
-_ERROR_STYLES = {key.name: style for key, style in zip(ERRORS, ("C0-", "C1-", "k--"), strict=True)}
+}
+_GAP = _Panel(
+    "Generalization gap", _BOUND_STYLES | {"gap": _style(MEASURED["gap"], "black")}, "gap"
+)
+_ERRORS = _Panel(
+    "Error",
+    {
+        RISK.name: _style(RISK.label, "teal"),
+        "error/test": _style(MEASURED["error/test"], "black", "--"),
+        "error/train": _style(MEASURED["error/train"], "black", ":"),
+        _HELD_OUT_ERROR.name: _style(_HELD_OUT_ERROR.label, "0.55", "--"),
+        _MEMBERS_ERROR.name: _style(_MEMBERS_ERROR.label, "0.55", ":"),
+    },
+    "error/test",
+)
+_INCOHERENCES = _Panel(
+    "Gradient incoherence",
+    {
+        _TWO_SAMPLE_INCOHERENCE.name: _style("Two-sample incoherence", "navy"),
+        _TRAINING_SET_INCOHERENCE.name: _style("Training-set incoherence", "goldenrod"),
+    },
+)
+_TEST = _Panel("Membership test, squared error", {_DECISION_ERROR.name: {"color": "C7"}})
 
 
-def draw(columns: list[Column]) -> Figure:
-    """Return a figure with one row of panels for each experiment."""
-    rows = [
-        [panel for key, panels in _PANELS.items() if key in column.places for panel in panels]
-        for column in columns
+def draw(columns: list[Column], keys: Collection[str] | None = None) -> Figure:
+    """Return a figure with a row of panels for each experiment that has bounds.
+
+    Args:
+        columns: The experiments.
+        keys: The keys to draw. By default all are drawn.
+    """
+    rows = [column for column in columns if column.has_bounds]
+    plain = [column for column in columns if not column.has_bounds]
+    kinds = _choose_panels(rows, plain, keys)
+    size = (0.4 + panels.PANEL_WIDTH * len(kinds), 0.4 + panels.PANEL_HEIGHT * len(rows))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(len(rows), len(kinds), sharex=True, sharey="col", squeeze=False)
+    for kind, of_kind in zip(kinds, grid.T, strict=True):
+        for axes, column in zip(of_kind, rows, strict=True):
+            _fill(axes, kind, column, plain)
+        of_kind[0].set_title(kind.title, fontsize="medium")
+        of_kind[-1].set_xlabel("Update")
+        if kind.plain_key is None:
+            of_kind[0].set_ylim(bottom=0)
+        else:
+            is_gap = kind.title == _GAP.title
+            panels.scale_bounds(of_kind, logarithmic=is_gap, to_vacuous=is_gap)
+    if len(rows) > 1:
+        for axes, column in zip(grid[:, 0], rows, strict=True):
+            heading = textwrap.fill(heading_words(column.name), _HEADING_WIDTH)
+            axes.set_ylabel(heading, parse_math=False, weight="bold")
+    panels.add_legend(figure)
+    return figure
+
+
+def caption(columns: list[Column]) -> str:
+    """Return what a caption of the figure needs to say."""
+    rows = [column for column in columns if column.has_bounds]
+    sentences = [
+        "Curves are means over each setting's runs, and bands are 95% intervals at each update.",
+        "The bounds are estimates, and are on the expected gap or the expected test error.",
     ]
-    width = max(map(len, rows))
-    figure = Figure(figsize=(1.6 + 3.8 * width, 3.3 * len(columns)), layout="constrained")
-    grid = figure.add_gridspec(len(columns), width)
-    for row, (column, panels) in enumerate(zip(columns, rows, strict=True)):
-        if not any(column.curves.get(key) for key in _PANELS):
+    if decisions := dict.fromkeys(column.decision for column in rows if column.decision):
+        sentences.append(f"The CMI curves use the decision function {' or '.join(decisions)}.")
+    for column in columns:
+        if not column.has_bounds and not {"gap", "error/test"} & column.curves.keys():
+            sentences.append(f"Not drawn, having no gap and no test error: {column.name}.")
+    return " ".join(sentences)
+
+
+def _choose_panels(
+    rows: list[Column], plain: list[Column], keys: Collection[str] | None
+) -> list[_Panel]:
+    """The kinds of panel in which something can be drawn, each with only the wanted keys."""
+    for column in rows:
+        if not any(key in column.curves for key in (*_BOUND_STYLES, RISK.name)):
             raise ValueError(
                 f"The runs of {column.name} have no curves in common, so there is nothing to draw. "
                 "Log with TensorBoardLogger or CSVLogger as the first logger, and with the same "
                 "`log_every_n_steps`."
             )
-        for place, draw_panel in enumerate(panels):
-            axes = figure.add_subplot(grid[row, place])
-            draw_panel(axes, column)
-            if place == 0:
-                title = f"{column.name} (θ: {column.decision})" if column.decision else column.name
-                axes.set_title(title, parse_math=False, loc="left", weight="bold")
-    return figure
+    chosen = []
+    for kind in (_GAP, _ERRORS, _INCOHERENCES, _TEST):
+        styles = {key: style for key, style in kind.styles.items() if not keys or key in keys}
+        has_own_curve = any(key in column.curves for column in rows for key in styles)
+        has_plain_curve = kind.plain_key in styles and any(
+            kind.plain_key in column.curves for column in plain
+        )
+        if has_own_curve or has_plain_curve:
+            chosen.append(kind._replace(styles=styles))
+    if not chosen:
+        raise ValueError(
+            f"The figure draws {', '.join([*_GAP.styles, *_ERRORS.styles])}. Name one that the "
+            "runs have in `--only`."
+        )
+    return chosen
 
 
-def _draw_bounds(axes: Any, column: Column) -> None:
-    """The bounds on the expected gap, with the measured gap."""
-    _plot(axes, column, _BOUND_STYLES)
-    # A log scale would hide a measured gap that is negative.
-    axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)
-    axes.set_ylim(bottom=min(0, 1.2 * axes.dataLim.ymin))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.axhline(1, color="grey", linewidth=0.8)  # A bound above 1 is vacuous.
-    axes.set_ylabel("expected gap")
-    axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-
-
-def _draw_incoherences(axes: Any, column: Column) -> None:
-    """The squared gradient differences that Negrea's bound and the CMI bound add up."""
-    _plot(axes, column, _INCOHERENCE_STYLES)
-    if axes.lines:
-        axes.legend(fontsize="small")
-    else:
-        axes.text(0.5, 0.5, "not defined: the step is not separable", ha="center")
-    axes.set(ylabel="mean squared norm", ylim=(0, None))
-
-
-def _draw_decision_error(axes: Any, column: Column) -> None:
-    """How badly the test tells a member from its twin."""
-    _plot(axes, column, {_DECISION_ERROR.name: "C0-"})
-    axes.set(ylabel="mean squared error of the test", ylim=(0, None))
-
-
-def _draw_errors(axes: Any, column: Column) -> None:
-    """The leave-one-out bound, with the members' training error and the held-out error."""
-    _plot(axes, column, _ERROR_STYLES)
-    axes.set(ylabel="error", ylim=(min(0, 1.2 * axes.dataLim.ymin), None))
-    axes.legend(fontsize="small")
-
-
-#: The panels of each callback, under a key that shows that an experiment had that callback.
-_PANELS = {
-    TotalVariation.keys[0].name: (_draw_bounds, _draw_incoherences, _draw_decision_error),
-    RISK.name: (_draw_errors,),
-}
-
-
-def _plot(axes: Any, column: Column, styles: dict[str, str]) -> None:
-    """Plot each key of `styles` for which the column has a curve."""
-    for key, style in styles.items():
-        curve = column.curves.get(key)
-        if not curve:
-            continue
-        options = {"label": key.removeprefix("diagnostics/").replace("_", " ")}
-        if len(curve) == 1 and "." not in style:  # A line through one point is invisible.
-            options["marker"] = "."
-        updates = [step + 1 for step in curve]  # Steps count from 0.
-        axes.plot(updates, list(curve.values()), style, **options)
-    axes.set_xlabel("update")
+def _fill(axes: Any, kind: _Panel, column: Column, plain: list[Column]) -> None:
+    """Draw one experiment's curves into a panel, and those of the runs without a callback."""
+    for key, style in kind.styles.items():
+        if key in column.curves:
+            _plot(axes, column.curves[key], style, is_measured=key in MEASURED)
+    if not axes.lines:
+        # As for the incoherences of a step that is not separable, or for another callback's keys.
+        axes.text(0.5, 0.5, "not measured", ha="center", color="0.4", transform=axes.transAxes)
+    key = kind.plain_key
+    if key is not None and key in kind.styles:
+        for other, colour in zip(plain, itertools.cycle(panels.PLAIN_COLOURS)):
+            if key in other.curves:
+                label = f"{MEASURED[key]}, {setting_words(other.name)}"
+                style = kind.styles[key] | {"label": label, "color": colour}
+                _plot(axes, other.curves[key], style, is_measured=True)
+                if len(other.curves[key].steps) == 1:  # Its one value is the level to compare with.
+                    axes.axhline(other.curves[key].values[0], color=colour, linewidth=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
+
+
+def _plot(axes: Any, curve: MeanCurve, style: dict[str, Any], *, is_measured: bool) -> None:
+    if is_measured and len(curve.steps) <= _MOST_MARKERS:
+        style = style | {"marker": "o", "markersize": 3}
+    updates = [step + 1 for step in curve.steps]  # Steps count from 0.
+    panels.plot_with_band(axes, updates, curve.values, (curve.low, curve.high), **style)

@@ -37,7 +37,9 @@ def write_figure(path: str | os.PathLike[str], figure: Any, dpi: int) -> None:
         suffix = matplotlib.rcParams["savefig.format"]
         path = f"{os.fspath(path).rstrip('.')}.{suffix}"
     content = io.BytesIO()
-    figure.savefig(content, format=suffix, dpi=dpi)
+    # Many publishers refuse the Type 3 fonts that matplotlib embeds by default. 42 is TrueType.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        figure.savefig(content, format=suffix, dpi=dpi)
     write_file(path, content.getvalue())
 
 

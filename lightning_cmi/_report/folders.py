@@ -36,6 +36,7 @@ from lightning_cmi._report.settings import (
     partition,
     settings_of,
     sort_key,
+    without,
 )
 
 #: How the names of the files of TensorBoardLogger and CSVLogger begin.
@@ -48,12 +49,20 @@ class Folders(NamedTuple):
     Attributes:
         to_pool: Those of finished fits with a callback whose runs can be pooled.
         certified: Those of finished fits with a certificate.
-        unfinished: Those that hold logs but no callback's state.
+        stateless: Those that hold logs but no callback's state. Their fits had no callback, or
+            have not finished.
     """
 
     to_pool: list[Path]
     certified: list[Path]
-    unfinished: list[Path]
+    stateless: list[Path]
+
+    def only_certified_notes(self) -> list[str]:
+        """A note on the fits that stand beside those to pool, but have only a certificate."""
+        folders = [str(folder) for folder in self.certified if folder not in self.to_pool]
+        if not folders or not self.to_pool:
+            return []
+        return [f"Not pooled, having only a certificate: {', '.join(folders)}"]
 
 
 @dataclass(frozen=True)
@@ -82,14 +91,16 @@ def read_experiments(
         place: A folder, or a glob pattern for several.
         ignore: The names of settings in which the fits of one experiment may differ.
     """
-    folders, certified, unfinished = find_folders(place)
+    folders, certified, _ = find_folders(place)
+    if not folders and not certified:
+        raise no_results_error(place)
     if not folders:
         raise ValueError(f"The runs in {place} have only certificates. {NEVER_POOLED}")
     fits = [load_runs(folder) for folder in folders]
     # The callbacks of a fit saw the same training, so the first one's run describes the fit.
     first_runs = [fit[0] for fit in fits]
     settings = comparable(
-        [_without(settings_of(fit), ignore) for fit in fits],
+        [without(settings_of(fit), ignore) for fit in fits],
         [one.run.updates for one in first_runs],
     )
     parts = partition(settings, differing_names(settings))
@@ -111,12 +122,6 @@ def read_experiments(
         if UNKNOWN in shared:
             notes.append(_unknown_settings_note(list(kept)))
         experiments.append(Experiment(label(shared, names), shared, kept, notes))
-    if unfinished:  # Their settings are not stored, so the first experiment takes the note.
-        listed = ", ".join(map(str, unfinished))
-        experiments[0].notes.append(f"Left out, having no {first_runs[0].kind.file}: {listed}")
-    if only_certified := [folder for folder in certified if folder not in folders]:
-        listed = ", ".join(map(str, only_certified))
-        experiments[0].notes.append(f"Not pooled, having only a certificate: {listed}")
     return experiments
 
 
@@ -124,7 +129,7 @@ def find_folders(place: str | os.PathLike[str]) -> Folders:
     """Return the log folders in or below a folder, or those that match a glob pattern.
 
     Raises:
-        FileNotFoundError: If no finished fit is among them.
+        FileNotFoundError: If there is no such folder, or nothing matches.
     """
     path = Path(place).expanduser()
     matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
@@ -136,32 +141,25 @@ def find_folders(place: str | os.PathLike[str]) -> Folders:
     to_pool = {file.parent for file in files if file.name in STATE_FILES}
     certified = {file.parent for file in files if file.name == CERTIFICATE.file}
     finished = to_pool | certified
-    if not finished:
-        raise FileNotFoundError(
-            f"Found no {' or '.join([*STATE_FILES, CERTIFICATE.file])} in or below {place}. "
-            "CMIBound, LeaveOneOutBound and RiskCertificate write these into the logger's folder "
-            "when a fit ends. Name the folder of such a fit, or one above it."
-        )
     with_logs = {file.parent for file in files if file.name.startswith(_LOG_FILES)}
     # Logs in a subfolder of a finished fit belong to that fit.
-    unfinished = [folder for folder in with_logs if finished.isdisjoint([folder, *folder.parents])]
-    return Folders(sorted(to_pool), sorted(certified), sorted(unfinished))
+    stateless = [folder for folder in with_logs if finished.isdisjoint([folder, *folder.parents])]
+    return Folders(sorted(to_pool), sorted(certified), sorted(stateless))
+
+
+def no_results_error(place: str | os.PathLike[str]) -> FileNotFoundError:
+    """Return the error for a place below which no callback has left its state."""
+    return FileNotFoundError(
+        f"Found no {' or '.join([*STATE_FILES, CERTIFICATE.file])} in or below {place}. "
+        "CMIBound, LeaveOneOutBound and RiskCertificate write these into the logger's folder "
+        "when a fit ends. Name the folder of such a fit, or one above it."
+    )
 
 
 def setting_labels(settings: list[Settings]) -> list[str]:
     """Return for each run's settings a label that tells it from the others, or names its noise."""
     names = _label_names(settings)
     return [label(one, names) for one in settings]
-
-
-def _without(settings: Settings, ignore: Collection[str]) -> Settings:
-    """The settings that are not ignored. "lr" also ignores "hparams.lr" and "datamodule.lr"."""
-    kept = {}
-    for name, value in settings.items():
-        _, _, short_name = name.partition(".")
-        if name not in ignore and short_name not in ignore:
-            kept[name] = value
-    return kept
 
 
 def _label_names(settings: list[Settings]) -> list[str]:

@@ -4,6 +4,7 @@
 """
 
 import csv
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -19,7 +20,7 @@ Curves = dict[str, Curve]
 _NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
 
-def read_curves(folder: Path, updates: int) -> Curves:
+def read_curves(folder: Path, updates: float = math.inf) -> Curves:
     """Return the curves in a log folder, in the order of their steps, up to the step `updates`.
 
     Where a resumed run logged a step again, the later value counts.

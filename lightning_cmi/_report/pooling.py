@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from lightning_cmi._report.folders import read_experiments
+from lightning_cmi._report.folders import find_folders, read_experiments
 from lightning_cmi._report.runs import (
     Finished,
     Readings,
@@ -51,35 +51,56 @@ def pool_runs(runs: str | os.PathLike[str]) -> dict[str, dict[str, float]]: ...
 @overload
 def pool_runs(runs: Iterable[Any]) -> dict[str, float]: ...
 def pool_runs(runs: Any) -> dict[str, Any]:
-    """Combine runs of one algorithm into one estimate of each bound. This needs SciPy.
+    r"""Combine several runs of one training method into one estimate of each bound.
 
-    The sums are averaged over runs and pairs before any root is taken. The interval is Student's,
-    on the runs' means, so it includes the spread between runs. With few runs it is wide. Runs that
-    share their data and pairs are not independent, and count together as one group.
+    Each run of :class:`~lightning_cmi.CMIBound` or :class:`~lightning_cmi.LeaveOneOutBound` gives
+    an estimate, whose interval cannot show how much the result varies with the starting weights
+    and the course of the training. Pool three runs or more for a number in a paper.
+
+    Most bounds are the root of a mean, so a plain mean of the runs' values would read low. This
+    function averages the sums behind them over all runs and pairs first, and takes the root last:
+
+    .. math::
+        \text{bound/cmi} = \sqrt{2 \cdot \mathrm{mean}(\mathrm{kl})}
+
+    The 95% interval is Student's, on the runs' means, so it is wide if the runs are few. It is
+    never narrower than the interval of all their pairs together. Runs that share their data and
+    pairs are not independent, and count together as one. Certificates are never pooled, since each
+    holds for one run's weights. :doc:`/pooling` is the guide. The function needs SciPy, which the
+    ``cli`` extra installs.
 
     Args:
         runs: A list with one entry for each run: its ``CMIBound`` or ``LeaveOneOutBound``, that
             callback's ``state_dict()``, its log folder, or the callback's JSON file in that folder.
             Each kind of callback is pooled on its own. In place of a list, ``runs`` can be one
-            folder or glob pattern. The runs below it are then sorted by their settings.
+            folder or glob pattern. The runs below it are then sorted by their settings, and those
+            without a finished ``CMIBound`` or ``LeaveOneOutBound`` are left out with a warning.
 
     Returns:
-        The ``bound/*``, ``pathwise/*`` and ``risk/*`` keys that all runs have, and
-        ``diagnostics/information``. The 95% interval of a key such as ``bound/cmi`` goes from
-        ``bound_low/cmi`` to ``bound_high/cmi``.
+        For a list, one dict with the ``bound/*``, ``pathwise/*`` and ``risk/*`` keys that all runs
+        have, and ``diagnostics/information``. The 95% interval of a key such as ``bound/cmi`` goes
+        from ``bound_low/cmi`` to ``bound_high/cmi``. If a run diverged, every value is NaN.
 
-        If every run shares its data and pairs with another, there is also ``bound/cmi_per_pair``.
-        It is Theorem 4.2 of Haghifam et al. (2020) itself: each pair's ``kl`` is averaged over
-        those runs inside that pair's root. It reads low when the runs are few.
+        If every run shares its data and pairs with another, the dict also has
+        ``bound/cmi_per_pair``. That is Theorem 4.2 of Haghifam et al. (2020) itself: each pair's
+        ``kl`` is averaged over those runs inside that pair's root. It reads low if they are few.
 
-        For a folder, there is one such dict for each setting, under a label such as
-        ``"gradient_noise=0.01"``.
+        For a folder or a pattern, a dict that holds one such dict for each setting, under a label
+        such as ``"gradient_noise=0.01"``.
 
     Raises:
         ValueError: If the listed runs differ in their noise, the size of their training set or the
-            callback's settings, or if a run is given twice. Other differences get a warning. Also
-            if a run has only a certificate, since certificates cannot be pooled.
+            callback's settings, if a run is given twice, or if a run has only a certificate. Any
+            other difference between listed runs gets a warning.
+        TypeError: If ``runs`` is a single callback or state, and not a list.
+        FileNotFoundError: If no finished run is in or below the folder.
         UnsupportedSetupError: If a callback refused its run.
+
+    Example:
+        With one log folder for each seed below ``lightning_logs``::
+
+            pooled = pool_runs([f"lightning_logs/version_{seed}" for seed in range(3)])
+            print(pooled["bound/tv"], pooled["bound_low/tv"], pooled["bound_high/tv"])
     """
     if isinstance(runs, Mapping) or not isinstance(runs, Iterable | os.PathLike):
         raise TypeError(
@@ -93,6 +114,11 @@ def pool_runs(runs: Any) -> dict[str, Any]:
             finished = [one for fit in experiment.fits.values() for one in fit]
             result[experiment.label] = pool(finished)
             notes += [f"{experiment.label}: {note}" for note in experiment.notes]
+        folders = find_folders(runs)
+        notes += folders.only_certified_notes()
+        if folders.stateless:
+            listed = ", ".join(map(str, folders.stateless))
+            notes.append(f"Left out, as fits that had no callback or have not finished: {listed}")
     else:
         finished = [one for run in runs for one in load_runs(run)]
         result = pool(finished)

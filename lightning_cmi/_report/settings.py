@@ -68,6 +68,16 @@ def settings_of(fit: Sequence[Finished]) -> dict[str, Any]:
     return settings
 
 
+def without(settings: Settings, ignore: Collection[str]) -> Settings:
+    """Return the settings that are not ignored. "lr" also ignores "hparams.lr", "datamodule.lr"."""
+    kept = {}
+    for name, value in settings.items():
+        _, _, short_name = name.partition(".")
+        if name not in ignore and short_name not in ignore:
+            kept[name] = value
+    return kept
+
+
 def check_one_setting(runs: Sequence[Finished]) -> list[str]:
     """Check that runs of one kind of callback are of one setting.
 

@@ -1,8 +1,11 @@
 """Turns columns into the table of `lightning-cmi table`, as Markdown, LaTeX or CSV.
 
-Headings and keys that the user named are escaped, so that each format shows them as plain text.
+Markdown and LaTeX sort the rows into labelled groups, so that no diagnostic is taken for a bound,
+and mark what is vacuous. Headings and keys that the user named are escaped, so that each format
+shows them as plain text.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -12,19 +15,31 @@ from lightning_cmi._report.columns import Column, RowName
 from lightning_cmi._report.markup import (
     escape_latex,
     escape_markdown,
+    latex_foot,
+    latex_numbers,
+    latex_row,
+    latex_span,
     latex_table,
     markdown_note,
     markdown_table,
 )
+from lightning_cmi._report.words import (
+    VACUOUS_LEGEND,
+    VACUOUS_MARK,
+    Group,
+    group_of,
+    heading_words,
+    is_vacuous,
+    key_words,
+)
 
-_LEGEND = "In percent, {}. A single run leaves out spread between runs: pool three or more."
+_ENOUGH_RUNS = 3
+_FEW_RUNS = "A single run leaves out spread between runs: pool three or more."
 #: What the legend says of the rows whose keys start like this.
 _MEANINGS = {
-    "bound/": (
-        "bound/* rows estimate bounds on the expected gap. pathwise/* rows are the paper's "
-        "estimators, and not bounds."
-    ),
-    "risk/": (
+    "bound/": "The gap is the test error minus the training error.",
+    "pathwise/": "pathwise/* rows only serve to compare with Table 1 of Haghifam et al. (2020).",
+    "risk/bound": (
         "risk/bound estimates a bound on the expected test error of the training with one example "
         "fewer."
     ),
@@ -44,26 +59,61 @@ def markdown(columns: list[Column], *, intervals: bool) -> str:
     With `intervals`, each number has its 95% interval in place of its standard error.
     """
     lines = [["", "Key", *(escape_markdown(column.name) for column in columns)]]
-    for row in _rows(columns):
-        is_safe_as_code = re.fullmatch(r"[\w/.-]+", row.key)
-        key = f"`{row.key}`" if is_safe_as_code else escape_markdown(row.key)
-        cells = [_cell(column, row, intervals=intervals) for column in columns]
-        lines.append([escape_markdown(row.label), key, *cells])
+    for group, rows in _grouped_rows(columns).items():
+        lines.append([f"**{group.value}**", "", *[""] * len(columns)])
+        for row in rows:
+            is_safe_as_code = re.fullmatch(r"[\w/.-]+", row.key)
+            key = f"`{row.key}`" if is_safe_as_code else escape_markdown(row.key)
+            cells = [_cell(column, row, intervals=intervals) for column in columns]
+            lines.append([escape_markdown(_row_words(row, group)), key, *cells])
+    lines.append(["**Counts**", "", *[""] * len(columns)])
     lines += [[label, "", *cells] for label, *cells in _size_lines(columns)]
+    legend = "\n".join([*_foot(columns, intervals=intervals), *_advice(columns)])
     notes = map(markdown_note, _notes(columns, escape_markdown))
-    return "\n\n".join([markdown_table(lines), _legend(columns, intervals=intervals), *notes])
+    return "\n\n".join([markdown_table(lines), legend, *notes])
 
 
 def latex(columns: list[Column], *, intervals: bool) -> str:
-    """Return a `tabular` for the booktabs package, with the legend and the notes as comments."""
-    comments = [*_legend(columns, intervals=intervals).splitlines(), *_notes(columns, escape=str)]
-    header = ["", *(escape_latex(column.name) for column in columns)]
-    body = []
-    for row in _rows(columns):
-        cells = [_cell(column, row, intervals=intervals) for column in columns]
-        cells = [cell.replace("±", r"$\pm$").replace("-", "$-$") for cell in cells]
-        body.append([escape_latex(row.label), *cells])
-    return latex_table(comments, "l" + "r" * len(columns), [[header], body, _size_lines(columns)])
+    """Return a `tabular` for the booktabs package.
+
+    Its foot explains the units and the marks. The advice and the notes for the author are comments.
+    """
+    width = 1 + len(columns)
+    sections = [_latex_header([heading_words(column.name) for column in columns])]
+    for group, rows in _grouped_rows(columns).items():
+        lines = [latex_row([latex_span(rf"\emph{{{group.value}}}", width)])]
+        for row in rows:
+            cells = [latex_numbers(_cell(column, row, intervals=intervals)) for column in columns]
+            lines.append(latex_row([rf"\quad {escape_latex(_row_words(row, group))}", *cells]))
+        sections.append(lines)
+    sizes = _size_lines(columns)
+    sections.append([latex_row([label, *map(latex_numbers, cells)]) for label, *cells in sizes])
+    return latex_table(
+        comments=[*_advice(columns), *_notes(columns, escape=str)],
+        alignment="l" + "r" * len(columns),
+        sections=sections,
+        foot=latex_foot(_foot(columns, intervals=intervals), width),
+    )
+
+
+def _latex_header(headings: list[str]) -> list[str]:
+    """The lines of the header. Neighbours such as "beta=10" and "beta=20" share one "beta"."""
+    shared_cells = [""]
+    own_cells = [""]
+    rules = ""
+    for start, alike in itertools.groupby(headings, key=lambda text: text.rpartition("=")[0]):
+        neighbours = list(alike)
+        if start and len(neighbours) > 1:
+            first = len(own_cells) + 1  # LaTeX counts columns from 1.
+            rules += rf"\cmidrule(lr){{{first}-{first + len(neighbours) - 1}}}"
+            shared_cells.append(latex_span(escape_latex(start), len(neighbours), "c"))
+            neighbours = [heading.rpartition("=")[2] for heading in neighbours]
+        else:
+            shared_cells += [""] * len(neighbours)
+        own_cells += map(escape_latex, neighbours)
+    if not rules:
+        return [latex_row(own_cells)]
+    return [latex_row(shared_cells), rules, latex_row(own_cells)]
 
 
 def csv_lines(columns: list[Column]) -> list[list[Any]]:
@@ -77,16 +127,26 @@ def csv_lines(columns: list[Column]) -> list[list[Any]]:
     return lines
 
 
-def _legend(columns: list[Column], *, intervals: bool) -> str:
-    """A few lines on the units, and on the kinds of row that the table has."""
+def _foot(columns: list[Column], *, intervals: bool) -> list[str]:
+    """What a reader needs to read the cells: their unit, their spread, and any mark."""
+    spread = "with 95% intervals" if intervals else "± one standard error"
+    lines = [f"In percent, {spread}."]
+    if any(_is_marked(column, row) for column in columns for row in column.cells):
+        lines.append(VACUOUS_LEGEND)
+    return lines
+
+
+def _advice(columns: list[Column]) -> list[str]:
+    """What the author should know of the kinds of row that the table has."""
     keys = [row.key for row in _rows(columns)]
-    lines = [_LEGEND.format("with 95% intervals" if intervals else "± one standard error")]
-    for start, meaning in _MEANINGS.items():
-        if any(key.startswith(start) for key in keys):
-            lines.append(meaning)
-    if any(key in column.own_keys for column in columns for key in keys):
-        lines.append("The rows for your own keys are as logged, and not in percent.")
-    return "\n".join(lines)
+    lines = [
+        meaning
+        for start, meaning in _MEANINGS.items()
+        if any(key.startswith(start) for key in keys)
+    ]
+    if any(len(column.folders) < _ENOUGH_RUNS for column in columns):
+        lines.append(_FEW_RUNS)
+    return lines
 
 
 def _notes(columns: list[Column], escape: Callable[[str], str]) -> list[str]:
@@ -111,11 +171,34 @@ def _rows(columns: list[Column]) -> list[RowName]:
     return sorted(places, key=lambda row: (places[row], row))
 
 
+def _grouped_rows(columns: list[Column]) -> dict[Group, list[RowName]]:
+    """The rows of each group that has any, in the table's order."""
+    own_keys = {key for column in columns for key in column.own_keys}
+    groups: dict[Group, list[RowName]] = {group: [] for group in Group}
+    for row in _rows(columns):
+        groups[Group.OWN if row.key in own_keys else group_of(row.key)].append(row)
+    return {group: rows for group, rows in groups.items() if rows}
+
+
+def _row_words(row: RowName, group: Group) -> str:
+    return row.label if group is Group.OWN else key_words(row.key, row.label)
+
+
+def _is_marked(column: Column, row: RowName) -> bool:
+    """Whether a cell is marked as vacuous. The unit of the user's own keys is unknown."""
+    return row.key not in column.own_keys and is_vacuous(row.key, column.cells[row].value)
+
+
 def _cell(column: Column, row: RowName, *, intervals: bool) -> str:
     """Such as "4.96 ± 0.12" or "4.96 (4.70 to 5.22)". It is empty if the column lacks the row."""
-    estimate = column.cells.get(row)
-    if estimate is None:
+    if row not in column.cells:
         return ""
+    mark = VACUOUS_MARK if _is_marked(column, row) else ""
+    return _numbers(column, row, intervals=intervals) + mark
+
+
+def _numbers(column: Column, row: RowName, *, intervals: bool) -> str:
+    estimate = column.cells[row]
     if math.isnan(estimate.value):
         return "NaN"
     is_own_key = row.key in column.own_keys

@@ -13,7 +13,7 @@ Inside this package:
    its losses, and `_live` the state of its `CMIBound`, if it has one.
 3. `_store` keeps each finished run in a folder, with the `_settings` that all runs must share.
 4. `_report` reads the folder and gets its rows from `_estimates`. `_figure` and `_tensorboard`
-   draw them.
+   draw them, and `_latex` lays them out, under the names in `_words`.
 """
 
 from lightning_cmi.study._report import Report, read_report

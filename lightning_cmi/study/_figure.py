@@ -1,21 +1,26 @@
 """Draws a study's gap and bounds from the rows of its report, for `Report.write_figure`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import offset_copy
 
+from lightning_cmi._report import panels
 from lightning_cmi.study._estimates import Row
 from lightning_cmi.study._live import MAIN_LIVE_BOUNDS
+from lightning_cmi.study._words import NAMES
 
 #: The bounds to draw unless the user names others. All of them would crowd the figure.
 _DEFAULT_BOUNDS = ("f_cmi", "ld_cmi", "binary_kl", "weighted", *MAIN_LIVE_BOUNDS)
-#: Each key is drawn this many points to the right of the one before, so that equal values and
-#: overlapping bars stay visible.
-_KEY_SPACING = 3
+#: Bounds often coincide, so each has a hollow marker of its own through which the others show.
+_MARKERS = "osD^vP<>Xph*"
+CAPTION = (
+    "Each bound is an estimate of a bound on the expected gap. Bands and bars are 95% intervals. "
+    "A dotted line is the floor of the estimate in the same colour: what it reads with the masks "
+    "permuted, where there is nothing to find."
+)
 
 
 def draw(rows: list[Row], against: str | None, keys: Sequence[str] | None) -> Figure:
@@ -29,24 +34,34 @@ def draw(rows: list[Row], against: str | None, keys: Sequence[str] | None) -> Fi
     sizes = sorted({row["n"] for row in rows})
     against = _choose_x_axis(rows, against, sizes)
     bounds = _choose_bounds(rows, keys)
-    colours = {key: f"C{number}" for number, key in enumerate(bounds)} | {"gap": "black"}
+    styles: dict[str, dict[str, Any]] = {
+        key: {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)], "mfc": "none"}
+        for number, key in enumerate(bounds)
+    }
+    styles["gap"] = {"color": "black", "marker": "o"}
     if against == "n":
-        panels = {"Final models": [row for row in rows if row["final"]]}
+        by_title = {"Final models": [row for row in rows if row["final"]]}
     else:
         with_epoch = [row for row in rows if row["epoch"] is not None]
-        panels = {f"n = {n}": [row for row in with_epoch if row["n"] == n] for n in sizes}
+        by_title = {
+            f"{n:,} training examples": [row for row in with_epoch if row["n"] == n] for n in sizes
+        }
 
-    figure = Figure(figsize=(2.5 + 4 * len(panels), 4), layout="constrained")
-    (all_axes,) = figure.subplots(1, len(panels), squeeze=False)
-    for axes, (title, panel_rows) in zip(all_axes, panels.items(), strict=True):
-        for number, (key, colour) in enumerate(colours.items()):
-            offset = _KEY_SPACING * (number - len(bounds) / 2)
-            moved = offset_copy(axes.transData, figure, x=offset, units="points")
+    width = max(1.6 * panels.PANEL_WIDTH, 0.6 + panels.PANEL_WIDTH * len(by_title))
+    figure = Figure(figsize=(width, 0.8 + panels.PANEL_HEIGHT), layout="constrained")
+    (all_axes,) = figure.subplots(1, len(by_title), sharex=True, sharey=True, squeeze=False)
+    for axes, (title, panel_rows) in zip(all_axes, by_title.items(), strict=True):
+        for key, style in styles.items():
             key_rows = [row for row in panel_rows if row["key"] == key]
-            for artist in _draw_key(axes, key_rows, against, colour):
-                artist.set_transform(moved)
+            _draw_key(axes, key_rows, against, style | {"label": NAMES.get(key, key)})
         _format_axes(axes, title, against, sizes)
-    _add_legend(figure, colours)
+    if any(row["floor"] is not None for row in rows if row["key"] in styles):
+        all_axes[0].plot(
+            [], [], color="0.4", linestyle=":", marker="_", label="Floor of an estimate"
+        )
+    all_axes[0].set_ylabel("Generalization gap")
+    panels.scale_bounds(all_axes, logarithmic=True, to_vacuous=True)
+    panels.add_legend(figure)
     return figure
 
 
@@ -75,24 +90,17 @@ def _choose_bounds(rows: list[Row], keys: Sequence[str] | None) -> list[str]:
     return [key for key in keys or _DEFAULT_BOUNDS if key in known and key != "gap"]
 
 
-def _draw_key(axes: Any, rows: list[Row], against: str, colour: str) -> list[Any]:
-    """Draw one key's values, intervals and floors, and return the artists."""
+def _draw_key(axes: Any, rows: list[Row], against: str, style: dict[str, Any]) -> None:
+    """Draw one key's values with their band, and its floors."""
 
-    def entries(name: str, among: list[Row]) -> list[Any]:
-        return [row[name] for row in among]
+    def entries(name: str) -> list[float]:
+        return [math.nan if row[name] is None else row[name] for row in rows]
 
-    artists = axes.plot(
-        entries(against, rows), entries("value", rows), "o-", color=colour, markersize=4
-    )
-    with_interval = [row for row in rows if row["low"] is not None]
-    if with_interval:
-        places, lows, highs = (entries(name, with_interval) for name in (against, "low", "high"))
-        artists.append(axes.vlines(places, lows, highs, color=colour, alpha=0.5, linewidth=2))
-    with_floor = [row for row in rows if row["floor"] is not None]
-    if with_floor:
-        places, floors = (entries(name, with_floor) for name in (against, "floor"))
-        artists += axes.plot(places, floors, linestyle=":", marker="_", color=colour)
-    return artists
+    places = entries(against)
+    ends = (entries("low"), entries("high"))
+    panels.plot_with_band(axes, places, entries("value"), ends, markersize=4, **style)
+    if any(row["floor"] is not None for row in rows):
+        axes.plot(places, entries("floor"), linestyle=":", marker="_", color=style["color"])
 
 
 def _format_axes(axes: Any, title: str, against: str, sizes: list[int]) -> None:
@@ -100,23 +108,9 @@ def _format_axes(axes: Any, title: str, against: str, sizes: list[int]) -> None:
         axes.set_xscale("log")
         axes.set_xticks(sizes, [f"{n:,}" for n in sizes])
         axes.set_xticks([], minor=True)
-        axes.set_xlabel("training examples, n")
+        axes.set_xlabel("Training examples")
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set_xlabel("epoch")
-    axes.set(title=title, ylabel="expected gap")
-    axes.set_ylim(bottom=min(0, axes.dataLim.ymin))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.set_xlabel("Epoch")
+    axes.set_title(title, fontsize="medium")
     axes.grid(alpha=0.25)
-
-
-def _add_legend(figure: Figure, colours: dict[str, str]) -> None:
-    handles = [
-        Line2D([], [], color=colour, marker="o", markersize=4, label=key)
-        for key, colour in colours.items()
-    ]
-    handles.append(
-        Line2D([], [], color="grey", linestyle=":", marker="_", label="floor (masks permuted)")
-    )
-    figure.legend(
-        handles=handles, loc="outside right center", frameon=False, title="Bars: 95% intervals"
-    )

@@ -10,24 +10,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_cmi._report.files import write_csv, write_figure
+from lightning_cmi._report.words import Group
 from lightning_cmi.functional._supersample_checks import MIN_RUNS
 from lightning_cmi.study._design import RunKey
 from lightning_cmi.study._estimates import COLUMNS, Row, estimate
 from lightning_cmi.study._store import Folder, Run
+from lightning_cmi.study._words import MEASURED, is_vacuous
 
 #: The notes name this many damaged files, and only count the others.
 _MOST_NAMED_FILES = 10
 _LEGEND = (
-    "The rows below `gap` estimate bounds on its expectation. The floor is what an estimate reads "
-    "with the masks\npermuted, where there is nothing to find; it falls as k2 grows."
+    "The floor is what an estimate reads with the masks permuted, where there is nothing to find. "
+    "It falls as k2 grows."
 )
+_VACUOUS_LEGEND = "A vacuous bound is 1 or more, which no gap can exceed."
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A study's estimates of the losses, the gap and the bounds.
+    """The results of a :class:`Study`: the measured losses and gap, and estimates of the bounds.
 
-    :meth:`Study.run` and :func:`read_report` return one. Print it for a table of the final models.
+    :meth:`Study.run` and :func:`read_report` return a report. Print it for a table of the final
+    models, with one line for each key. ``train_loss``, ``held_out_loss`` and their difference,
+    ``gap``, are measured. Every other key is an estimate of a bound on the expected gap.
+    :doc:`/studies` explains the keys, their intervals and their floors.
 
     Args:
         rows: One dict for each n, epoch and key, with these entries:
@@ -38,7 +44,8 @@ class Report:
             - ``k1`` and ``k2``: how many supersamples, and how many runs on each, were used;
             - ``key`` and ``value``: what was estimated, and the estimate;
             - ``low`` and ``high``: its 95% interval, or None;
-            - ``floor``: the value with permuted masks, or None.
+            - ``floor``: what the estimate reads with the masks permuted over the runs, where there
+              is nothing to find, or None. It shows the estimate's upward bias.
         notes: Sentences on missing or damaged runs, and on assumptions that looked broken.
 
     Example:
@@ -57,6 +64,9 @@ class Report:
         Args:
             n: The size of the training set. It can be left out if the study has only one.
 
+        Returns:
+            The values by their keys, such as ``{"gap": 0.04, "f_cmi": 0.11}``.
+
         Raises:
             ValueError: If the study lacks this size, or has several and none is given.
         """
@@ -72,11 +82,17 @@ class Report:
         final_rows = [row for row in self.rows if row["final"]]
         by_size = itertools.groupby(final_rows, key=lambda row: row["n"])
         tables = [_table(list(rows)) for _, rows in by_size]
+        has_vacuous = any(map(is_vacuous, final_rows))
+        legend = f"{_LEGEND}\n{_VACUOUS_LEGEND}" if has_vacuous else _LEGEND
         notes = [f"Note: {note}" for note in self.notes]
-        return "\n\n".join([*tables, _LEGEND, *notes])
+        return "\n\n".join([*tables, legend, *notes])
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write ``rows`` to a CSV file, with empty cells for None."""
+        """Write ``rows`` to a CSV file, with empty cells for None.
+
+        Args:
+            path: The file. Missing folders above it are made.
+        """
         write_csv(path, COLUMNS, ([row[name] for name in COLUMNS] for row in self.rows))
 
     def write_figure(
@@ -86,28 +102,41 @@ class Report:
         against: str | None = None,
         bounds: Sequence[str] | None = None,
     ) -> None:
-        """Draw the gap and some bounds, with intervals and floors. This needs matplotlib.
+        """Draw the measured gap and some bounds, as a figure for a paper. This needs matplotlib.
+
+        The figure has no caption of its own. Its bands are 95% intervals, and each dotted line is
+        the floor of the estimate in the same colour. A bound in the grey area is vacuous.
 
         Args:
-            path: The file. Its suffix picks the format.
-            against: ``"n"``, or ``"epoch"`` for one panel for each n. By default it is n, unless
-                only the epoch varies.
-            bounds: The keys to draw. By default a selection.
+            path: The file. Its suffix picks the format, such as ``.pdf`` or ``.png``.
+            against: What the x axis shows: ``"n"``, or ``"epoch"`` for one panel for each n. By
+                default it is n, unless only the epoch varies.
+            bounds: The keys to draw. By default they are ``f_cmi``, ``ld_cmi``, ``binary_kl``,
+                ``weighted``, ``bound/cmi`` and ``bound/tv``, as far as the report has them.
+
+        Raises:
+            ValueError: If the report lacks one of ``bounds``, or if ``against`` is ``"epoch"`` and
+                the study ran without ``every_n_epochs``.
         """
         from lightning_cmi.study._figure import draw
 
-        write_figure(path, draw(self.rows, against, bounds), dpi=150)
+        write_figure(path, draw(self.rows, against, bounds), dpi=200)
 
 
 def read_report(folder: str | os.PathLike[str], *, lam: float | None = None) -> Report:
-    """Estimate the bounds from the runs in a study's folder, which is only read.
+    r"""Return the report of the study in a folder, without training.
 
-    An unfinished study is reported on the largest complete block of runs, and the report's notes
-    say so.
+    The folder is only read, so this also works while the study runs. An unfinished study is
+    reported on its largest complete block of runs, in which each supersample has equally many.
+    The report's notes then say so.
 
     Args:
-        folder: The folder given to :meth:`Study.run`.
-        lam: λ in (0, 1], to add the variance and sharpness bounds.
+        folder: The folder that was given to :meth:`Study.run`.
+        lam: A :math:`\lambda \in (0, 1]`, to add the bounds ``variance`` and ``sharpness``. They
+            need the 0-1 loss.
+
+    Returns:
+        The same :class:`Report` that :meth:`Study.run` returns.
 
     Raises:
         FileNotFoundError: If the folder holds no study.
@@ -185,8 +214,14 @@ def _table(rows: list[Row]) -> str:
         f"n = {first['n']}, {when}, k1 x k2 = {first['k1']} x {first['k2']}",
         f"{'':22}{'value':>8}{'95% interval':>20}{'floor':>9}",
     ]
+    heading = None
     for row in rows:
+        group = Group.MEASURED if row["key"] in MEASURED else Group.GAP_BOUND
+        if group.value != heading:
+            heading = group.value
+            lines.append(f"{heading}:")
         interval = "" if row["low"] is None else f"[{row['low']:.4f}, {row['high']:.4f}]"
         floor = "" if row["floor"] is None else f"{row['floor']:.4f}"
-        lines.append(f"{row['key']:22}{row['value']:8.4f}{interval:>20}{floor:>9}".rstrip())
+        mark = "  vacuous" if is_vacuous(row) else ""
+        lines.append(f"  {row['key']:20}{row['value']:8.4f}{interval:>20}{floor:>9}{mark}".rstrip())
     return "\n".join(lines)

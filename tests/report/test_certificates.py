@@ -82,11 +82,12 @@ def test_each_run_has_a_line_with_what_it_logged_beside_the_pooled_bounds(runs, 
     text = table(folder, "--names", "runs", "--csv", files[0], "--figure", files[1])
     values = {f"runs/{name}": one.compute()[KEY].item() for name, one in callbacks.items()}
     assert {line[0]: (line[2], *line[4:]) for line in listed(text)} == {
-        name: (percent_up(value), "12", "95%", "4") for name, value in values.items()
+        name: (percent_up(value) + "†", "12", "95%", "4")  # 12 examples certify nothing.
+        for name, value in values.items()
     }
     estimates = text[: text.index("| Run ")]
     assert "`risk/bound`" in estimates and "`bound/tv`" in estimates and KEY not in estimates
-    assert "Not pooled, having only a certificate" in estimates and "Left out" not in text
+    assert "Not pooled, having only a certificate" in text and "Left out" not in text
     assert "Pick the lowest only if" in text and "`choices` is below" not in text
 
     with files[0].open(encoding="utf-8", newline="") as file:
@@ -115,11 +116,12 @@ def test_the_lines_keep_their_folders_order_and_are_rounded_up(table, tmp_path):
         ["runs/b", "beta=10000.0", "3.79%", "0.00%", "1,000", "95%", "4"],
         ["runs/c", "beta=10000.0", "diverged", "", "60,000", "95%", "1e30"],
         ["runs/d", "beta=10000.0", "not evaluated", "", "60,000", "95%", "1"],
-        ["runs/e", "beta=10000.0", "100.00%", "3.00%", "60,000", "95%", "1"],
+        ["runs/e", "beta=10000.0", "100.00%†", "3.00%", "60,000", "95%", "1"],
     ]
     assert 0.0378 < 1 - math.exp(-5 * math.log(2 * math.sqrt(200) * 4 / 0.05) / 1000) < 0.0379
     assert "Note on runs/b; runs/d; runs/e: `choices` is below the 5 runs" in text
-    assert r"Note on runs/b: Look \<here>." in text and f"Left out, having no {FILE}" in text
+    assert r"Note on runs/b: Look \<here>." in text and "Left out, having neither" in text
+    assert "† Vacuous" in text
     latex = (tmp_path / "table.tex").read_text(encoding="utf-8")
     assert r"runs/a & beta=30 & 6.33\% & 3.00\% & 60,000 & 97.5\% & 1,000 \\" in latex
     assert "% Do not average them." in latex and latex.count(r"\begin{tabular}") == 1

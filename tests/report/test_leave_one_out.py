@@ -97,7 +97,7 @@ def test_the_table_has_rows_for_each_callback(runs, capsys, tmp_path):
         *(100 * pooled[key] for key in ENDS)
     )
     assert rows["Members per run"] == ["12", "12"] and rows["Pairs per run"] == ["", "8"]
-    assert rows["Li et al."][1].endswith("(needs several runs)") and (tmp_path / "f.png").exists()
+    assert "(needs several runs)" in rows["Li et al."][1] and (tmp_path / "f.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -160,10 +160,9 @@ def test_the_table_has_a_column_for_each_setting_in_three_formats(sweep, tmp_pat
         capsys, sweep[0], "--names", r"[\x]", "--metrics", ODD, "--only", "error/test", *files
     )
     lines = [[cell.strip() for cell in line.split(" | ")] for line in printed.splitlines()]
-    assert (
-        lines[0][2] == r"\[\\x\]: gradient_noise=2" and lines[3][0] == r"| a\|b\_\`c\` \<i\>\&50%"
-    )
-    assert lines[2][1:3] == ["`error/test`", "28.91 ± 0.78"] and lines[3][2] == "-1234.50 ± 0.00"
+    assert lines[0][2] == r"\[\\x\]: gradient_noise=2"
+    assert lines[3][1:3] == ["`error/test`", "28.91 ± 0.78"]
+    assert lines[5][0] == r"| a\|b\_\`c\` \<i\>\&50%" and lines[5][2] == "-1234.50 ± 0.00"
     with open(tmp_path / "t.csv", encoding="utf-8") as file:
         rows = [
             (row["experiment"][6:], row["key"], float(row["value"])) for row in csv.DictReader(file)
@@ -177,15 +176,19 @@ def test_the_table_has_a_column_for_each_setting_in_three_formats(sweep, tmp_pat
         for line in (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
         if line[0] != "%"
     ]
-    assert latex[:6] == [
+    assert latex[:11] == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
-        r" & {[}\textbackslash{}x{]}: gradient\_noise=2"
-        r" & {[}\textbackslash{}x{]}: gradient\_noise=10 \\",
+        r" & \multicolumn{2}{c}{{[}\textbackslash{}x{]}: gradient noise} \\",
+        r"\cmidrule(lr){2-3}",
+        r" & 2 & 10 \\",
         r"\midrule",
-        r"Test error & 28.91 $\pm$ 0.78 & 25.78 $\pm$ 0.78 \\",
-        r"a\textbar{}b\_\textasciigrave{}c\textasciigrave{} \textless{}i\textgreater{}\&50\% & "
-        r"$-$1234.50 $\pm$ 0.00 & $-$1234.50 $\pm$ 0.00 \\",
+        r"\multicolumn{3}{l}{\emph{Measured}} \\",
+        r"\quad Test error & 28.91 $\pm$ 0.78 & 25.78 $\pm$ 0.78 \\",
+        r"\midrule",
+        r"\multicolumn{3}{l}{\emph{Other values (not in percent)}} \\",
+        r"\quad a\textbar{}b\_\textasciigrave{}c\textasciigrave{} \textless{}i\textgreater{}\&50\% "
+        r"& $-$1234.50 $\pm$ 0.00 & $-$1234.50 $\pm$ 0.00 \\",
     ]
 
 

@@ -137,41 +137,57 @@ def test_what_is_missing_stale_or_unequal_is_noted(tmp_path, table):
     assert "Training error" not in rows
 
 
-def test_an_unfinished_run_is_noted(runs, tmp_path, table):
+def test_an_unfinished_run_is_noted_and_never_taken_for_noise_free(runs, tmp_path, table):
     shutil.copytree(runs[0], tmp_path / "runs")
     (tmp_path / "runs" / "version_1" / "cmi_bound.json").unlink()
-    assert (
-        f"Left out, having no cmi_bound.json: {tmp_path / 'runs' / 'version_1'}"
-        in table(tmp_path / "runs")[0]
-    )
+    printed, rows = table(tmp_path / "runs", "--noise_free")
+    note = printed.splitlines()[-1]
+    assert note.startswith("Left out, as a fit with a callback that has not finished")
+    assert note.endswith("version_1") and "noise-free" not in printed
+    assert {row["experiment"] for row in rows.values()} == {"runs"}
+    with pytest.warns(UserWarning, match="^Left out, as fits that had no callback or have not"):
+        pool_runs(tmp_path / "runs")
 
 
 def test_the_figure_averages_inside_the_root(runs, tmp_path, table):
-    bounds, incoherences, errors = draw(
-        [read_column("runs", *read_experiments(runs[0]), KEYS)]
-    ).axes
+    column = read_column("runs", *read_experiments(runs[0]), KEYS)
+    bounds, _, incoherences, errors = draw([column]).axes
     ends = {line.get_label(): line.get_xydata()[-1] for line in bounds.lines}
     expected = {**pool_runs(runs[1]), "gap": np.mean(GAPS)}
-    for key in (
-        "bound/cmi",
-        "bound/li",
-        "bound/negrea",
-        "bound/tv",
-        "pathwise/cmi",
-        "pathwise/negrea",
-        "gap",
-    ):
-        assert ends[key] == pytest.approx([6, expected[key]], rel=1e-5)
-    assert (len(incoherences.lines), len(errors.lines)) == (2, 1)
-    table(runs[0], "--names", "$\\broken$", "--figure", path := tmp_path / "new" / "figure.png")
-    assert path.read_bytes().startswith(b"\x89PNG")
+    for label, key in {
+        "CMI bound": "bound/cmi",
+        "Li et al. bound": "bound/li",
+        "Negrea et al. bound": "bound/negrea",
+        "Total variation bound": "bound/tv",
+        "Pathwise CMI (not a bound)": "pathwise/cmi",
+        "Pathwise Negrea et al. (not a bound)": "pathwise/negrea",
+        "Measured gap": "gap",
+    }.items():
+        assert ends[label] == pytest.approx([6, expected[key]], rel=1e-5)
+    assert ends["Vacuous from 100%"][1] == 1 < bounds.get_ylim()[1]
+    assert (len(incoherences.lines), len(errors.lines), len(bounds.collections)) == (2, 1, 7)
+    path = tmp_path / "new" / "figure.png"
+    printed, _ = table(runs[0], "--only", "bound/tv", "--figure", path)
+    assert path.read_bytes().startswith(b"\x89PNG") and "bands are 95% intervals" in printed
+
+
+def test_the_band_of_one_run_is_its_logged_interval(runs):
+    column = read_column("one", *read_experiments(runs[0] / "version_0"), KEYS)
+    logged = runs[1][0].compute()
+    curve = column.curves["bound/cmi"]
+    ends = [logged["bound_low/cmi"].item(), logged["bound_high/cmi"].item()]
+    assert [curve.low[-1], curve.high[-1]] == pytest.approx(ends, rel=1e-5)
+    assert np.isnan(column.curves["bound/li"].low).all()  # One run cannot give this interval.
 
 
 def test_a_clipped_run_has_no_baselines(tmp_path, table):
     train(tmp_path, 0, gradient_clip_val=0.01)
     assert not {"Li et al.", "Negrea et al."} & table(tmp_path)[1].keys()
-    incoherences = draw([read_column("clipped", *read_experiments(tmp_path), KEYS)]).axes[1]
-    assert not incoherences.lines and "not separable" in incoherences.texts[0].get_text()
+    figure = draw([read_column("clipped", *read_experiments(tmp_path), KEYS)])
+    assert [axes.get_title() for axes in figure.axes] == [
+        "Generalization gap",
+        "Membership test, squared error",
+    ]
 
 
 @pytest.mark.parametrize(

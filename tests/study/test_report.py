@@ -5,13 +5,17 @@ import pytest
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_cmi._cli import main
 from lightning_cmi.functional._supersample import supersample_bounds
-from lightning_cmi.study import read_report
+from lightning_cmi.study import Report, read_report
 from lightning_cmi.study._design import Draws, RunKey
 from lightning_cmi.study._figure import draw
+from lightning_cmi.study._latex import latex
 from lightning_cmi.study._store import Folder, Manifest, Run
+from lightning_cmi.study._words import NAMES
 from tests.helpers import supersample_oracle as oracle
 from tests.helpers import toys
+from tests.helpers.tex import compile_tables
 
 
 @pytest.fixture
@@ -110,3 +114,54 @@ def test_csv_and_figure_hold_the_rows(undisturbed, tmp_path):
         assert [[row["epoch"], row["value"]] for row in report.rows if row["key"] == key] in curves
     with pytest.raises(ValueError, match="no e-cmi"):
         report.write_figure(tmp_path / "figure.png", bounds=["e-cmi"])
+
+
+def made_up_rows():
+    """Two sizes at two epochs. `f_cmi` is vacuous at n = 10, which lacks `interpolating`."""
+    values = {
+        10: {"gap": -0.02, "f_cmi": 1.1},
+        20: {"gap": 0.1, "f_cmi": 0.5, "interpolating": 0.3},
+    }
+    return [
+        {"n": n, "epoch": epoch, "final": epoch == 2, "k1": 3, "k2": 5, "key": key, "value": value}
+        | {"low": value - 0.1, "high": value + 0.1, "floor": None if key == "gap" else 0.25}
+        for n, by_key in values.items()
+        for epoch in (1, 2)
+        for key, value in by_key.items()
+    ]
+
+
+def test_the_tables_keep_bounds_apart_and_mark_the_vacuous():
+    lines = [" ".join(line.split()) for line in str(Report(made_up_rows(), [])).splitlines()]
+    assert lines[2:6] == [
+        "Measured:",
+        "gap -0.0200 [-0.1200, 0.0800]",
+        "Estimated bounds on the expected gap:",
+        "f_cmi 1.1000 [1.0000, 1.2000] 0.2500 vacuous",
+    ]
+    table = latex(made_up_rows(), ["A note\nof two lines, 5%"])
+    assert r"CMI & 110.0 (100.0 to 120.0)\rlap{$^\dagger$} & 25.0 & 50.0 (40.0 to 60.0) &" in table
+    assert r"\quad Interpolating & -- & -- & 30.0 (20.0 to 40.0) & 25.0" in table
+    assert table.index("Measured gap") < table.index("Estimated bounds") < table.index("Vacuous")
+
+
+def test_the_command_writes_latex_that_compiles_and_names_every_key(store, tmp_path):
+    folder = store(*oracle.runs(0, k1=2, k2=5, n=10))
+    assert read_report(folder, lam=0.5).final().keys() <= NAMES.keys()
+    main(["report", str(folder), "--lam=0.5", f"--latex={tmp_path / 'study.tex'}"])
+    written = (tmp_path / "study.tex").read_text(encoding="utf-8")
+    compile_tables(tmp_path, written, latex(made_up_rows(), ["A note\nof two lines, 5%"]))
+
+
+def test_the_figure_has_words_bands_and_one_axis():
+    figure = draw(made_up_rows(), "epoch", None)
+    left, right = figure.axes
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        "Functional CMI",
+        "Measured gap",
+        "Floor of an estimate",
+        "Vacuous from 100%",
+    ]
+    assert left.get_ylim() == right.get_ylim() and left.get_ylim()[0] < -0.02
+    band = right.collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == pytest.approx((0.4, 0.6))
