@@ -36,8 +36,8 @@ NAMES = {
     "bound/li": "Li et al.",
 }
 CAPTION = (
-    "Each point is one noise level s. Bands are 95% intervals of the bounds, which are estimates. "
-    "No interval is computed for known batches."
+    "Each point is one noise level s, and the bounds are estimates. The band is the 95% interval "
+    "of the total variation bound."
 )
 
 
@@ -109,12 +109,11 @@ def plot(rows: list[dict[str, float]]) -> Figure:
     low, high = axes.get_xlim()
     high = max(high, 2)
     axes.set_xlim(low / 3, high)  # room for the noise levels
-    # The limits are fixed before the bands are drawn, since an interval may reach down to 0.
-    for key, line in zip(NAMES, axes.lines, strict=True):
-        ends = [key.replace("/", "_low/"), key.replace("/", "_high/")]
-        if ends[0] in rows[0]:
-            lows, highs = ([row[end] for row in rows] for end in ends)
-            axes.fill_betweenx(errors, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)
+    # The limits are fixed before the band is drawn, since its interval may reach down to 0. Only
+    # the lowest bound gets one: over a few runs the others' are so wide that they hide the lines.
+    lows = [row["bound_low/tv"] for row in rows]
+    highs = [row["bound_high/tv"] for row in rows]
+    axes.fill_betweenx(errors, lows, highs, color="C0", alpha=0.15, linewidth=0)
     axes.axvspan(1, high, color="0.93", zorder=0)
     axes.axvline(1, color="0.4", linewidth=0.9, label="Vacuous from 100%")
     axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:,g}%")

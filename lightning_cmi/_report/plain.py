@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_cmi._report.settings import (
     Settings,
     differing_names,
@@ -23,7 +25,7 @@ from lightning_cmi._report.settings import (
     sort_key,
     without,
 )
-from lightning_cmi._report.traces import LAST_STEP, Traces, read_traces
+from lightning_cmi._report.traces import LAST_STEP, PLACEHOLDER_KEY, Traces, read_traces
 
 NOISE_FREE = "noise-free"
 NOISE_UNKNOWN = "noise unknown"
@@ -96,8 +98,8 @@ def _why_left_out(fit: Traces, wanted_keys: Collection[str]) -> str | None:
     """The end of a sentence that begins with "Left out,", or None for a plain fit."""
     if fit.callback_sign:
         return (
-            f"as a fit with a callback that has not finished ({fit.callback_sign}, but the folder "
-            "lacks the file that the callback writes at the end)"
+            "as a fit with a callback that has not finished, or as its second logger's folder "
+            f"({fit.callback_sign}, but lacks the file that the callback writes at the end)"
         )
     if not any(key in fit.curves for key in wanted_keys):
         keys = ", ".join(f"`{key}`" for key in wanted_keys)
@@ -149,10 +151,20 @@ def _notes(fits: list[Traces], noise: str) -> list[str]:
             f"Without a callback, only these could be compared: {'; '.join(compared)}. Check that "
             f"the runs are of one setting: {folders}"
         )
-    for first, second in itertools.combinations(fits, 2):
-        if first.curves == second.curves:
+    values = {fit.folder: _logged_values(fit) for fit in fits}
+    for first, second in itertools.combinations(values, 2):
+        if values[first] == values[second]:
             notes.append(
-                f"{first.folder} and {second.folder} logged the same values. If they had the same "
-                "seed, remove one, or the interval is too narrow."
+                f"{first} and {second} logged the same values. If they had the same seed, or are "
+                "two loggers of one run, leave one out, or the interval is too narrow."
             )
     return notes
+
+
+def _logged_values(fit: Traces) -> dict[str, bytes]:
+    """Each key's values in float32, as TensorBoard keeps them, so that two loggers agree."""
+    return {
+        key: np.array(list(curve.values()), dtype=np.float32).tobytes()
+        for key, curve in fit.curves.items()
+        if key != PLACEHOLDER_KEY
+    }

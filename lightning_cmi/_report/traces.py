@@ -36,6 +36,8 @@ _SETTINGS_FILES = ("hparams.yaml", "config.yaml")
 _LONGEST_VALUE = 60
 #: The setting that holds the step of a fit's last logged value.
 LAST_STEP = "last_step"
+#: TensorBoardLogger writes this key before training, with the hyperparameters.
+PLACEHOLDER_KEY = "hp_metric"
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +83,7 @@ class Traces:
 def read_traces(folder: Path) -> Traces:
     """Read a folder's logs, its files of settings, and its newest checkpoint."""
     curves = read_curves(folder)
-    # TensorBoardLogger writes `hp_metric` before training, with the hyperparameters.
-    steps = [max(curve) for key, curve in curves.items() if key != "hp_metric"]
+    steps = [max(curve) for key, curve in curves.items() if key != PLACEHOLDER_KEY]
     saved = dict(entry for name in _SETTINGS_FILES for entry in _read_settings(folder / name))
     checkpoint = _newest_checkpoint(folder)
     return Traces(
@@ -101,9 +102,9 @@ def _callback_sign(curves: Curves, saved: dict[str, Any], checkpoint: dict[str, 
             return f"it logged `{key}`"
     for state_key in checkpoint.get("callbacks", {}):
         if str(state_key).startswith(_CALLBACKS):
-            return "its checkpoint holds a callback's state"
+            return "it has a checkpoint with a callback's state"
     if name := _named_class(saved, _CALLBACKS):
-        return f"its configuration names {name}"
+        return f"it has a configuration that names {name}"
     return None
 
 

@@ -109,6 +109,17 @@ def test_unreadable_settings_are_not_merged_and_a_copy_is_noted(tmp_path):
     assert "logged the same values" in experiment.notes[-1]
 
 
+def test_two_loggers_of_one_run_are_noted(tmp_path):
+    class Logging(Module):
+        def validation_step(self, batch):
+            self.log("error/test", torch.tensor(0.1, dtype=torch.float64))
+
+    loggers = [CSVLogger(tmp_path, "csv"), TensorBoardLogger(tmp_path, "events")]
+    fit(Setup(module=Logging), None, logger=loggers)
+    (experiment,), _ = read_plain_fits([Path(one.log_dir) for one in loggers], ["error/test"])
+    assert "two loggers of one run" in experiment.notes[-1]
+
+
 def test_a_checkpoint_tells_optimizers_apart_and_shows_noise(tmp_path):
     folders = [
         with_checkpoint(tmp_path, seed=seed, lr=lr, logger=TensorBoardLogger)
