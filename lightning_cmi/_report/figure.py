@@ -166,17 +166,22 @@ def _fill(axes: Any, kind: _Panel, column: Column, plain: list[Column]) -> None:
     if not axes.lines:
         # As for the incoherences of a step that is not separable, or for another callback's keys.
         axes.text(0.5, 0.5, "not measured", ha="center", color="0.4", transform=axes.transAxes)
-    key = kind.plain_key
-    if key is not None and key in kind.styles:
-        for other, colour in zip(plain, itertools.cycle(panels.PLAIN_COLOURS)):
-            if key in other.curves:
-                label = f"{MEASURED[key]}, {setting_words(other.name)}"
-                style = kind.styles[key] | {"label": label, "color": colour}
-                _plot(axes, other.curves[key], style, is_measured=True)
-                if len(other.curves[key].steps) == 1:  # Its one value is the level to compare with.
-                    axes.axhline(other.curves[key].values[0], color=colour, linewidth=0.8)
+    if kind.plain_key is not None and kind.plain_key in kind.styles:
+        _plot_plain(axes, plain, kind.plain_key, kind.styles[kind.plain_key])
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
+
+
+def _plot_plain(axes: Any, columns: list[Column], key: str, style: dict[str, Any]) -> None:
+    """Draw a measured key of each column without bounds, in a colour of that column's own."""
+    for column, colour in zip(columns, itertools.cycle(panels.PLAIN_COLOURS)):
+        curve = column.curves.get(key)
+        if curve is None:
+            continue
+        label = f"{MEASURED[key]}, {setting_words(column.name)}"
+        _plot(axes, curve, style | {"label": label, "color": colour}, is_measured=True)
+        if len(curve.steps) == 1:  # Its one value is the level to compare with.
+            axes.axhline(curve.values[0], color=colour, linewidth=0.8)
 
 
 def _plot(axes: Any, curve: MeanCurve, style: dict[str, Any], *, is_measured: bool) -> None:

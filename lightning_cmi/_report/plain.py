@@ -166,5 +166,5 @@ def _logged_values(fit: Traces) -> dict[str, bytes]:
     return {
         key: np.array(list(curve.values()), dtype=np.float32).tobytes()
         for key, curve in fit.curves.items()
-        if key != PLACEHOLDER_KEY
+        if key not in (PLACEHOLDER_KEY, "step")  # Each is written by only one of the loggers.
     }

@@ -28,7 +28,7 @@ _VACUOUS_LEGEND = "A vacuous bound is 1 or more, which no gap can exceed."
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The results of a :class:`Study`: the measured losses and gap, and estimates of the bounds.
+    """The results of a study: the measured losses and gap, and estimates of the bounds.
 
     :meth:`Study.run` and :func:`read_report` return a report. Print it for a table of the final
     models, with one line for each key. ``train_loss``, ``held_out_loss`` and their difference,

@@ -92,6 +92,7 @@ def test_importing_the_callback_needs_no_extra():
     for file in FILES:
         if Path(file).parts[0] not in ("study", "_cli") and Path(file).name not in (
             "figure.py",
+            "panels.py",
             "tradeoff.py",
             "logs.py",
         ):
