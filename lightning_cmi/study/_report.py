@@ -20,7 +20,7 @@ from lightning_cmi.study._words import MEASURED, is_vacuous
 #: The notes name this many damaged files, and only count the others.
 _MOST_NAMED_FILES = 10
 _LEGEND = (
-    "The floor is what an estimate reads with the masks permuted, where there is nothing to find. "
+    "The floor is what an estimate reads with the masks permuted, where there is nothing to find.\n"
     "It falls as k2 grows."
 )
 _VACUOUS_LEGEND = "A vacuous bound is 1 or more, which no gap can exceed."
