@@ -78,7 +78,8 @@ class ClosingCallback(ShiftCallback):
         if evaluated:
             return max(evaluated, key=lambda versus: versus.num_labels)
         fit = self._running_fit
-        return compare_with_constant(fit.trainer, fit.pipeline.training_set, self._valid_run().seed)
+        train, seed = fit.pipeline.training_set, self._valid_run().seed
+        return compare_with_constant(fit.trainer, train, seed, fit.dashboard.say)
 
     def _keep_verdict(self, trainer: Any, versus: VersusConstant | None) -> None:
         self._beats_constant = versus.is_better if versus else None

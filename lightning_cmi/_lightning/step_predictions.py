@@ -4,12 +4,14 @@
 callback with the user's own ``loss``. But a classifier's step hands both to one of torch's loss
 functions. So the step runs on a few training examples, as a side pass, and that call is watched.
 
-No bound depends on the result. So a step that cannot be read gives None, and never an error.
+No bound depends on the result, and a step need not be able to run once training is over. So a
+failure of the step is reported, and does not end the fit.
 """
 
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +19,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lightning_cmi._base.errors import UnsupportedSetupError
 from lightning_cmi._base.seeds import derive_seed
 from lightning_cmi._data.examples import Source
 from lightning_cmi._data.sample import Sample
@@ -35,59 +36,68 @@ _CLEAR_LEAD = 3.0
 #: What the user's code raises if it needs gradients, another batch size, or something that a hook
 #: has put away after the last epoch.
 _STEP_ERRORS = (
-    UnsupportedSetupError,
     ArithmeticError,
     AssertionError,
     AttributeError,
     LookupError,
-    NameError,
     OSError,
     RuntimeError,
     StopIteration,
     TypeError,
     ValueError,
 )
+_CANNOT_RUN = (
+    "The model was not compared with a constant prediction, because `training_step` could not run "
+    "after the fit, without gradients: {error!r}. The bounds do not depend on that."
+)
 
 #: Predicted classes and their labels, both (labels,).
 _Predictions = tuple[Tensor, Tensor]
 
 
-def compare_with_constant(trainer: Any, train: Source, seed: int) -> VersusConstant | None:
+def compare_with_constant(
+    trainer: Any, train: Source, seed: int, say: Callable[[str], None]
+) -> VersusConstant | None:
     """Compare the predictions in ``training_step`` with the constant one, and leave no trace.
 
     The module stays in its mode, so the examples get dropout and augmentation as in training. One
     process needs no other for this. A model that has learned something takes a batch or two.
 
     Returns:
-        None unless the step makes exactly one call of a classification loss, with hard labels.
+        None unless the step makes exactly one call of a classification loss, with hard labels. Also
+        None if the step cannot run now that training is over, which ``say`` tells the user.
     """
     if len(train.indices) < MIN_LABELS:
         return None
     seed = derive_seed("constant prediction", seed)
     runner = LightningRunner(trainer)
     tally = Tally()
-    try:
-        with (
-            runner.isolated(copy_weights=False),
-            torch.no_grad(),  # then Opacus's hooks keep nothing either
-            torch.compiler.set_stance("force_eager"),
-        ):
-            runner.streams.seed(seed)
-            for examples in _batches(trainer, train, seed):
-                predictions = _of_step(runner, examples)
-                if predictions is None:
-                    return None
-                tally.add(*predictions)
-                if tally.leads_by(_CLEAR_LEAD):
-                    result = tally.result()
-                    return result and result._replace(is_better=True)
-    except _STEP_ERRORS:
-        return None
+    with (
+        runner.isolated(copy_weights=False),
+        torch.no_grad(),  # then Opacus's hooks keep nothing either
+        torch.compiler.set_stance("force_eager"),
+    ):
+        runner.streams.seed(seed)
+        for fetch in _batches(trainer, train, seed):
+            try:
+                calls = _run_step(runner, fetch())
+            except _STEP_ERRORS as error:
+                say(_CANNOT_RUN.format(error=error))
+                return None
+            if (predictions := calls.predictions()) is None:
+                return None
+            tally.add(*predictions)
+            if tally.leads_by(_CLEAR_LEAD):
+                result = tally.result()
+                return result and result._replace(is_better=True)
     return tally.result()
 
 
-def _batches(trainer: Any, train: Source, seed: int) -> Iterator[list[Any]]:
-    """Random training examples, about as many as ``LeaveOneOutBound`` would follow in this run."""
+def _batches(trainer: Any, train: Source, seed: int) -> Iterator[Callable[[], list[Any]]]:
+    """What fetches each batch of random training examples.
+
+    Together they hold about as many as ``LeaveOneOutBound`` would follow in this run.
+    """
     loader = trainer.train_dataloader
     wanted = max(default_count(trainer, MEMBERS), _MIN_EXAMPLES)
     size = min(nominal_batch_size(loader), wanted)
@@ -97,35 +107,41 @@ def _batches(trainer: Any, train: Source, seed: int) -> Iterator[list[Any]]:
     for start in places[::size]:
         chosen = places[start : start + size]
         if len(chosen) == size or not getattr(loader.batch_sampler, "drop_last", False):
-            yield sample.draw(chosen, derive_seed(seed, start))
+            yield partial(sample.draw, chosen, derive_seed(seed, start))
 
 
-def _of_step(runner: LightningRunner, examples: list[Any]) -> _Predictions | None:
-    """The predictions in one step. With several losses, it is not known which is the task's."""
+def _run_step(runner: LightningRunner, examples: list[Any]) -> "_LossCalls":
+    """Run the user's code on one batch, and return its calls of a classification loss."""
     micro = MicroBatch((), examples, runner.context(0))
     batch = runner.make_batch(micro, examples)
     with _LossCalls() as calls:
         runner.loss(micro, batch)
-    return calls.found[0] if len(calls.found) == 1 else None
+    return calls
 
 
 class _LossCalls(TorchFunctionMode):
-    """Inside, each call of a classification loss adds to ``found``: its predictions, or None."""
+    """Inside, each call of a classification loss is kept, with its arguments."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[_Predictions | None] = []
+        self._calls: list[tuple[Any, Any, dict[str, Any]]] = []
+
+    def predictions(self) -> _Predictions | None:
+        """Those of the one call. With several losses, it is not known which is the task's."""
+        if len(self._calls) != 1:
+            return None
+        ((func, args, kwargs),) = self._calls
+        arguments = inspect.signature(func).bind(*args, **kwargs)
+        arguments.apply_defaults()
+        return _READERS[func](arguments.arguments)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if func in _READERS:
-            arguments = inspect.signature(func).bind(*args, **kwargs)
-            arguments.apply_defaults()
-            self.found.append(_READERS[func](arguments.arguments))
-        return result
+            self._calls.append((func, args, kwargs))
+        return func(*args, **kwargs)
 
 
 def _highest_scores(call: dict[str, Any]) -> _Predictions | None:

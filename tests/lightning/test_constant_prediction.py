@@ -74,7 +74,7 @@ CLASSES = torch.tensor([0, 0, 1])
 def test_predictions_are_read_from_each_loss(call, expected):
     with _LossCalls() as calls:
         loss = call()
-    (found,) = calls.found
+    found = calls.predictions()
     assert loss == call() and (found and tuple(x.tolist() for x in found)) == expected
 
 
@@ -151,6 +151,7 @@ def needs_gradients(scores, labels):
 def test_a_step_that_cannot_be_read_gets_no_remark(loss, said):
     fit(Classifier(lr=0.01, loss=loss), CMIBound(TWINS))
     assert said[-1].startswith("Estimated bounds") and REMARK not in said[-1]
+    assert ("could not run after the fit" in said[-2]) == (loss is needs_gradients)
 
 
 @pytest.mark.parametrize("key", ["bound/tv", "certificate/risk"])

@@ -7,6 +7,12 @@ Opacus does, by one norm or by one for each parameter.
 
 There is no replay here: Opacus too needs every example to have a gradient of its own. So
 ``OpacusChoice`` turns each ``NeedsReplay`` into an error for the user.
+
+The checks are those of any other run, apart from the replayed pair: real examples join each side
+pass, and must get the gradient that they had in training. When an audit would be due, Opacus's sum
+is compared with that of the clipped ``grad_sample``. To find the rows of a ``collate_fn`` that
+reorders, each example of a measured batch is collated once more, and a twin gets its member's
+dropout masks wherever it is sorted to.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
