@@ -117,11 +117,9 @@ def tensorboard_layout(collections: Sequence[RunMetrics]) -> dict[str, dict[str,
     declared = [key for metrics in collections for key in metrics.declared]
     layout = {}
     for panel, lines in panels(declared, names=()):
-        charts = [_chart(line) for line in lines]
         if panel is GAP:
-            charts.append(_chart(Line(_MEASURED_GAP, "Measured gap, if you log it")))
-        # TensorBoard shows the "Margin" charts of a category from the last to the first.
-        layout[panel.title] = dict(reversed(charts))
+            lines.append(Line(_MEASURED_GAP, "Measured gap, if you log it"))
+        layout[panel.title] = tensorboard_category(lines)
 
     names = {name for metrics in collections for name in metrics.names}
     own_bounds = sorted(filter(_is_gap_bound, names - {key.name for key in declared}))
@@ -131,6 +129,12 @@ def tensorboard_layout(collections: Sequence[RunMetrics]) -> dict[str, dict[str,
             name: ["Multiline", [f"{re.escape(name)}(/|$)"]] for name in own_bounds
         }
     return layout
+
+
+def tensorboard_category(lines: Sequence[Line]) -> dict[str, Any]:
+    """One category of TensorBoard's layout, which shows a chart for each line, in their order."""
+    # TensorBoard shows the "Margin" charts of a category from the last to the first.
+    return dict(_chart(line) for line in reversed(lines))
 
 
 def _is_gap_bound(name: str) -> bool:

@@ -15,6 +15,7 @@ from lightning_cmi.study._store import Folder, Manifest, Run
 from lightning_cmi.study._words import NAMES
 from tests.helpers import supersample_oracle as oracle
 from tests.helpers import toys
+from tests.helpers.charts import charts
 from tests.helpers.tex import compile_tables
 
 
@@ -98,6 +99,10 @@ def test_tensorboard_holds_each_curve_once(undisturbed, finished):
         found = {event.step: event.value for event in events.Scalars(f"{tag}/f_cmi")}
         assert found == pytest.approx({row["epoch"]: row[column] for row in rows})
         assert len(events.Scalars(f"{tag}/f_cmi")) == 2
+    measured, bounds = charts(finished / "tensorboard/n12").values()
+    assert bounds[0] == ("supersample/f_cmi", "supersample_low/f_cmi", "supersample_high/f_cmi")
+    assert measured[-1][0] == "supersample/gap"
+    assert {tag for chart in measured + bounds for tag in chart} <= set(events.Tags()["scalars"])
 
 
 def test_csv_and_figure_hold_the_rows(undisturbed, tmp_path):
