@@ -41,8 +41,7 @@ nitpick_ignore_regex = [
     ("py:.*", "|".join(dir(builtins))),
     ("py:.*", r"(collections|concurrent|matplotlib|os|pathlib|typing)\..*"),
     ("py:class", r"torch\.utils\.hooks\.RemovableHandle"),
-    # Users get these objects but never build them. The function that hands one out describes it.
-    ("py:class", r"lightning_cmi\..*\.(NoiseSearch|Update)"),
+    ("py:class", r"lightning_cmi\..*\.Update"),  # `register_observer` describes it
 ]
 
 html_theme = "furo"

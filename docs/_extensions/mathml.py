@@ -1,5 +1,7 @@
 """Turns formulas into MathML while the site is built, so reading it needs no script or network."""
 
+import re
+
 from docutils import nodes
 from latex2mathml.converter import convert
 
@@ -7,11 +9,14 @@ from latex2mathml.converter import convert
 TYPOGRAPHY = {
     "<mi>;</mi>": "<mo>;</mo>",
     "<mo>&#x0002F;</mo>": '<mo lspace="0" rspace="0">/</mo>',
+    "<mi>&#x0007E;</mi>": "<mo>&#x0223C;</mo>",  # \sim
+    '<mo movablelimits="true">det</mo>': "<mi>det</mi>",
     "<mo>min</mo>": "<mi>min</mi>",
     "<mo>max</mo>": "<mi>max</mi>",
     ' fence="true"': ' fence="true" lspace="0" rspace="0"',
-    "<mi>&#x02032;</mi>": '<mi class="prime">&#x02032;</mi>',
 }
+#: A math font's prime is already small and raised. As a superscript it would be hard to see.
+PRIMED_LETTER = re.compile(r"<msup>(<mi>[^<]*</mi><mi>&#x02032;</mi>)</msup>")
 
 
 def to_mathml(formula, display):
@@ -19,7 +24,7 @@ def to_mathml(formula, display):
     mathml = convert(formula, display=display)
     for written, better in TYPOGRAPHY.items():
         mathml = mathml.replace(written, better)
-    return mathml
+    return PRIMED_LETTER.sub(r"<mrow>\1</mrow>", mathml)
 
 
 def visit_inline(translator, node):

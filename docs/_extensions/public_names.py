@@ -9,6 +9,8 @@ PLUMBING = {"forward", "key", "keys", "possible_keys", "sampler", "setup", "tear
 #: The public name to show for each private path that is in the type hints of public names.
 PUBLIC_TYPES = {
     "lightning_cmi.metrics._collection.RunMetrics": "torchmetrics.MetricCollection",
+    "lightning_cmi._report.certificate_search.CertifiedModel": "unexported.CertifiedModel",
+    "lightning_cmi._report.noise_search.NoiseSearch": "unexported.NoiseSearch",
     "lightning_cmi.study._report.Report": "lightning_cmi.study.Report",
 }
 

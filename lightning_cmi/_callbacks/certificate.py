@@ -159,8 +159,9 @@ class RiskCertificate(ClosingCallback):
 
     Example:
         >>> import pytorch_lightning as pl
+        >>> import torch
         >>> from torch.utils.data import DataLoader, TensorDataset
-        >>> from lightning_cmi import NoisyOptimizer
+        >>> from lightning_cmi import NoisyOptimizer, RiskCertificate
         >>> class Classifier(pl.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

@@ -90,8 +90,9 @@ class CMIBound(ClosingCallback):
 
     Example:
         >>> import pytorch_lightning as pl
+        >>> import torch
         >>> from torch.utils.data import DataLoader, TensorDataset
-        >>> from lightning_cmi import LangevinDynamics
+        >>> from lightning_cmi import CMIBound, LangevinDynamics
         >>> class Classifier(pl.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

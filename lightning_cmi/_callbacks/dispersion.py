@@ -88,13 +88,13 @@ class GradientDispersion(WatchingCallback):
         twins: A map-style dataset of held-out examples, with the training transforms. By default
             the twins come from the validation loader.
         num_twins: How many held-out examples make up :math:`c`. More twins lower the bounds, and
-            cost more time.
+            cost more time. The number is cut down to the size of the held-out set.
         domain_kl: The KL divergence from the training (source) domain to the target domain, in
             nats. The callback cannot check it. None leaves ``bound/domain_adaptation`` out.
         subgaussian: :math:`R`, the subgaussian constant of the training loss. Only the flatness
             uses it. A loss in [0, 1] has 0.5.
         num_probes: How many Hessian-vector products, each on one training batch, go into the
-            estimate of :math:`\mathrm{tr}(H)`.
+            estimate of :math:`\mathrm{tr}(H)`. At most 100,000.
         seed: Chooses the twins and the probes. None follows ``seed_everything``.
 
     Raises:
@@ -103,8 +103,9 @@ class GradientDispersion(WatchingCallback):
 
     Example:
         >>> import pytorch_lightning as pl
+        >>> import torch
         >>> from torch.utils.data import DataLoader, TensorDataset
-        >>> from lightning_cmi import LangevinDynamics
+        >>> from lightning_cmi import GradientDispersion, LangevinDynamics
         >>> class Classifier(pl.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

@@ -115,8 +115,9 @@ class LeaveOneOutBound(ClosingCallback):
 
     Args:
         num_members: How many training examples to follow, up to 10,000,000. The number is cut down
-            to the size of the training set. The default is 1,024. A short run halves that, down to
-            64, until it is to train on 16 examples for each member.
+            to the size of the training set, and must then be at most 1,000,000. The default is
+            1,024. A short run halves that, down to 64, until it is to train on 16 examples for each
+            member.
         loss: A function of ``(module, batch)`` that returns each example's loss in [0, 1], with
             shape (batch,). The default is the 0-1 loss of the highest score, or, with a label for
             each token, the share of wrong tokens. For the default, a batch must be
@@ -135,8 +136,9 @@ class LeaveOneOutBound(ClosingCallback):
 
     Example:
         >>> import pytorch_lightning as pl
+        >>> import torch
         >>> from torch.utils.data import DataLoader, TensorDataset
-        >>> from lightning_cmi import LangevinDynamics
+        >>> from lightning_cmi import LangevinDynamics, LeaveOneOutBound
         >>> class Classifier(pl.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

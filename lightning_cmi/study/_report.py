@@ -49,6 +49,7 @@ class Report:
         notes: Sentences on missing or damaged runs, and on assumptions that looked broken.
 
     Example:
+        >>> from lightning_cmi.study import Report
         >>> row = {"n": 100, "epoch": 3, "final": True, "k1": 4, "k2": 30, "key": "f_cmi"}
         >>> row |= {"value": 0.21, "low": 0.18, "high": 0.24, "floor": 0.12}
         >>> Report(rows=[row], notes=[]).final()

@@ -3,6 +3,9 @@
 The build is nitpicky, so it also fails on a reference to a name that has no entry.
 """
 
+import ast
+import builtins
+import doctest
 import importlib
 import inspect
 import re
@@ -83,6 +86,25 @@ def test_every_argument_is_described(reference):
         entry = reference.split(f'id="{name}"')[1].split('py" id=')[0]
         described = re.findall(r"<strong>\**(\w+)</strong>", entry)
         assert set(inspect.signature(export).parameters) <= set(described), name
+
+
+def test_every_example_imports_what_it_uses():
+    """A doctest also sees the names of its module, which a reader who pastes it does not have."""
+    missing = {}
+    for name, export in exports():
+        examples = doctest.DocTestParser().get_examples(export.__doc__)
+        used, bound = set(), set(dir(builtins))
+        for node in ast.walk(ast.parse("".join(example.source for example in examples))):
+            match node:
+                case ast.Name(ctx=ast.Load()):
+                    used.add(node.id)
+                case ast.Name(id=new) | ast.arg(arg=new) | ast.alias(asname=str(new)):
+                    bound.add(new)
+                case ast.alias() | ast.ClassDef() | ast.FunctionDef() | ast.ExceptHandler():
+                    bound.add(node.name)
+        if used - bound:
+            missing[name] = used - bound
+    assert missing == {}
 
 
 def test_inherited_methods_are_shown_and_hooks_are_not(reference):
