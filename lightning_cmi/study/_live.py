@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Subset
 
+from lightning_cmi._base.history import History
 from lightning_cmi._base.stored import as_json
 from lightning_cmi._callbacks.cmi_bound import CMIBound
 from lightning_cmi._lightning.run_size import PAIRS
@@ -66,7 +67,12 @@ def live_settings(trainer: Any) -> dict[str, Any]:
 def live_state(trainer: Any) -> str | None:
     """Return the state of the Trainer's `CMIBound` as JSON, if it has one."""
     callback = _find_callback(trainer)
-    return None if callback is None else as_json(callback.state_dict())
+    if callback is None:
+        return None
+    state = callback.state_dict()
+    if "history" in state:  # a study never plots it, and would store it again at every evaluation
+        state["history"] = History().as_stored()
+    return as_json(state)
 
 
 def pooled_bounds(states: list[str]) -> list[LiveBound]:
