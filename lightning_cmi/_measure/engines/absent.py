@@ -43,7 +43,10 @@ class EqualAbsent:
             squares = inner(data_gradient, data_gradient)
             self._common = factors @ (with_noise - factors / 2 * squares)
             per_param = zip(update.noise, data_gradient, -factors, strict=True)
-            direction = [noise.addcmul(grad, factor) for noise, grad, factor in per_param]
+            # A parameter without dimensions would otherwise take the wide type of its factor.
+            direction = [
+                noise.addcmul(grad, factor).to(noise.dtype) for noise, grad, factor in per_param
+            ]
         self._basis = Basis(update.params, update.gains, [direction], complete=True)
 
     def evidence(self, blocks: Blocks, num_candidates: int, counts: Tensor | float) -> Tensor:
