@@ -155,7 +155,11 @@ def _read_place(name: str, place: str, arguments: Any) -> _Place:
         columns.append(read_plain_column(heading, one, logged_as, arguments.metrics))
     for experiment in experiments:
         heading = name if is_alone else prefix + experiment.label
-        columns.append(read_column(heading, experiment, logged_as, arguments.metrics))
+        column = read_column(heading, experiment, logged_as, arguments.metrics)
+        if len(experiments) == 1:
+            # Programs find these rows by the folder's name, with or without plain runs beside them.
+            column.csv_name = name
+        columns.append(column)
     return _Place(columns, [*folders.only_certified_notes(), *left_out])
 
 

@@ -63,6 +63,7 @@ class Column:
         folders: The runs' log folders.
         fewest_updates: The number of updates of the shortest run.
         has_bounds: Whether the runs had a callback.
+        csv_name: What the CSV file calls the experiment, if not by its heading.
         own_keys: The user's own keys that have a row. Their unit is unknown.
         cells: The estimate in each row.
         places: For each key, a number by which its rows are sorted.
@@ -78,6 +79,7 @@ class Column:
     folders: list[Path]
     fewest_updates: int
     has_bounds: bool = True
+    csv_name: str = ""
     own_keys: Sequence[str] = ()
     cells: dict[RowName, Estimate] = field(default_factory=dict)
     places: dict[str, int] = field(default_factory=_MEASURED_PLACES.copy)

@@ -123,7 +123,7 @@ def csv_lines(columns: list[Column]) -> list[list[Any]]:
         for row in _rows([column]):
             value, *error_and_ends = column.cells[row]
             spread = [None if math.isnan(number) else number for number in error_and_ends]
-            lines.append([column.name, row.key, row.label, value, *spread])
+            lines.append([column.csv_name or column.name, row.key, row.label, value, *spread])
     return lines
 
 
@@ -173,10 +173,11 @@ def _rows(columns: list[Column]) -> list[RowName]:
 
 def _grouped_rows(columns: list[Column]) -> dict[Group, list[RowName]]:
     """The rows of each group that has any, in the table's order."""
-    own_keys = {key for column in columns for key in column.own_keys}
+    # A callback's key that the user names is an own key only for the columns without that callback.
+    own_rows = {row for column in columns for row in column.cells if row.key in column.own_keys}
     groups: dict[Group, list[RowName]] = {group: [] for group in Group}
     for row in _rows(columns):
-        groups[Group.OWN if row.key in own_keys else group_of(row.key)].append(row)
+        groups[Group.OWN if row in own_rows else group_of(row.key)].append(row)
     return {group: rows for group, rows in groups.items() if rows}
 
 

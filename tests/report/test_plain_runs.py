@@ -181,3 +181,14 @@ def test_a_running_fit_with_a_callback_is_left_out_from_its_first_error_on(tmp_p
 def test_what_is_no_plain_training_is_left_out_with_the_reason(tmp_path, files, reason):
     labels, (note,) = read(made_up(tmp_path / "a", **files))
     assert not labels and reason in note and note.endswith(str(tmp_path / "a"))
+
+
+def test_a_plain_run_changes_neither_the_group_nor_the_csv_name_of_a_bound(tmp_path, capsys):
+    made_up(tmp_path / "runs/plain")
+    shutil.copytree(WITH_BOUNDS, tmp_path / "runs/noisy")
+    file = tmp_path / "table.csv"
+    main(["table", str(tmp_path / "runs"), "--metrics", "bound/tv", f"--csv={file}"])
+    printed = capsys.readouterr().out
+    assert "`bound/tv`" in printed and "not in percent" not in printed
+    rows = csv.DictReader(file.read_text(encoding="utf-8").splitlines())
+    assert [row["experiment"] for row in rows if row["key"] == "bound/tv"] == ["runs"]
