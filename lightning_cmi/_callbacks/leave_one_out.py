@@ -30,6 +30,7 @@ from lightning_cmi._lightning.evaluator import Loss, check_loss, forward_problem
 from lightning_cmi._lightning.member_losses import MemberLosses
 from lightning_cmi._lightning.risk_table import risk_table
 from lightning_cmi._lightning.run_size import MEMBERS
+from lightning_cmi._lightning.step_predictions import STEP_ERRORS
 from lightning_cmi._state.weights import current_norms
 from lightning_cmi.metrics._collection import RunMetrics, member_metrics
 from lightning_cmi.metrics._keyed import KeyedMetric
@@ -39,6 +40,10 @@ _DEPENDS_ON_BATCH = checks.DEPENDS_ON_BATCH.format(key=RISK.name)
 _ONE_BY_ONE = (
     "LeaveOneOutBound evaluates the members one by one, which is slow, because the `collate_fn` is "
     "random or reorders its examples."
+)
+_CANNOT_RUN = (
+    "The model could not run after the last `on_train_end` hook: {error!r}. So the values of "
+    "LeaveOneOutBound are for the weights as they were at its own `on_train_end`."
 )
 
 
@@ -202,6 +207,14 @@ class LeaveOneOutBound(ClosingCallback):
         (sums,) = self._metrics.sums()
         return {"member": torch.tensor(run.member), "llr": sums.llr, "loss": sums.loss}
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Log and store the values, which later hooks may read. The fit ends after those hooks."""
+        self._running_fit.budget.waive()
+        self._report()
+        self._evaluate_model()
+        self._write_state()
+        super().on_train_end(trainer, pl_module)
+
     def _start(self, trainer: Any, ranks: Ranks, train: Source | None, seed: int) -> Start:
         problems = self._setup_problems(trainer)
         problems.append(forward_problem(trainer.lightning_module, self._loss))
@@ -303,17 +316,22 @@ class LeaveOneOutBound(ClosingCallback):
 
     def _finish(self) -> None:
         fit = self._running_fit
-        fit.budget.waive()
-        self._report()
-        self._evaluate_model()
+        task = fit.losses.task
+        try:
+            self._evaluate_model()
+            task = fit.losses.task
+            # This is checked again, since the starting weights may have hidden it.
+            depends_on_batch = not self._metrics.diverged and fit.losses.depends_on_batch()
+        except STEP_ERRORS as error:  # a hook has converted the model for export, for instance
+            self._stop_evaluating()
+            fit.dashboard.say(_CANNOT_RUN.format(error=error))
+            depends_on_batch = False
         # A hook may have changed the weights since the last report. NaN weights always differ.
         if fit.evaluated_at != fit.published_at and not self._metrics.diverged:
             fit.dashboard.publish({})  # it writes a key once a step, unless that has been withdrawn
             super()._publish()
-        # This is checked again, since the starting weights may have hidden it.
-        if not self._metrics.diverged and fit.losses.depends_on_batch():
+        if depends_on_batch:
             fit.dashboard.warn(_DEPENDS_ON_BATCH)
-        task = fit.losses.task
         self._print_table(risk_table(self._metrics, self._valid_run(), self._batching(), task))
         self._write_state()
 

@@ -98,7 +98,11 @@ class Evaluator:
     @property
     def task(self) -> Task:
         """What the latest full evaluation has shown of the loss and the labels."""
-        return Task(self.loss_kind, self._tally.result())
+        versus = self._tally.result()
+        if versus and versus.constant_error == 0:
+            # The examples have missed a rare class, so they do not show how well a constant does.
+            return Task(self.loss_kind)
+        return Task(self.loss_kind, versus)
 
     def is_augmented(self) -> bool:
         """Whether the dataset, the ``collate_fn`` or a transfer hook is random in an evaluation."""

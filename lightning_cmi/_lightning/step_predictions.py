@@ -35,7 +35,7 @@ _MIN_EXAMPLES = 128
 _CLEAR_LEAD = 3.0
 #: What the user's code raises if it needs gradients, another batch size, or something that a hook
 #: has put away after the last epoch.
-_STEP_ERRORS = (
+STEP_ERRORS = (
     ArithmeticError,
     AssertionError,
     AttributeError,
@@ -80,11 +80,12 @@ def compare_with_constant(
         runner.streams.seed(seed)
         for fetch in _batches(trainer, train, seed):
             try:
-                calls = _run_step(runner, fetch())
-            except _STEP_ERRORS as error:
+                # Reading can fail too, as when the loss was called inside `vmap`.
+                predictions = _run_step(runner, fetch()).predictions()
+            except STEP_ERRORS as error:
                 say(_CANNOT_RUN.format(error=error))
                 return None
-            if (predictions := calls.predictions()) is None:
+            if predictions is None:
                 return None
             tally.add(*predictions)
             if tally.leads_by(_CLEAR_LEAD):

@@ -193,3 +193,49 @@ def test_the_bound_on_the_error_is_for_the_weights_after_the_modules_last_hook()
     assert wrong.mean() > 0.8 and members["loss"].equal(wrong)
     assert trainer.callback_metrics["risk/train"] == wrong.mean()
     assert "on_train_end" not in vars(trainer.strategy)
+
+
+def test_later_hooks_find_the_last_bound_on_the_error_after_an_early_stop(tmp_path):
+    seen = {}
+
+    class Stopping(Classifier):
+        def on_train_epoch_end(self):
+            self.trainer.should_stop = True
+
+        def on_train_end(self):
+            seen["bound"] = self.trainer.callback_metrics["risk/bound"]
+            seen["files"] = list(tmp_path.rglob("leave_one_out_bound.json"))
+
+    options = QUIET | {"logger": pl.loggers.CSVLogger(tmp_path), "log_every_n_steps": 1}
+    trainer = pl.Trainer(**options, max_steps=1000, callbacks=[bound := LeaveOneOutBound()])
+    trainer.fit(Stopping(), DataLoader(TRAIN, 130))
+    assert seen["bound"] == bound.compute()["risk/bound"] and len(seen["files"]) == 1
+
+
+def test_a_model_that_cannot_run_after_its_last_hook_keeps_its_bound(said):
+    class Exporting(Classifier):
+        def on_train_end(self):
+            self.half()
+
+    fit(Classifier(), expected := LeaveOneOutBound())
+    fit(Exporting(), bound := LeaveOneOutBound())
+    assert bound.compute() == expected.compute()
+    assert "could not run after the last `on_train_end` hook" in said[-2]
+
+
+def test_a_loss_inside_vmap_does_not_fail_the_fit(said):
+    def loss(scores, labels):
+        return torch.vmap(lambda x, y: F.cross_entropy(x[None], y[None]))(scores, labels).mean()
+
+    fit(Classifier(loss=loss), CMIBound(TWINS, num_pairs=2))
+    assert said[-1].startswith("Estimated bounds") and "not compared" in said[-2]
+
+
+def test_members_that_miss_a_rare_class_do_not_make_the_bound_vacuous(said):
+    labels = (torch.arange(260) == 0).long()
+    bound = LeaveOneOutBound(num_members=32, seed=0)
+    trainer = pl.Trainer(**QUIET, max_steps=1, callbacks=[bound])
+    module = Classifier(lr=1e-3)
+    trainer.fit(module, DataLoader(TensorDataset(INPUTS[:260].abs(), labels), 260))
+    assert not labels[bound.members()["member"]].any()
+    assert "vacuous" not in said[-1] and "Next:" not in said[-1]
