@@ -106,8 +106,8 @@ class RiskCertificate(ClosingCallback):
     batches and few steps give the lowest certificates. :doc:`/certificate` is the guide.
 
     The :math:`n` training examples are dealt at random into :math:`K` *folds* of sizes :math:`n_k`,
-    which are all trained on. A fold's *shift* :math:`\delta_{k,t}` is how far update :math:`t`
-    would have moved without it, in units of the noise. With :math:`\varepsilon_t` the update's
+    which are all trained on. A fold's *shift* :math:`\delta_{k,t}` is how much update :math:`t`
+    would have differed without it, in units of the noise. With :math:`\varepsilon_t` the update's
     standard normal noise, each fold has the log-likelihood ratio
 
     .. math:: \mathrm{llr}_k = \sum_t \left( \frac{1}{2} \|\delta_{k,t}\|^2

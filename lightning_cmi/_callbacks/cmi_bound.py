@@ -38,8 +38,8 @@ class CMIBound(ClosingCallback):
     optimizer must add noise: use :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's.
 
     The callback follows :math:`m` training examples (*members*), and pairs each with a held-out
-    example (its *twin*). A pair's *shift* :math:`\delta_t` is how far update :math:`t` would have
-    moved had the twin stood in the member's place, in units of the noise. With
+    example (its *twin*). A pair's *shift* :math:`\delta_t` is how much update :math:`t` would have
+    differed had the twin stood in the member's place, in units of the noise. With
     :math:`\varepsilon_t` the update's standard normal noise, each pair has the log-likelihood ratio
 
     .. math:: \mathrm{llr}_T = \sum_{t=1}^{T} \left( \frac{1}{2} \|\delta_t\|^2

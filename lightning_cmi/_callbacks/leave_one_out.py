@@ -90,8 +90,8 @@ class LeaveOneOutBound(ClosingCallback):
     :class:`LangevinDynamics`, :class:`NoisyOptimizer` or Opacus's. :doc:`/test-error` is the guide.
 
     The callback follows :math:`m` training examples (*members*). A member's *shift*
-    :math:`\delta_t` is how far update :math:`t` would have moved without it, in units of the noise.
-    With :math:`\varepsilon_t` the update's standard normal noise, each member has the
+    :math:`\delta_t` is how much update :math:`t` would have differed without it, in units of the
+    noise. With :math:`\varepsilon_t` the update's standard normal noise, each member has the
     log-likelihood ratio
 
     .. math:: \mathrm{llr} = \sum_t \left( \frac{1}{2} \|\delta_t\|^2

@@ -85,7 +85,7 @@ def run(arguments: Any) -> None:
         from lightning_cmi._report import figure
 
         write_figure(arguments.figure, figure.draw(columns, arguments.only), _DPI)
-        print(f"\nFor the caption of {arguments.figure}: {figure.caption(columns)}")
+        print(f"\nFor the caption of {arguments.figure}: {figure.caption(columns, arguments.only)}")
     if arguments.tradeoff:
         from lightning_cmi._report import tradeoff
 
@@ -113,7 +113,7 @@ def _write_tables(
         write_csv(arguments.csv, text.CSV_HEADER, csv_lines)
     if arguments.latex:
         comments = "".join(f"% {one_line(note)}\n" for note in left_out)
-        write_text(arguments.latex, comments + "\n".join(latex))
+        write_text(arguments.latex, comments + "\n\\bigskip\n".join(latex))
 
 
 def _refuse_options_for_bounds(arguments: Any, *, has_columns: bool) -> None:

@@ -44,7 +44,7 @@ class PoissonSampler(Sampler[list[int]]):
     Each of the first :math:`n` indices of the dataset is in a batch with probability :math:`q`. So
     the size of a batch varies:
 
-    .. math:: \text{batch size} \sim \mathrm{Binomial}(n, q), \qquad \text{with the mean } n q
+    .. math:: \text{batch size} \;\sim\; \mathrm{Binomial}(n, q), \qquad \text{with the mean } n q
 
     An epoch is ``round(1 / rate)`` batches, and each batch is a sorted list of indices. Under
     ``torch.distributed`` each process gets the indices that equal its rank modulo the number of

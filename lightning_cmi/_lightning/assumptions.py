@@ -98,9 +98,8 @@ def averaging_warning(trainer: Any) -> str | None:
     if (name := averaging_callback(trainer)) is None:
         return None
     return (
-        f"{name} ends the fit with an average of the weights, but the logged errors and their "
-        "bound are those of the weights that the optimizer holds. Do not quote them for the "
-        "average."
+        f"{name} ends the fit with an average of the weights. Only the final errors and their "
+        "bound are for that average. Earlier ones are for the weights that the optimizer holds."
     )
 
 
@@ -147,9 +146,10 @@ class Assumptions:
     def _on_monitor(self, owner: str, key: str) -> str | None:
         """The message for something that steers the training by the examples of the bounds."""
         return (
-            f"{owner} watches `{key}`, which depends on the training set or on the twins' "
-            "set. The bounds assume a schedule and a stopping time that depend on neither. "
-            "Let it watch a third split, and pass other held-out examples as `twins=`."
+            f"{owner} watches `{key}`, which is computed on training examples, or on the twins of "
+            "CMIBound, which by default come from the validation set. The bounds assume that "
+            "neither steers the schedule or the stopping time. Let it watch the validation set, "
+            "and pass a third split as `twins=`."
         )
 
     def _depends_on_sources(self, key: str) -> bool:

@@ -55,14 +55,14 @@ TEST_ERROR = Panel(
     "Error",
     {
         "risk/bound": "Leave-one-out bound",
-        "risk/train": "Training error",
+        "risk/train": "Training error of the followed examples",
         "risk/held_out": "Held-out error",
     },
 )
 #: Any other key that starts with ``bound/`` joins this panel too.
 GAP = Panel(
     "Estimated bounds on the expected generalization gap",
-    "Test error − training error",
+    "Bound on test error − training error",
     {
         "bound/tv": "Total variation bound",
         "bound/cmi": "CMI bound",

@@ -71,7 +71,8 @@ class Task(NamedTuple):
             return ["A bound of 50% or more says nothing if a coin flip would reach that loss."]
         return [
             "Vacuous means that it says nothing: always giving the most frequent label has "
-            f"{self.trivial_risk:.1%} error."
+            f"{self.trivial_risk:.1%} error on the {self.versus_constant.num_labels:,} training "
+            "labels that this callback has evaluated."
         ]
 
     def is_unlearned(self, train_loss: float) -> bool:
@@ -105,7 +106,8 @@ def on_intervals(run: Run) -> str:
 
 
 def on_warnings(run: Run) -> list[str]:
-    """A line that recalls the run's warnings, if it has given any."""
+    """Lines that repeat the run's warnings, if it has given any, since they have scrolled away."""
     if not run.warnings:
         return []
-    return [f"{len(run.warnings)} warning(s) apply. Read them before you quote a number."]
+    heading = f"{len(run.warnings)} warning(s) apply. Read them before you quote a number:"
+    return [heading, *(f"- {warning}" for warning in run.warnings)]

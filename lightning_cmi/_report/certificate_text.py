@@ -23,7 +23,9 @@ from lightning_cmi._report.markup import (
 from lightning_cmi._report.words import VACUOUS, VACUOUS_LEGEND, VACUOUS_MARK, setting_words
 from lightning_cmi.metrics._certificate import RISK_KEY
 
-_HEADER = ["Run", "Setting", "Certificate", "Training loss", "n", "Confidence", "Choices"]
+_CONDITIONS = ["n", "Confidence", "Choices"]
+#: "Risk" is the mean of the certified loss. "Training loss" would be taken for the cross-entropy.
+_HEADER = ["Run", "Setting", "Certificate", "Training risk", *_CONDITIONS]
 _LEGEND = [
     "Each certificate bounds the true risk of its own run's final weights, and is rounded up.",
     "Do not average them. Pick the lowest only if its `choices` covers every run that you might "
@@ -40,14 +42,26 @@ def markdown(entries: list[Entry]) -> str:
 
 
 def latex(entries: list[Entry]) -> str:
-    """Return a `tabular` for the booktabs package, with the legend and the notes as comments."""
-    in_words = [entry._replace(setting=setting_words(entry.setting)) for entry in entries]
-    body = [latex_row(map(escape_latex, _cells(entry))) for entry in in_words]
+    """Return a `tabular` for the booktabs package, with the legend and the notes as comments.
+
+    A paper has no use for the names of folders, so the runs are numbered, and a comment names each.
+    Whichever of n, the confidence and `choices` all runs share goes into the foot.
+    """
+    numbered = [
+        entry._replace(name=str(number), setting=setting_words(entry.setting))
+        for number, entry in enumerate(entries, start=1)
+    ]
+    columns = dict(zip(_HEADER, zip(*map(_cells, numbered), strict=True), strict=True))
+    shared = [name for name in _CONDITIONS if len(set(columns[name])) == 1]
+    stated = ", ".join(f"{name.lower()} = {columns.pop(name)[0]}" for name in shared)
+    foot = [f"For each run: {stated}."] if shared else []
+    body = [latex_row(map(escape_latex, cells)) for cells in zip(*columns.values(), strict=True)]
+    folders = [f"Run {number} is {entry.name}." for number, entry in enumerate(entries, start=1)]
     return latex_table(
-        comments=[*_LEGEND, *_notes(entries, escape=str)],
-        alignment="llrrrrr",
-        sections=[[latex_row(_HEADER)], body],
-        foot=latex_foot(_explained_marks(entries), len(_HEADER)),
+        comments=[*_LEGEND, *folders, *_notes(entries, escape=str)],
+        alignment="ll" + "r" * (len(columns) - 2),
+        sections=[[latex_row(columns)], body],
+        foot=latex_foot([*foot, *_explained_marks(entries)], len(columns)),
     )
 
 

@@ -27,6 +27,8 @@ _, _, _DECISION_ERROR = CMI.keys
 _, _MEMBERS_ERROR, _HELD_OUT_ERROR = ERRORS
 #: A curve of measured values with at most this many points gets a marker on each.
 _MOST_MARKERS = 20
+#: A run without a callback keeps its curve if it has at most so many times the others' updates.
+_LONGER = 2
 #: A row's heading is wrapped at this many letters, to fit the height of a panel.
 _HEADING_WIDTH = 26
 
@@ -101,12 +103,11 @@ def draw(columns: list[Column], keys: Collection[str] | None = None) -> Figure:
         for axes, column in zip(of_kind, rows, strict=True):
             _fill(axes, kind, column, plain)
         of_kind[0].set_title(kind.title, fontsize="medium")
-        of_kind[-1].set_xlabel("Update")
+        of_kind[-1].set_xlabel("Updates")
         if kind.plain_key is None:
             of_kind[0].set_ylim(bottom=0)
         else:
-            is_gap = kind.title == _GAP.title
-            panels.scale_bounds(of_kind, logarithmic=is_gap, to_vacuous=is_gap)
+            panels.scale_bounds(of_kind, logarithmic=kind.title == _GAP.title)
     if len(rows) > 1:
         for axes, column in zip(grid[:, 0], rows, strict=True):
             heading = textwrap.fill(heading_words(column.name), _HEADING_WIDTH)
@@ -115,14 +116,18 @@ def draw(columns: list[Column], keys: Collection[str] | None = None) -> Figure:
     return figure
 
 
-def caption(columns: list[Column]) -> str:
-    """Return what a caption of the figure needs to say."""
+def caption(columns: list[Column], keys: Collection[str] | None = None) -> str:
+    """Return what a caption of the figure from `draw` needs to say."""
     rows = [column for column in columns if column.has_bounds]
     sentences = [
-        "Curves are means over each setting's runs, and bands are 95% intervals at each update.",
+        "Curves are means over each setting's runs, at the updates that all of them reached.",
+        "Bands are 95% intervals at each update.",
         "The bounds are estimates, and are on the expected gap or the expected test error.",
     ]
-    if decisions := dict.fromkeys(column.decision for column in rows if column.decision):
+    if not keys or _GAP.styles.keys() & set(keys):
+        sentences.append("The axis of the gap is logarithmic above 1%, and linear below.")
+    decisions = dict.fromkeys(column.decision for column in rows if column.decision)
+    if decisions and (not keys or any(key.name in keys for key in CMI.keys)):
         sentences.append(f"The CMI curves use the decision function {' or '.join(decisions)}.")
     for column in columns:
         if not column.has_bounds and not {"gap", "error/test"} & column.curves.keys():
@@ -167,21 +172,32 @@ def _fill(axes: Any, kind: _Panel, column: Column, plain: list[Column]) -> None:
         # As for the incoherences of a step that is not separable, or for another callback's keys.
         axes.text(0.5, 0.5, "not measured", ha="center", color="0.4", transform=axes.transAxes)
     if kind.plain_key is not None and kind.plain_key in kind.styles:
-        _plot_plain(axes, plain, kind.plain_key, kind.styles[kind.plain_key])
+        _plot_plain(axes, plain, kind.plain_key, kind.styles[kind.plain_key], beside=column)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
 
 
-def _plot_plain(axes: Any, columns: list[Column], key: str, style: dict[str, Any]) -> None:
-    """Draw a measured key of each column without bounds, in a colour of that column's own."""
+def _plot_plain(
+    axes: Any, columns: list[Column], key: str, style: dict[str, Any], *, beside: Column
+) -> None:
+    """Draw a measured key of each column without bounds, in a colour of that column's own.
+
+    A much longer training than the one `beside` it would squeeze that one's curves into a corner.
+    It is drawn as a level line at its final value.
+    """
     for column, colour in zip(columns, itertools.cycle(panels.PLAIN_COLOURS)):
         curve = column.curves.get(key)
         if curve is None:
             continue
         label = f"{MEASURED[key]}, {setting_words(column.name)}"
-        _plot(axes, curve, style | {"label": label, "color": colour}, is_measured=True)
-        if len(curve.steps) == 1:  # Its one value is the level to compare with.
-            axes.axhline(curve.values[0], color=colour, linewidth=0.8)
+        own_style = style | {"label": label, "color": colour}
+        if len(curve.steps) > 1 and column.fewest_updates <= _LONGER * beside.fewest_updates:
+            _plot(axes, curve, own_style, is_measured=True)
+        else:
+            final = next(cell for row, cell in column.cells.items() if row.key == key)
+            level = ([final.value] * 2, ([final.low] * 2, [final.high] * 2))
+            own_style["label"] += ", at its end"
+            panels.plot_with_band(axes, [0, beside.fewest_updates], *level, **own_style)
 
 
 def _plot(axes: Any, curve: MeanCurve, style: dict[str, Any], *, is_measured: bool) -> None:

@@ -20,6 +20,8 @@ BAND_ALPHA = 0.16
 PLAIN_COLOURS = ("C4", "C5", "C6", "C8", "C9")
 #: The logarithmic axis is linear below this value, so that it can show a gap of 0 or less.
 _LINEAR_BELOW = 0.01
+#: A band may stretch a linear axis to so many times the highest value.
+_STRETCH = 3
 #: The width of a legend's entry, in inches: its sample line, and each letter.
 _SAMPLE_WIDTH = 0.6
 _LETTER_WIDTH = 0.065
@@ -44,15 +46,15 @@ def plot_with_band(
         axes.fill_between(places, *ends, color=style["color"], alpha=BAND_ALPHA, linewidth=0)
 
 
-def scale_bounds(panels: Sequence[Any], *, logarithmic: bool, to_vacuous: bool) -> None:
+def scale_bounds(panels: Sequence[Any], *, logarithmic: bool) -> None:
     """Give panels one y axis in percent, with the line at which a bound is vacuous.
 
     Call it after plotting. The limits follow the lines, so that one wide band cannot flatten them.
 
     Args:
         panels: The axes, which share their y axis.
-        logarithmic: Whether the axis is logarithmic above 1%.
-        to_vacuous: Whether the axis reaches that line even if all values lie far below it.
+        logarithmic: Whether the axis is logarithmic above 1%. It then always reaches that line. A
+            linear axis leaves the line out if all values lie far below it.
     """
     values = [
         float(value)
@@ -68,10 +70,9 @@ def scale_bounds(panels: Sequence[Any], *, logarithmic: bool, to_vacuous: bool) 
         top = 1.8 * max(most, VACUOUS)
     else:
         bottom = min(0, 1.2 * least)
-        # The bands may add half as much again.
         with_bands = max(axes.dataLim.ymax for axes in panels)
-        top = 1.12 * max(most, min(with_bands, 1.5 * most), _LINEAR_BELOW)
-        if to_vacuous or most > VACUOUS / 2:
+        top = 1.12 * max(most, min(with_bands, _STRETCH * most), _LINEAR_BELOW)
+        if most > VACUOUS / 2:
             top = max(top, 1.12 * VACUOUS)
     for axes in panels:
         if logarithmic:

@@ -41,7 +41,7 @@ _MEANINGS = {
     "pathwise/": "pathwise/* rows only serve to compare with Table 1 of Haghifam et al. (2020).",
     "risk/bound": (
         "risk/bound estimates a bound on the expected test error of the training with one example "
-        "fewer."
+        "fewer. By chance, the estimate can lie below the measured errors."
     ),
 }
 CSV_HEADER = ["experiment", "key", "label", "value", "standard_error", "low", "high"]
@@ -83,7 +83,7 @@ def latex(columns: list[Column], *, intervals: bool) -> str:
     for group, rows in _grouped_rows(columns).items():
         lines = [latex_row([latex_span(rf"\emph{{{group.value}}}", width)])]
         for row in rows:
-            cells = [latex_numbers(_cell(column, row, intervals=intervals)) for column in columns]
+            cells = [_latex_cell(_cell(column, row, intervals=intervals)) for column in columns]
             lines.append(latex_row([rf"\quad {escape_latex(_row_words(row, group))}", *cells]))
         sections.append(lines)
     sizes = _size_lines(columns)
@@ -94,6 +94,11 @@ def latex(columns: list[Column], *, intervals: bool) -> str:
         sections=sections,
         foot=latex_foot(_foot(columns, intervals=intervals), width),
     )
+
+
+def _latex_cell(cell: str) -> str:
+    """A cell's numbers. An interval is short and in small print, so that a table fits its page."""
+    return re.sub(r"\((\S+) to (\S+)\)", r"{\\scriptsize [\1, \2]}", latex_numbers(cell))
 
 
 def _latex_header(headings: list[str]) -> list[str]:

@@ -184,19 +184,22 @@ def _plot_series(axes: Any, series: _Series, error_key: str, bound_key: str) -> 
         colour = series.style["color"]
         axes.fill_between(errors, lows, highs, color=colour, alpha=panels.BAND_ALPHA, linewidth=0)
 
-    # Each text stands above its point, on the side that the line leaves free. The bound on the
-    # test error rises with the error, and the bounds on the gap fall.
+    # Each text stands in a corner that the line leaves free. The bound on the test error rises with
+    # the error, and the bounds on the gap fall. Neighbours take opposite corners.
     rises = bound_key == RISK.name
-    for error, bound, text in points:
+    for number, (error, bound, text) in enumerate(points):
+        is_above = number % 2 == 0
+        is_left = is_above == rises
         bar_style = {"color": series.style["color"], "alpha": 0.35}
         axes.vlines(error.value, bound.low, bound.high, **bar_style)
         axes.hlines(bound.value, error.low, error.high, **bar_style)
         axes.annotate(
             setting_words(text),
             xy=(error.value, bound.value),
-            xytext=(-4, 4) if rises else (4, 4),
+            xytext=(-4 if is_left else 4, 4 if is_above else -4),
             textcoords="offset points",
-            ha="right" if rises else "left",
+            ha="right" if is_left else "left",
+            va="bottom" if is_above else "top",
             fontsize="small",
             parse_math=False,
         )
@@ -233,13 +236,13 @@ def _scale_gap_panels(by_key: dict[str, Any], columns: list[Column]) -> None:
         axes.tick_params(labelleft=False)
     bounds = [_estimate(column, key) for column in columns for key in by_key]
     is_wide = any(bound.value > _MOST_ON_LINEAR_AXIS for bound in bounds if bound)
-    panels.scale_bounds([first, *others], logarithmic=is_wide, to_vacuous=True)
+    panels.scale_bounds([first, *others], logarithmic=is_wide)
 
 
 def _scale_risk_panel(axes: Any, error_label: str | None) -> None:
     """Scale the panel of the bound on the test error, and draw where it would equal the x axis."""
     axes.set_ylabel("Bound on the expected test error")
-    panels.scale_bounds([axes], logarithmic=False, to_vacuous=False)
+    panels.scale_bounds([axes], logarithmic=False)
     if error_label:
         axes.set_xlim(axes.get_xlim())  # Fix the limits, or the diagonal would widen them.
         label = f"Bound equal to the {error_label.lower()}"

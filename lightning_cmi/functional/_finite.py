@@ -91,7 +91,7 @@ def exact_information(
     Raises:
         ValueError: If a table has the wrong shape, or values outside its range.
         ~lightning_cmi.UnsupportedSetupError: Before any work, if the problem is too large: if
-            :math:`\binom{k + Z - 1}{k}^n \max(W, Z, n)` exceeds 10⁷.
+            :math:`{\binom{k + Z - 1}{k}}^n \, \max(W, Z, n)` exceeds 10⁷.
 
     Example:
         A learner that memorises one toss of a fair coin:

@@ -81,11 +81,11 @@ def control_increment(
     noisy however many they are. The control variate has the mean 0, and cancels much of that noise.
     It is the change in a forecast :math:`V` of the capped likelihood ratio:
 
-    .. math:: H = V(L', R) - V(L, R + \|\delta\|^2)
+    .. math:: H = V(L', v) - V(L, v + \|\delta\|^2)
 
-    .. math:: V(L, R) = \mathbb{E} \, \min(L e^X, 10), \qquad X \sim \mathcal{N}({-R/2}, R)
+    .. math:: V(L, v) = \mathbb{E} \, \min(L e^X, 10), \qquad X \;\sim\; \mathcal{N}({-v/2}, v)
 
-    :math:`L` and :math:`L'` are :math:`e^{-\mathrm{llr}}` before and after the step, and :math:`R`
+    :math:`L` and :math:`L'` are :math:`e^{-\mathrm{llr}}` before and after the step, and :math:`v`
     is ``variance`` plus :math:`\|\delta\|^2`. The shift :math:`\delta` and the noise
     :math:`\varepsilon` are those of :func:`llr_increment`. This form is for a test that knows which
     examples each batch held, so not for ``hide_batches=True``.

@@ -41,8 +41,9 @@ class PairMetric(KeyedMetric):
     def interval(self) -> Tensor:
         """Return the two ends of the estimate's 95% interval for this run, of shape (2,).
 
-        The interval allows for the random choice of the followed examples, but not for how the
-        estimate varies from one training run to the next. In a callback, these are the logged ends.
+        The interval allows for the random choice of the followed examples, and where it can for the
+        noise that they share. It leaves out the starting weights and the course of training. In a
+        callback, these are the logged ends.
         """
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             of_run = self._of_run or [self]

@@ -60,7 +60,7 @@ def draw(rows: list[Row], against: str | None, keys: Sequence[str] | None) -> Fi
             [], [], color="0.4", linestyle=":", marker="_", label="Floor of an estimate"
         )
     all_axes[0].set_ylabel("Generalization gap")
-    panels.scale_bounds(all_axes, logarithmic=True, to_vacuous=True)
+    panels.scale_bounds(all_axes, logarithmic=True)
     panels.add_legend(figure)
     return figure
 

@@ -158,4 +158,10 @@ def test_averaged_weights_get_a_warning():
         Setup(), trainer={"callbacks": lambda: [pl.callbacks.StochasticWeightAveraging(0.1, 1)]}
     )
     with pytest.warns(AssumptionWarning, match="StochasticWeightAveraging.*average"):
-        fit(setup, LeaveOneOutBound(loss=bounded_loss))
+        module, train, _ = setup.build()
+        callback = LeaveOneOutBound(loss=bounded_loss)
+        setup.make_trainer([callback]).fit(module, setup.make_loader(train))
+    members = callback.members()
+    inputs, labels = train[members["member"]]
+    at_the_average = bounded_loss(module.eval(), (inputs.double(), labels))
+    torch.testing.assert_close(members["loss"], at_the_average.detach().double())

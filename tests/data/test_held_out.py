@@ -1,6 +1,7 @@
 """The search for copies: what it finds, and how much it fetches."""
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, random_split
 
@@ -41,8 +42,10 @@ def test_the_fetches_before_the_first_step_do_not_grow_with_the_data():
         )
         FETCHED.clear()
         callback = CMIBound(held_out, num_pairs=32, seed=0)
-        setup.make_trainer([callback], max_steps=1).fit(setup.build()[0], DataLoader(train, 8))
-        counts.append(list(FETCHED))
+        count = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: counts.append(FETCHED[:]))
+        trainer = setup.make_trainer([callback, count], max_steps=1)
+        trainer.fit(setup.build()[0], DataLoader(train, 8))
+        assert len(FETCHED) - len(counts[-1]) <= 128  # for the comparison with a constant
     assert counts[0] == counts[1] and max(map(len, counts)) < 1000
 
 

@@ -123,7 +123,8 @@ def test_the_lines_keep_their_folders_order_and_are_rounded_up(table, tmp_path):
     assert r"Note on runs/b: Look \<here>." in text and "Left out, having neither" in text
     assert "† Vacuous" in text
     latex = (tmp_path / "table.tex").read_text(encoding="utf-8")
-    assert r"runs/a & beta=30 & 6.33\% & 3.00\% & 60,000 & 97.5\% & 1,000 \\" in latex
+    assert r"1 & beta=30 & 6.33\% & 3.00\% & 60,000 & 97.5\% & 1,000 \\" in latex
+    assert "% Run 1 is runs/a." in latex
     assert "% Do not average them." in latex and latex.count(r"\begin{tabular}") == 1
 
 

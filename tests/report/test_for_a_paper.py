@@ -2,6 +2,7 @@
 
 import math
 import string
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,31 @@ def test_latex_compiles_whatever_the_user_has_named(tmp_path):
     entries = [Entry(ODD, ODD, certified(made_up_state(information=1e4)))]
     tables = [text.latex(columns, intervals=intervals) for intervals in (True, False)]
     compile_tables(tmp_path, *tables, certificate_text.latex(entries))
+
+
+def test_latex_is_narrow_enough_for_a_page():
+    table = certificate_text.latex([Entry("runs/a", "", certified(made_up_state()))])
+    assert r"Run & Setting & Certificate & Training risk \\" in table
+    assert r"For each run: n = 60,000, confidence = 95\%, choices = 1." in table
+    assert r"$-$25.00 {\scriptsize [$-$26.00, $-$24.00]}" in text.latex(
+        [column("a", MIXED, 0.1)], intervals=True
+    )
+
+
+def test_small_bounds_fill_the_axis_and_keep_their_whole_interval():
+    small = column("a", {"error/test": 0.07, "bound/tv": 0.05, "risk/bound": 0.06}, 0.1)
+    small.cells[RowName("risk/bound", "bound")] = Estimate(0.06, 0.02, 0.0, 0.13)
+    tv, risk = tradeoff.draw([small]).axes
+    assert 0.06 < tv.get_ylim()[1] < 0.1 and risk.get_ylim()[1] > 0.13
+
+
+def test_a_much_longer_noise_free_run_is_a_level_at_its_final_value():
+    longer = replace(SWEEP[0], fewest_updates=1000)
+    longer.curves = {"gap": MeanCurve([0, 999], [0.3, 0.2], [0.3, 0.2], [0.3, 0.2])}
+    (axes,) = figure.draw([longer, SWEEP[2]], ["bound/tv", "gap"]).axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+    assert lines["Measured gap, noise-free, at its end"] == [[0, 0.05], [2, 0.05]]
+    assert axes.get_xlim()[1] < 3
 
 
 def legend(drawn):

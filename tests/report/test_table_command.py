@@ -168,7 +168,7 @@ def test_the_figure_averages_inside_the_root(runs, tmp_path, table):
     assert (len(incoherences.lines), len(errors.lines), len(bounds.collections)) == (2, 1, 7)
     path = tmp_path / "new" / "figure.png"
     printed, _ = table(runs[0], "--only", "bound/tv", "--figure", path)
-    assert path.read_bytes().startswith(b"\x89PNG") and "bands are 95% intervals" in printed
+    assert path.read_bytes().startswith(b"\x89PNG") and "Bands are 95% intervals" in printed
 
 
 def test_the_band_of_one_run_is_its_logged_interval(runs):
