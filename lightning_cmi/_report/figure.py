@@ -195,9 +195,10 @@ def _plot_plain(
             _plot(axes, curve, own_style, is_measured=True)
         else:
             final = next(cell for row, cell in column.cells.items() if row.key == key)
-            level = ([final.value] * 2, ([final.low] * 2, [final.high] * 2))
+            ends = ([final.low] * 2, [final.high] * 2)
+            span = [0, beside.fewest_updates]
             own_style["label"] += ", at its end"
-            panels.plot_with_band(axes, [0, beside.fewest_updates], *level, **own_style)
+            panels.plot_with_band(axes, span, [final.value] * 2, ends, **own_style)
 
 
 def _plot(axes: Any, curve: MeanCurve, style: dict[str, Any], *, is_measured: bool) -> None:
