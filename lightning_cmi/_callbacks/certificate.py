@@ -486,7 +486,9 @@ class RiskCertificate(ClosingCallback):
         for doubt in fit.assumptions.doubts():
             fit.dashboard.warn(doubt, UserWarning)
         task = fit.training_loss.task
-        self._print_table(certificate_table(self._metrics, self._valid_run(), task))
+        keys = [getattr(one, "monitor", None) for one in fit.trainer.checkpoint_callbacks]
+        table = certificate_table(self._metrics, self._valid_run(), task, list(filter(None, keys)))
+        self._print_table(table)
         self._write_state()
         fit.evaluated = None  # so that `_close` leaves this last loss with the metric
 

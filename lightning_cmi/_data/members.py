@@ -40,7 +40,8 @@ REPEATED = (
 DEPENDS_ON_BATCH = (
     "In eval mode, a prediction depends on the rest of its batch, as with batch statistics or "
     "padding without a mask. An example's loss then depends on other training examples, so "
-    "`{key}` need not bound the test error. Use LayerNorm or GroupNorm, and mask the padding."
+    "`{key}` need not bound the test error. Use LayerNorm or GroupNorm, and mask the padding. "
+    "An Embedding's `padding_idx` is no mask, since the noise moves that row too."
 )
 
 

@@ -70,8 +70,9 @@ def conclusion(needs: Sequence[Need], versus: VersusConstant | None) -> list[str
         remedy = to_fit_better(lacks_noise=any(need.lacks_noise for need in needs))
         return [
             "The model does no better than a constant prediction, within sampling error.",
-            f"Its error on {versus.num_labels:,} training labels is {versus.error:.1%}. Always "
-            f"giving the most frequent label has {versus.constant_error:.1%}.",
+            f"Its error on a sample of {versus.num_labels:,} training labels is "
+            f"{versus.error:.1%}. Always giving the most frequent label has "
+            f"{versus.constant_error:.1%}.",
             f"Next: {remedy}.",
         ]
     if not needs:

@@ -5,6 +5,7 @@ if the certificate is vacuous, what to change.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ _QUOTE = (
 _ON_START = (
     "The starting weights and any preprocessing must not have been fitted to these examples."
 )
+_ON_BEST_CHECKPOINT = (
+    "It is for the last weights, which the module now holds. The best checkpoint by `{}` may hold "
+    'others: see "Which weights are certified" in the manual.'
+)
 _ADAPTED = (
     "A setting that you change after this run depends on the data. Take it from a grid that "
     f'`choices` counts in full, or let `find_noise(key="{RISK_KEY}")` search and pay for it.'
@@ -47,10 +52,13 @@ class _Result(NamedTuple):
     constants: Constants
 
 
-def certificate_table(metrics: RunMetrics, run: Run, task: Task) -> Table:
+def certificate_table(
+    metrics: RunMetrics, run: Run, task: Task, monitored: Sequence[str] = ()
+) -> Table:
     """The table of ``RiskCertificate``, with what it asks of the next run.
 
     The metrics hold the training loss of the last weights, and ``task`` is from that evaluation.
+    ``monitored`` has the keys by which any ``ModelCheckpoint`` keeps its best weights.
     """
     num_folds = run.settings["num_folds"]
     heading = f"Certificate for the trained model, after {run.updates} updates ({num_folds} folds)"
@@ -73,6 +81,7 @@ def certificate_table(metrics: RunMetrics, run: Run, task: Task) -> Table:
         *claim.replace(" (n = ", "\n(n = ").splitlines(),
         *_rows(result, task),
         *(task.on_vacuous(result.risk) or [_QUOTE]),
+        *(_ON_BEST_CHECKPOINT.format(key) for key in monitored[:1]),
         _on_choices(choices),
         _ON_START,
         *on_warnings(run),

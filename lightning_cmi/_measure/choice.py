@@ -33,6 +33,10 @@ EDITED = (
     "fast)"
 )
 _CHAINED = "one micro-batch leaves state that the next one reads (without accumulation it is fast)"
+_PADDING_ROW = (
+    ". If the model relies on an Embedding's `padding_idx`, mask the padding instead, since the "
+    "noise moves that row too"
+)
 _FAST = "a sum or mean, also a weighted one, of losses that each depend on one example is fast"
 #: Is called with the engine's name, the reason for it, and a remark. The last two may be empty.
 Announce = Callable[[str, str, str], None]
@@ -96,6 +100,9 @@ class Choice:
             culprit = find_culprit(self._runner, micro)
             culprit = culprit or "its padding, its place in the batch or the batch's size"
             self.obstacle = f"{COUPLED}, probably through {culprit} ({_FAST})"
+            layers = self._runner.module.modules()
+            if any(getattr(layer, "padding_idx", None) is not None for layer in layers):
+                self.obstacle += _PADDING_ROW
         elif self.obstacle.startswith("BatchNorm") and (name := self._batch_norm_in_training()):
             self.obstacle = self.obstacle.replace("BatchNorm", f"BatchNorm `{name}`", 1)
 

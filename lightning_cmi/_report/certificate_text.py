@@ -54,7 +54,9 @@ def latex(entries: list[Entry]) -> str:
     columns = dict(zip(_HEADER, zip(*map(_cells, numbered), strict=True), strict=True))
     shared = [name for name in _CONDITIONS if len(set(columns[name])) == 1]
     stated = ", ".join(f"{name.lower()} = {columns.pop(name)[0]}" for name in shared)
-    foot = [f"For each run: {stated}."] if shared else []
+    foot = ["Each certificate is for its run's final weights."]
+    if shared:
+        foot.append(f"For each run: {stated}.")
     body = [latex_row(map(escape_latex, cells)) for cells in zip(*columns.values(), strict=True)]
     folders = [f"Run {number} is {entry.name}." for number, entry in enumerate(entries, start=1)]
     return latex_table(

@@ -31,6 +31,7 @@ from lightning_cmi.metrics._pairs import CMI, OptimizedCMI
 _FAMILY_AND_SCALE = {"erf": ("erf", 1.0), "bayes": ("tanh", 2.0)}
 #: The errors and the gap, which the user measures and logs, each with its label.
 MEASURED = {"error/train": "Training error", "error/test": "Test error", "gap": "Measured gap"}
+_ERRORS = ("error/train", "error/test")
 #: The measured rows come before those of the bounds, whose places `Key.row` counts from 1.
 _MEASURED_PLACES = {"error/train": -3, "error/test": -2, "gap": -1}
 #: The rows of the user's own keys come after those of all bounds.
@@ -287,6 +288,9 @@ def _add_last_value(column: Column, key: str, logged_name: str, groups: list[lis
     values = means if len(groups) > 1 else by_group[0]
     mean = float(values.mean())
     reach = float(student_reach(values))
+    low = mean - reach
+    if key in _ERRORS and low < 0:  # with two runs, Student's interval is that wide
+        low = 0.0
     column.cells[RowName(key, MEASURED.get(key, key))] = Estimate(
-        value=mean, error=float(standard_error(values)), low=mean - reach, high=mean + reach
+        value=mean, error=float(standard_error(values)), low=low, high=mean + reach
     )

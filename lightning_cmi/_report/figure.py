@@ -123,6 +123,7 @@ def caption(columns: list[Column], keys: Collection[str] | None = None) -> str:
         "Curves are means over each setting's runs, at the updates that all of them reached.",
         "Bands are 95% intervals at each update.",
         "The bounds are estimates, and are on the expected gap or the expected test error.",
+        "So a measured curve can cross one by chance.",
     ]
     if not keys or _GAP.styles.keys() & set(keys):
         sentences.append("The axis of the gap is logarithmic above 1%, and linear below.")

@@ -239,3 +239,11 @@ def test_members_that_miss_a_rare_class_do_not_make_the_bound_vacuous(said):
     trainer.fit(module, DataLoader(TensorDataset(INPUTS[:260].abs(), labels), 260))
     assert not labels[bound.members()["member"]].any()
     assert "vacuous" not in said[-1] and "Next:" not in said[-1]
+
+
+def test_a_certificate_says_that_it_is_not_for_the_best_checkpoint(said, tmp_path):
+    keeper = pl.callbacks.ModelCheckpoint(tmp_path, monitor="step", mode="max")
+    fit(Classifier(), RiskCertificate(), keeper, enable_checkpointing=True)
+    assert "The best checkpoint by `step`" in said[-1]
+    fit(Classifier(), RiskCertificate())
+    assert "best checkpoint" not in said[-1]

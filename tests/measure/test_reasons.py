@@ -69,3 +69,24 @@ def test_on_an_accelerator_rounding_is_reviewed_at_the_next_report(monkeypatch):
         UnsupportedSetupError, match=r"hide_batches.*mixed precision.*engine='layerwise'"
     ):
         fit(HIDDEN, CMIBound(hide_batches=True), precision="bf16-mixed")
+
+
+def test_a_model_that_relies_on_padding_idx_is_told_that_the_noise_moves_that_row(said):
+    class Bag(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(9, 3, padding_idx=0)
+            nn.init.normal_(self.embedding.weight[0])  # as the noise leaves it
+
+        def forward(self, tokens):
+            return self.embedding(tokens).sum(1)
+
+    def collate(examples):
+        tokens, labels = zip(*examples, strict=True)
+        return nn.utils.rnn.pad_sequence(tokens, batch_first=True), torch.tensor(labels)
+
+    def texts(count):
+        return [(torch.randint(1, 9, (2 + row % 5,)), row % 3) for row in range(count)]
+
+    fit(Setup(Bag, texts, collate=collate), CMIBound(), max_steps=1)
+    assert "replay engine" in said[0] and "`padding_idx`, mask the padding" in said[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lightning_cmi._report import certificate_text, figure, text, tradeoff
+from lightning_cmi._report import certificate_text, columns, figure, text, tradeoff
 from lightning_cmi._report.certificates import Entry, certified
 from lightning_cmi._report.columns import Column, RowName
 from lightning_cmi._report.curves import MeanCurve, mean_curve
@@ -96,10 +96,10 @@ def test_latex_explains_its_mark_in_print():
 
 
 def test_latex_compiles_whatever_the_user_has_named(tmp_path):
-    columns = [column(f"{ODD}={level}", MIXED, level) for level in (1, 2)] + SWEEP
-    columns[0].notes.append(f"Two\nlines: {ODD}")
+    named = [column(f"{ODD}={level}", MIXED, level) for level in (1, 2)] + SWEEP
+    named[0].notes.append(f"Two\nlines: {ODD}")
     entries = [Entry(ODD, ODD, certified(made_up_state(information=1e4)))]
-    tables = [text.latex(columns, intervals=intervals) for intervals in (True, False)]
+    tables = [text.latex(named, intervals=intervals) for intervals in (True, False)]
     compile_tables(tmp_path, *tables, certificate_text.latex(entries))
 
 
@@ -188,3 +188,12 @@ def test_a_band_is_students_under_the_root_but_no_narrower_than_the_pairs_allow(
     mean, reach = (low + high) / 2, math.hypot(0.06, (high - low) / 2)
     shared = [[logs(value, 0.06) for value in values]]
     assert [mean - reach, mean + reach] == band_under_the_root(shared)
+
+
+def test_the_interval_of_a_measured_error_stops_at_zero():
+    made = column("a", {})
+    logs = [[columns._Log({key: {0: x} for key in ("gap", "error/test")}, 1)] for x in (0.09, 0.13)]
+    for key in ("gap", "error/test"):
+        columns._add_last_value(made, key, key, logs)
+    gap, error = made.cells.values()
+    assert gap.low < 0 == error.low and gap.high == error.high
