@@ -71,7 +71,8 @@ def test_seeds_are_pooled_and_called_noise_free_only_on_the_users_word(tmp_path,
     interval = stats.ttest_1samp(errors, 0).confidence_interval()
     assert (row["experiment"], row["key"]) == ("noise unknown", "error/test")
     numbers = [float(row[name]) for name in ("value", "low", "high")]
-    assert numbers == pytest.approx([sum(errors) / 3, *interval])
+    assert interval.low < 0  # which no error is
+    assert numbers == pytest.approx([sum(errors) / 3, 0, interval.high])
     printed = capsys.readouterr().out
     assert "add `--noise_free`" in printed and "about 100" in printed and "Left out" not in printed
     assert first_row(tmp_path / "runs", "--noise_free")["experiment"] == "noise-free"
